@@ -1,0 +1,64 @@
+"""What the planner asks of a back end: can you run this, and then, build it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from fuseline_kernels.extents import Extent
+from fuseline_kernels.problems.problem import Problem, Weights
+from fuseline_kernels.program import Program
+from fuseline_kernels.tensors import Array
+
+# "auto" is the problem's own types, with TF32 products on CUDA.
+Precision: TypeAlias = Literal["auto", "fp32", "fp16", "bf16"]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to run a problem. It is plain data, which the plan cache stores."""
+
+    kernel: str  # its name in build.toml
+    precision: Precision = "auto"
+    # One configuration for each of the back end's `bucket_limits`, as (name, value) pairs.
+    configs: tuple[tuple[tuple[str, int], ...], ...] = ()
+    deterministic: bool = True
+
+
+class Backend(ABC):
+    name: str  # the plan's target, such as "cpu-avx2" or "sm_90"
+    kind: Literal["cpu", "cuda"]
+    hardware: str  # what a tuning result holds for: the instruction set, or the card's model
+    # "staged" runs CUDA kernels from ORT's CPU provider; "offline" compiles and can run nothing.
+    mode: Literal["direct", "staged", "offline"]
+    device: int = 0
+
+    @abstractmethod
+    def candidates(self, problem: Problem, precision: Precision) -> tuple[Candidate, ...]:
+        """What can run the problem, the default first; raises a `SupportError` if nothing can.
+
+        This is pure and cheap, and needs no device.
+        """
+
+    @abstractmethod
+    def workspace_bytes(self, problem: Problem, candidate: Candidate) -> Extent:
+        """An upper bound, known before anything is built."""
+
+    @abstractmethod
+    def build(self, problem: Problem, candidate: Candidate) -> Program:
+        """Raises `Execution` if it does not compile.
+
+        The program's inputs and outputs are the problem's, in the type and the channel order
+        that the kernel wants; converting them is the caller's job.
+        """
+
+    @abstractmethod
+    def pack(self, problem: Problem, candidate: Candidate, weights: Weights) -> tuple[Array, ...]:
+        """The arrays for the program's `weights`."""
+
+    def prepare(self, work: Iterable[tuple[Problem, Candidate]]) -> None:  # noqa: B027
+        """Compile ahead of `build`, in parallel, where that takes time."""
+
+    def bucket_limits(self, problem: Problem) -> tuple[int | None, ...]:
+        """The row counts at which the problem's kernel may change its configuration."""
+        return (None,)

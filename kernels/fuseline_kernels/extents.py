@@ -1,0 +1,205 @@
+"""Integers that are known only at run time: lengths, strides, grids and workspace sizes.
+
+An extent is a polynomial over atoms, kept in one canonical form, so `==` means "equal for all
+sizes". An atom is a symbol, which is never negative, or a division, minimum or maximum.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias, cast
+
+Function: TypeAlias = Literal["div", "min", "max"]
+
+
+@dataclass(frozen=True, order=True)
+class Atom:
+    kind: Literal["symbol"] | Function
+    text: str
+    operands: tuple[Extent, ...] = field(default=(), compare=False)
+
+
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+@dataclass(frozen=True)
+class Symbolic:
+    """An extent that is not a constant. Terms are (monomial, coefficient), highest first."""
+
+    terms: tuple[tuple[Monomial, int], ...]
+
+    def __add__(self, other: Extent) -> Extent:
+        return _collect([*self.terms, *terms(other)])
+
+    def __mul__(self, other: Extent) -> Extent:
+        return _collect(
+            (tuple(sorted(a + b)), m * n) for a, m in self.terms for b, n in terms(other)
+        )
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Extent:
+        return self * -1
+
+    def __sub__(self, other: Extent) -> Extent:
+        return self + -other
+
+    def __rsub__(self, other: Extent) -> Extent:
+        return -self + other
+
+    def __repr__(self) -> str:
+        def spell(monomial: Monomial, factor: int) -> str:
+            shown = [str(factor)] if factor != 1 or not monomial else []
+            return "*".join([*shown, *(atom.text for atom in monomial)])
+
+        return " + ".join(spell(*term) for term in self.terms).replace("+ -", "- ")
+
+
+Extent: TypeAlias = int | Symbolic
+Shape: TypeAlias = tuple[Extent, ...]
+
+
+def terms(extent: Extent) -> tuple[tuple[Monomial, int], ...]:
+    if isinstance(extent, Symbolic):
+        return extent.terms
+    return (((), extent),) if extent else ()
+
+
+def _collect(parts: Iterable[tuple[Monomial, int]]) -> Extent:
+    sums: dict[Monomial, int] = {}
+    for monomial, factor in parts:
+        sums[monomial] = sums.get(monomial, 0) + factor
+    kept = [term for term in sums.items() if term[1]]
+    if not any(monomial for monomial, _ in kept):
+        return sums.get((), 0)
+    return Symbolic(tuple(sorted(kept, key=lambda term: (len(term[0]), term[0]), reverse=True)))
+
+
+def _of(atom: Atom) -> Symbolic:
+    return Symbolic((((atom,), 1),))
+
+
+def _call(function: Function, a: Extent, b: Extent) -> Symbolic:
+    return _of(Atom(function, f"{function}({a}, {b})", (a, b)))
+
+
+def symbol(name: str) -> Symbolic:
+    return _of(Atom("symbol", name))
+
+
+def symbol_name(extent: Extent) -> str | None:
+    """The name, if the extent is one bare symbol."""
+    match terms(extent):
+        case (((Atom("symbol", name),), 1),):
+            return name
+    return None
+
+
+def symbols(*extents: Extent) -> set[str]:
+    atoms = {atom for extent in extents for monomial, _ in terms(extent) for atom in monomial}
+    named = {atom.text for atom in atoms if atom.kind == "symbol"}
+    return named.union(*(symbols(*atom.operands) for atom in atoms if atom.operands))
+
+
+def product(extents: Iterable[Extent]) -> Extent:
+    return math.prod(cast("Iterable[int]", extents))
+
+
+def exact_div(dividend: Extent, divisor: Extent) -> Extent | None:
+    """The quotient, if the division leaves no remainder whatever the sizes are."""
+    if divisor == 0:
+        return None
+    if isinstance(dividend, int) and isinstance(divisor, int):
+        return None if dividend % divisor else dividend // divisor
+    lead, lead_factor = terms(divisor)[0]
+    quotient: Extent = 0
+    while dividend != 0:
+        monomial, factor = terms(dividend)[0]
+        rest = tuple((Counter(monomial) - Counter(lead)).elements())
+        if factor % lead_factor or len(rest) != len(monomial) - len(lead):
+            return None
+        step = _collect([(rest, factor // lead_factor)])
+        quotient, dividend = quotient + step, dividend - step * divisor
+    return quotient
+
+
+def floor_div(dividend: Extent, divisor: Extent) -> Extent:
+    if isinstance(dividend, int) and isinstance(divisor, int):
+        return dividend // divisor
+    if isinstance(divisor, int) and divisor > 0:
+        whole = _collect((monomial, n // divisor) for monomial, n in terms(dividend))
+        rest = dividend - whole * divisor
+        return whole if isinstance(rest, int) else whole + _call("div", rest, divisor)
+    exact = exact_div(dividend, divisor)
+    return _call("div", dividend, divisor) if exact is None else exact
+
+
+def ceil_div(dividend: Extent, divisor: Extent) -> Extent:
+    return floor_div(dividend + divisor - 1, divisor)
+
+
+def never_negative(extent: Extent) -> bool:
+    """True only where that can be shown."""
+
+    def holds(atom: Atom) -> bool:
+        return (any if atom.kind == "max" else all)(map(never_negative, atom.operands))
+
+    return all(factor > 0 and all(map(holds, monomial)) for monomial, factor in terms(extent))
+
+
+def minimum(a: Extent, b: Extent) -> Extent:
+    if never_negative(a - b):
+        return b
+    return a if never_negative(b - a) else _call("min", *sorted((a, b), key=str))
+
+
+def maximum(a: Extent, b: Extent) -> Extent:
+    if never_negative(a - b):
+        return a
+    return b if never_negative(b - a) else _call("max", *sorted((a, b), key=str))
+
+
+_FUNCTIONS: dict[str, Callable[[Extent, Extent], Extent]] = {
+    "div": floor_div,
+    "min": minimum,
+    "max": maximum,
+}
+
+
+def substitute(extent: Extent, sizes: Mapping[str, Extent]) -> Extent:
+    def value(atom: Atom) -> Extent:
+        if atom.kind == "symbol":
+            return sizes.get(atom.text, _of(atom))
+        return _FUNCTIONS[atom.kind](*(substitute(operand, sizes) for operand in atom.operands))
+
+    if isinstance(extent, int):
+        return extent
+    return sum(factor * product(map(value, monomial)) for monomial, factor in extent.terms)
+
+
+def evaluate(extent: Extent, sizes: Mapping[str, int]) -> int:
+    result = substitute(extent, sizes)
+    if isinstance(result, Symbolic):
+        raise KeyError(f"no size is given for {result}")
+    return result
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A condition on a request's sizes; `meaning` is what its error says was expected."""
+
+    left: Extent
+    relation: Literal["==", "<="]
+    right: Extent
+    meaning: str = field(default="", compare=False)
+
+    def holds(self, sizes: Mapping[str, int]) -> bool:
+        compare = operator.eq if self.relation == "==" else operator.le
+        return bool(compare(evaluate(self.left, sizes), evaluate(self.right, sizes)))
+
+    def __str__(self) -> str:
+        return self.meaning or f"{self.left} {self.relation} {self.right}"

@@ -1,0 +1,49 @@
+"""Products of one input with constant weights, and what is done to them on the way out."""
+
+from dataclasses import dataclass
+
+from fuseline_kernels.extents import Extent
+from fuseline_kernels.problems.functions import FUNCTIONS, Activation
+from fuseline_kernels.problems.problem import Problem, Weights
+from fuseline_kernels.tensors import Array, Sizes, View
+
+
+@dataclass(frozen=True, kw_only=True)
+class Linear(Problem):
+    """Output i is activation(x @ weight{i} + bias{i}): `rows` dense rows of `widths[i]`.
+
+    With `gated` there are two equal widths and one output: the activation of the first product
+    times the second. With `saves_preactivation` there is one width, and a second output holds
+    the activation's argument.
+    """
+
+    x: View  # over (rows, depth), with stride 1 along the depth
+    rows: Extent
+    depth: int
+    widths: tuple[int, ...]
+    has_bias: bool = False
+    activation: Activation = "identity"
+    gated: bool = False
+    saves_preactivation: bool = False
+
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes: dict[str, tuple[int, ...]] = {}
+        for i, width in enumerate(self.widths):
+            shapes[f"weight{i}"] = (self.depth, width)
+            if self.has_bias:
+                shapes[f"bias{i}"] = (width,)
+        return shapes
+
+    def compute(
+        self, inputs: list[Array], weights: Weights, outputs: list[Array], sizes: Sizes
+    ) -> None:
+        x = self.x.over(inputs, (self.rows, self.depth), sizes).astype(float)
+        activate = FUNCTIONS[self.activation]
+        sums = [
+            x @ weights[f"weight{i}"] + weights.get(f"bias{i}", 0) for i in range(len(self.widths))
+        ]
+        results = [activate(sums[0]) * sums[1]] if self.gated else list(map(activate, sums))
+        if self.saves_preactivation:
+            results.append(sums[0])
+        for output, result in zip(outputs, results, strict=True):
+            output[...] = result.reshape(output.shape)

@@ -1,0 +1,64 @@
+"""What recognition finds: partitions, the kernel calls that would replace them, and near misses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import onnx_ir as ir
+
+from fuseline_kernels.problems.problem import Problem, Weights
+
+EngineName: TypeAlias = Literal[
+    "grouped_moe",
+    "attention",
+    "gated_ffn",
+    "qkv_projection",
+    "vision_preprocess",
+    "convolution",
+    "residual_norm",
+    "linear_epilogue",
+    "elementwise",
+    "portable",
+]
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One kernel's work, with the model's values for its problem's inputs and outputs."""
+
+    problem: Problem
+    inputs: tuple[ir.Value, ...]
+    outputs: tuple[ir.Value, ...]
+    weights: Callable[[], Weights] = dict  # read on demand: a model may not fit in memory twice
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """Source nodes that one engine claims. It is the same whatever the target and the policy."""
+
+    id: int  # its place in the canonical order
+    engine: EngineName
+    nodes: tuple[ir.Node, ...]
+    inputs: tuple[ir.Value, ...]  # all that it reads, but for constants
+    outputs: tuple[ir.Value, ...]
+    calls: tuple[Call, ...] = ()
+    saved: tuple[ir.Value, ...] = ()  # intermediates among the outputs
+    recomputed: tuple[ir.Value, ...] = ()  # intermediates needed outside, that no kernel writes
+    inherited_on: frozenset[str] = frozenset()  # kinds of back end where ORT's kernel will do
+    unsupported: str | None = None  # why there are no calls
+    note: str | None = None  # why a portable partition is left to ORT, where that is not plain
+
+
+@dataclass(frozen=True)
+class NearMiss:
+    engine: EngineName
+    node: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Partitioning:
+    partitions: tuple[Partition, ...]  # producers before consumers
+    near_misses: tuple[NearMiss, ...]
