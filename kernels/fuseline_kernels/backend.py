@@ -59,6 +59,13 @@ class Backend(ABC):
     def prepare(self, work: Iterable[tuple[Problem, Candidate]]) -> None:  # noqa: B027
         """Compile ahead of `build`, in parallel, where that takes time."""
 
+    def export_code(self, work: Iterable[tuple[Problem, Candidate]]) -> bytes:
+        """What has been compiled for this work, for the plan cache to keep."""
+        return b""
+
+    def preload_code(self, code: bytes) -> None:  # noqa: B027
+        """Take back what `export_code` gave, so that building the same work compiles nothing."""
+
     def bucket_limits(self, problem: Problem) -> tuple[int | None, ...]:
         """The row counts at which the problem's kernel may change its configuration."""
         return (None,)
