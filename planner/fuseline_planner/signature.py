@@ -1,0 +1,38 @@
+"""A model's inputs and outputs, as its file declares them."""
+
+from typing import Literal, TypeAlias
+
+from fuseline_planner.plan import Record
+
+# The Open Inference Protocol's names, and two of ours for outputs that are no tensors.
+Datatype: TypeAlias = Literal[
+    "BOOL",
+    "UINT8",
+    "UINT16",
+    "UINT32",
+    "UINT64",
+    "INT8",
+    "INT16",
+    "INT32",
+    "INT64",
+    "FP16",
+    "BF16",
+    "FP32",
+    "FP64",
+    "BYTES",
+    "SEQUENCE",
+    "MAP",
+]
+
+
+class Port(Record):
+    name: str
+    datatype: Datatype
+    # An axis is a size, a name, or -1 if it has neither. None: the file does not give the rank.
+    shape: tuple[int | str, ...] | None
+    optional: bool = False  # an input that a request may leave out, as when it has a default
+
+
+class Signature(Record):
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
