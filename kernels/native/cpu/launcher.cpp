@@ -1,0 +1,117 @@
+// Chooses an instruction set, and runs a program's launches with its kernels.
+#include "launcher.h"
+
+#include <cstdlib>
+
+#include "cpu/call.h"
+#include "ort/scratch.h"
+#include "program/errors.h"
+
+namespace fuseline::cpu {
+
+// Each list ends with a null entry.
+#define FUSELINE_DECLARE(name)   \
+  namespace name {               \
+  extern const Kernel kernels[]; \
+  }
+FUSELINE_DECLARE(avx512)
+FUSELINE_DECLARE(avx2)
+FUSELINE_DECLARE(neon)
+FUSELINE_DECLARE(baseline)
+
+namespace {
+
+struct InstructionSet {
+  std::string name;
+  const Kernel* kernels;
+};
+
+// Those that this machine runs, the fastest first.
+std::vector<InstructionSet> instruction_sets() {
+  std::vector<InstructionSet> sets;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
+    sets.push_back({"avx512", avx512::kernels});
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    sets.push_back({"avx2", avx2::kernels});
+#elif defined(__aarch64__)
+  sets.push_back({"neon", neon::kernels});
+#endif
+  sets.push_back({"baseline", baseline::kernels});
+  return sets;
+}
+
+const std::string& instruction_set_names() {
+  static const std::string names = [] {
+    std::string text;
+    for (const InstructionSet& set : instruction_sets())
+      text += (text.empty() ? "" : ", ") + set.name;
+    return text;
+  }();
+  return names;
+}
+
+const Kernel* choose_kernels() {
+  const char* forced = std::getenv("FUSELINE_CPU_ISA");
+  for (const InstructionSet& set : instruction_sets())
+    if (!forced || !*forced || set.name == forced) return set.kernels;
+  throw KernelError(std::string("FUSELINE_CPU_ISA is ") + forced + ", but this machine runs only " +
+                    instruction_set_names());
+}
+
+const ort::OrtMemoryInfo* host_memory() {
+  static const ort::OrtMemoryInfo* const memory = [] {
+    ort::OrtMemoryInfo* made;
+    ort::check(ort::CreateCpuMemoryInfo(ort::kArenaAllocator, ort::kDefaultMemory, &made));
+    return made;
+  }();
+  return memory;
+}
+
+class CpuLauncher final : public Launcher {
+ public:
+  explicit CpuLauncher(const Program& program) : kernels_(choose_kernels()) {
+    for (const Bucket& bucket : program.buckets)
+      for (const Launch& launch : bucket.launches) find(launch.entry);
+  }
+
+  void run(const Invocation& invocation) const override {
+    size_t bytes = 0;
+    for (int64_t size : invocation.workspace_bytes) bytes += size + kLine;
+    const ort::Scratch scratch(invocation.context, host_memory(), bytes);
+    std::vector<char*> workspace;
+    char* free = scratch.data();
+    for (int64_t size : invocation.workspace_bytes) {
+      workspace.push_back(free + -reinterpret_cast<uintptr_t>(free) % kLine);
+      free = workspace.back() + size;
+    }
+    for (const Launch& launch : invocation.bucket->launches) {
+      Call call(invocation, launch, workspace.data());
+      find(launch.entry).run(call);
+    }
+  }
+
+ private:
+  static constexpr size_t kLine = 64;
+
+  const Kernel& find(const std::string& entry) const {
+    for (const Kernel* kernel = kernels_; kernel->entry; ++kernel)
+      if (entry == kernel->entry) return *kernel;
+    throw KernelError("there is no CPU kernel named " + entry + "; plan the model again");
+  }
+
+  const Kernel* kernels_;
+};
+
+}  // namespace
+
+extern "C" [[gnu::visibility("default")]] const char* fuseline_instruction_sets() {
+  return instruction_set_names().c_str();
+}
+
+}  // namespace fuseline::cpu
+
+std::unique_ptr<fuseline::Launcher> fuseline::make_cpu_launcher(const Program& program) {
+  return std::make_unique<cpu::CpuLauncher>(program);
+}
