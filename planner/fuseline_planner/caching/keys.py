@@ -1,0 +1,35 @@
+"""What a tuning result or a built model holds for, apart from the model itself."""
+
+import hashlib
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+from fuseline_kernels.backend import Backend
+from fuseline_kernels.manifest import kernel_build
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def target_key(backend: Backend, threads: int) -> str:
+    target = (backend.name, backend.hardware, backend.mode, threads)
+    return digest(target, _ort_versions(), kernel_build(), _planner_build())
+
+
+@cache
+def _ort_versions() -> list[tuple[str, str]]:
+    """From the metadata, because the import is slow and the HTTP process must do without it."""
+    return [
+        (name, found.version)
+        for name in ("onnxruntime", "onnxruntime-gpu")
+        for found in metadata.distributions(name=name)
+    ]
+
+
+@cache
+def _planner_build() -> str:
+    """Another planner may number or lower the same graph's partitions differently."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

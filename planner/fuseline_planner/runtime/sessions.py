@@ -1,0 +1,206 @@
+"""The one place that imports ONNX Runtime and opens its sessions."""
+
+import ctypes
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal, Self, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+import fuseline_kernels
+from fuseline_kernels.tensors import Array
+from fuseline_planner.plan import Runtime
+from fuseline_planner.runtime.failures import DeviceLost, translate
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, on import
+
+import onnxruntime as ort
+
+__all__ = [
+    "DeviceLost",
+    "Feeds",
+    "Outputs",
+    "Placement",
+    "Session",
+    "Stop",
+    "cuda_provider_problem",
+    "loads",
+]
+
+Feeds: TypeAlias = Mapping[str, Array]
+Outputs: TypeAlias = dict[str, Any]  # arrays, or lists and dicts for sequences and maps
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_FATAL_ONLY = 4  # errors reach the caller as exceptions, and need no second telling
+_MAX_FOLDED_BYTES = 64 << 20  # a file of a few bytes can fold into gigabytes
+_BFLOAT16 = 16  # its number in ONNX
+# y = Identity(x) on one float, at opset 13. Workers do without the onnx package.
+_IDENTITY = (
+    b'\x08\x07:(\n\x10\n\x01x\x12\x01y"\x08IdentityZ\t\n\x01x\x12\x04\n\x02\x08\x01'
+    b"b\t\n\x01y\x12\x04\n\x02\x08\x01B\x02\x10\r"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    provider: Literal["cpu", "cuda"] = "cpu"
+    device: int = 0
+    threads: int = 0  # 0 is one for each core
+    tf32: bool = False
+    ort_fusions: bool = True
+    shares_cores: bool = False  # with other sessions, which threads that spin when idle would slow
+
+    @classmethod
+    def of(cls, runtime: Runtime, *, threads: int, device: int) -> Self:
+        return cls(**runtime.model_dump(), threads=threads, device=device)
+
+    @property
+    def runtime(self) -> Runtime:
+        return Runtime(provider=self.provider, tf32=self.tf32, ort_fusions=self.ort_fusions)
+
+    def literal(self) -> Self:
+        """Runs a model just as it is written. That defines the right answer."""
+        return replace(self, tf32=False, ort_fusions=False, shares_cores=True)
+
+
+class Stop:
+    """Ends the runs that it is given to, from any thread."""
+
+    def __init__(self) -> None:
+        self.options = ort.RunOptions()
+        self.options.log_severity_level = _FATAL_ONLY
+
+    def set(self) -> None:
+        self.options.terminate = True
+
+
+class Session:
+    """A loaded model. It raises `SessionFailure`, `OutOfMemory`, `Terminated` or `DeviceLost`."""
+
+    def __init__(self, path: Path, placement: Placement, *, our_kernels: bool = False) -> None:
+        self._path, self._placement = path, placement
+        options = _options(placement)
+        if our_kernels:
+            options.register_custom_ops_library(fuseline_kernels.library_path())
+        with self._translated():
+            # From a path: given bytes, ONNX Runtime keeps them beside the weights.
+            self._session = _open(str(path), options, placement)
+        if placement.provider == "cuda" and _CUDA not in self._session.get_providers():
+            raise RuntimeError(cuda_provider_problem(placement.device) or "CUDA did not start")
+        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
+        self.input_shapes: dict[str, list[int | str | None]] = {i.name: i.shape for i in inputs}
+        self._output_names: list[str] = list(dict.fromkeys(port.name for port in outputs))
+        self._has_bfloat16 = any("bfloat16" in port.type for port in (*inputs, *outputs))
+
+    def run(
+        self, feeds: Feeds, names: Sequence[str] | None = None, stop: Stop | None = None
+    ) -> Outputs:
+        wanted, options = list(names or self._output_names), stop.options if stop else None
+        with self._translated():
+            if self._has_bfloat16:
+                values = {name: _to_ort(array) for name, array in feeds.items()}
+                results = map(_from_ort, self._session.run_with_ort_values(wanted, values, options))
+            else:
+                results = self._session.run(wanted, dict(feeds), options)
+            return dict(zip(wanted, results, strict=True))
+
+    def bound(self, feeds: Feeds) -> Callable[[], object]:
+        """One run to its end, for timing. On CUDA its tensors stay on the device."""
+        if self._placement.provider == "cpu" or any(a.dtype.hasobject for a in feeds.values()):
+            return lambda: self.run(feeds)
+        with self._translated():
+            binding = self._session.io_binding()
+            for name, array in feeds.items():
+                # This copies the input, once, to wherever the nodes that read it run.
+                binding.bind_ortvalue_input(name, _to_ort(array))
+            binding.synchronize_inputs()
+
+        def run() -> None:
+            with self._translated():
+                # Binding again lets go of the last results, whose shapes may depend on chance.
+                for name in self._output_names:
+                    binding.bind_output(name, "cuda", self._placement.device)
+                self._session.run_with_iobinding(binding)
+                binding.synchronize_outputs()
+
+        run.feeds = feeds  # type: ignore[attr-defined]  # the binding borrows their memory
+        return run
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # ONNX Runtime's exceptions have no base class of their own
+            raise translate(error, self._path) from error
+
+
+def loads(model: bytes) -> bool:
+    try:
+        _open(model, _options(Placement(threads=1)), Placement())
+    except Exception:
+        return False
+    return True
+
+
+def cuda_provider_problem(device: int = 0) -> str | None:
+    """Why ONNX Runtime can't use the device, with the remedy; None if it can."""
+    if _CUDA not in ort.get_available_providers():
+        return "this ONNX Runtime has no CUDA provider; install onnxruntime-gpu in its place"
+    remedy = "check the NVIDIA driver, and install fuseline[cuda] for the CUDA libraries"
+    placement = Placement(provider="cuda", device=device, threads=1)
+    try:
+        # Where the provider fails to load, ONNX Runtime goes on with the CPU and raises nothing.
+        started = _CUDA in _open(_IDENTITY, _options(placement), placement).get_providers()
+    except Exception as error:
+        return f"ONNX Runtime's CUDA provider failed ({translate(error, Path('/'))}); {remedy}"
+    return None if started else f"ONNX Runtime's CUDA provider did not load; {remedy}"
+
+
+def _options(placement: Placement) -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = placement.threads
+    entries = {"optimization.constant_folding_max_output_size_in_bytes": str(_MAX_FOLDED_BYTES)}
+    if placement.shares_cores:
+        entries["session.force_spinning_stop"] = "1"
+    if not placement.ort_fusions:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if placement == placement.literal():
+        # It runs now and then, beside another copy of the model: memory counts for more than time.
+        entries["session.disable_prepacking"] = "1"
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    for key, value in entries.items():
+        options.add_session_config_entry(key, value)
+    return options
+
+
+def _open(model: str | bytes, options: Any, placement: Placement) -> Any:
+    providers: list[Any] = [_CPU]
+    if placement.provider == "cuda":
+        _load_cuda_libraries()
+        providers.insert(0, (_CUDA, {"device_id": placement.device, "use_tf32": +placement.tf32}))
+    return ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
+
+
+@cache
+def _load_cuda_libraries() -> None:
+    ort.preload_dlls()
+
+
+def _to_ort(array: Array) -> Any:
+    dense = np.require(array, requirements="C")
+    if dense.dtype == ml_dtypes.bfloat16:
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(dense.view(np.uint16), _BFLOAT16)
+    return ort.OrtValue.ortvalue_from_numpy(dense)
+
+
+def _from_ort(value: Any) -> Any:
+    if value.element_type() != _BFLOAT16:
+        return value.numpy()
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    return np.frombuffer(data, ml_dtypes.bfloat16).reshape(value.shape())

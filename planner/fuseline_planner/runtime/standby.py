@@ -1,0 +1,38 @@
+"""A session that loads when it is needed, and unloads when it has been idle."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from fuseline_planner.runtime.sessions import Session
+
+
+class Standby:
+    def __init__(self, load: Callable[[], Session], idle_seconds: float) -> None:
+        self._load, self._idle_seconds = load, idle_seconds
+        self._lock = threading.Lock()
+        self._session: Session | None = None
+        self._timer: threading.Timer | None = None
+
+    @contextmanager
+    def use(self) -> Iterator[Session]:
+        with self._lock:
+            session = self._session = self._session or self._load()
+        try:
+            yield session
+        finally:
+            with self._lock:
+                self._cancel_timer()
+                self._timer = threading.Timer(self._idle_seconds, self.unload)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def unload(self) -> None:
+        """A run in progress keeps its session until it ends."""
+        with self._lock:
+            self._cancel_timer()
+            self._session = None
+
+    def _cancel_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
