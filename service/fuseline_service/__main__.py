@@ -1,0 +1,3 @@
+from fuseline_service.cli import main
+
+main()

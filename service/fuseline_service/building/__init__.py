@@ -1,0 +1,1 @@
+"""From an upload to a built model, in a child process under limits."""

@@ -1,0 +1,47 @@
+"""The child that parses, plans and verifies one model, and may crash doing so."""
+
+from pathlib import Path
+
+from fuseline_kernels.support import Unavailable
+from fuseline_planner.options import Options
+from fuseline_service.building.messages import Build, Built
+from fuseline_service.building.samples import read_sample
+from fuseline_service.errors import ServiceError
+from fuseline_service.processes.frames import Failed
+from fuseline_service.processes.parent import Parent
+from fuseline_service.store.caches import PlanCache
+from fuseline_service.store.folder import Folder
+
+
+def _build(job: Build) -> Built:
+    from fuseline_planner.pipeline import build
+
+    from fuseline_kernels.targets import select
+
+    try:
+        backend = select(job.target)
+    except Unavailable as obstacle:
+        raise ServiceError("device_unavailable", str(obstacle)) from None
+    built = build(
+        Path(job.model),
+        Path(job.output),
+        backend=backend,
+        options=Options.parse(job.options),
+        threads=job.threads,
+        samples=[read_sample(Path(path), number) for number, path in enumerate(job.samples, 1)],
+        cache=PlanCache(Folder(Path(job.store)), refresh=job.refresh) if job.store else None,
+        journal=Path(job.journal),
+    )
+    return Built(built.plan.model_dump_json(), built.signature.model_dump_json(), built.plan_cached)
+
+
+def main() -> None:
+    parent = Parent()
+    try:
+        parent.send(_build(parent.receive(Build).message))
+    except Exception as error:
+        parent.send(Failed.of(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""Choosing the device at start."""
+
+import asyncio
+
+from msgspec.structs import replace
+
+from fuseline_service.building.messages import Device, Probe
+from fuseline_service.errors import ServiceError
+from fuseline_service.processes.child import ChildLost, spawn
+from fuseline_service.processes.frames import Failed
+
+_PROBE_SECONDS = 120  # a cold driver takes tens of seconds; a broken one can hang for good
+
+
+async def choose_device(requested: str, threads: int) -> Device:
+    async with spawn("fuseline_service.building.probe_process") as child:
+        try:
+            child.send(Probe(requested, threads))
+            async with asyncio.timeout(_PROBE_SECONDS):
+                answer: Device | Failed = (await child.receive(Device | Failed)).message
+        except ChildLost:
+            fault = f"crashed ({await child.ending()})"
+        except TimeoutError:
+            fault = f"did not end in {_PROBE_SECONDS} s"
+        else:
+            if isinstance(answer, Failed):
+                raise answer.error()
+            return answer
+    if requested == "auto":
+        return replace(await choose_device("cpu", threads), reason=f"the check of CUDA {fault}")
+    raise ServiceError("device_unavailable", f"the check of the device {requested!r} {fault}")

@@ -1,0 +1,37 @@
+"""What the service says to its probe and build processes, and what they answer."""
+
+from typing import Literal
+
+from fuseline_service.processes.frames import Message
+
+
+class Probe(Message, frozen=True):
+    device: str
+    threads: int
+
+
+class Device(Message, frozen=True):
+    name: str  # "cpu" or "cuda:N"
+    kind: Literal["cpu", "cuda"]
+    index: int
+    hardware: str
+    target_key: str  # changes whenever a built model would no longer suit this machine
+    reason: str
+
+
+class Build(Message, frozen=True):
+    model: str
+    samples: list[str]
+    output: str
+    journal: str  # names the kernel in flight, and outlives a crash
+    target: str
+    options: str  # JSON
+    threads: int
+    store: str | None = None  # where the plan cache is
+    refresh: bool = False
+
+
+class Built(Message, frozen=True):
+    plan: str  # JSON
+    signature: str  # JSON
+    plan_cached: bool

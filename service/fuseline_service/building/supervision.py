@@ -1,0 +1,73 @@
+"""Running a build under limits on time and memory, and again after a kernel crashes it."""
+
+import asyncio
+import logging
+import shutil
+import time
+from pathlib import Path
+
+from fuseline_planner.verification.journal import interrupted
+from fuseline_service.building.messages import Build, Built
+from fuseline_service.errors import ServiceError
+from fuseline_service.processes.child import Child, ChildLost, spawn
+from fuseline_service.processes.frames import Failed
+from fuseline_service.settings import BuildLimits
+
+log = logging.getLogger(__name__)
+
+_ATTEMPTS = 8  # each rules out one more kernel
+_POLL_SECONDS = 0.1
+
+
+async def run_build(job: Build, scratch: Path, limits: BuildLimits) -> Built:
+    """The child's temporary files go to `scratch`, where a kill can't strand them."""
+    deadline = time.monotonic() + limits.max_build_seconds
+    environment, attempts = {"TMPDIR": str(scratch)}, 0
+    while True:
+        async with spawn("fuseline_service.building.build_process", environment) as child:
+            try:
+                child.send(job)
+                answer = await _watch(child, deadline, limits)
+            except ChildLost:
+                answer = _crash(await child.ending())
+        if isinstance(answer, Built):
+            return answer
+        ours = answer.code in ("build_crashed", "internal_error")
+        attempts += 1
+        if attempts == _ATTEMPTS or not (ours and interrupted(Path(job.journal))):
+            raise answer.error()
+        log.warning("a kernel broke the build, which starts again without it")
+        await asyncio.to_thread(shutil.rmtree, job.output, ignore_errors=True)
+
+
+async def _watch(child: Child, deadline: float, limits: BuildLimits) -> Built | Failed:
+    while True:
+        try:
+            async with asyncio.timeout(_POLL_SECONDS):
+                answer: Built | Failed = (await child.receive(Built | Failed)).message
+                return answer
+        except TimeoutError:
+            pass
+        if time.monotonic() > deadline:
+            raise ServiceError(
+                "build_limit",
+                f"the build took more than {limits.max_build_seconds:g} s; upload with"
+                ' {"tuning": "off"}, or raise FUSELINE_MAX_BUILD_SECONDS',
+            )
+        # Resident memory, because a cap on address space breaks CUDA.
+        if await asyncio.to_thread(child.resident_bytes) > limits.max_build_bytes:
+            raise ServiceError(
+                "build_limit",
+                f"the build needed more than {limits.max_build_bytes / 2**20:,.0f} MiB of memory;"
+                " give a smaller sample, or raise FUSELINE_MAX_BUILD_BYTES",
+            )
+
+
+def _crash(ending: str) -> Failed:
+    # The system ends a process this way when memory runs out, which is no verdict on a kernel.
+    if ending == "SIGKILL":
+        return Failed("out_of_memory", "the build was killed, most likely for lack of memory")
+    return Failed(
+        "build_crashed",
+        f"the build crashed ({ending}); check that ONNX Runtime alone can load and run the file",
+    )

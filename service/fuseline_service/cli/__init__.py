@@ -1,0 +1,83 @@
+"""The `fuseline` command. Each sub-command imports what it needs, so that --help is quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fuseline_planner.errors import ClientError
+from fuseline_service.cli.terminal import printable
+from fuseline_service.errors import ServiceError
+
+app = typer.Typer(
+    help="Serve ONNX models on fused kernels that are verified before they serve.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.command(epilog="Each flag is also a variable, such as FUSELINE_DATA_DIR.")
+def serve(
+    host: Annotated[str | None, typer.Option(help="[default: 127.0.0.1]")] = None,
+    port: Annotated[int | None, typer.Option(help="0 takes a free one. [default: 8000]")] = None,
+    data_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Holds the models. [default: ~/.local/share/fuseline]"),
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="auto, cpu, cuda or cuda:N. [default: auto]")
+    ] = None,
+    threads: Annotated[
+        int | None, typer.Option(metavar="N", help="For each model. [default: one a core]")
+    ] = None,
+) -> None:
+    """Run the service."""
+    from fuseline_service.settings import Settings
+
+    settings = Settings.read(
+        host=host, port=port, data_dir=data_dir, device=device, threads=threads
+    )
+    from fuseline_service.http import server
+
+    server.serve(settings)
+
+
+@app.command(epilog="Example: fuseline plan model.onnx --target sm_90 --output planned")
+def plan(
+    model: Annotated[Path, typer.Argument(help="An ONNX file, with its data files beside it.")],
+    target: Annotated[
+        str, typer.Option(help="cpu, cuda, cuda:N, or sm_NN to compile without a GPU.")
+    ] = "cpu",
+    options: Annotated[
+        str | None, typer.Option(metavar="JSON", help='Such as {"tuning": "off"}.')
+    ] = None,
+    sample: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Inputs to verify with, as .npz or JSON. Repeatable."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan alone, as JSON.")] = False,
+    output: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write the planned model and its plan here.")
+    ] = None,
+) -> None:
+    """Plan a model and explain the result, with no server."""
+    from fuseline_service.cli.planning import plan_file
+    from fuseline_service.cli.report import print_plan
+
+    made = plan_file(model, target, options, sample or [], output)
+    if as_json:
+        print(made.model_dump_json(indent=2))
+    else:
+        print_plan(made)
+
+
+def main() -> None:
+    try:
+        app(prog_name="fuseline")
+    except (ServiceError, ClientError) as error:
+        sys.exit(f"error: {printable(str(error))}")
+    except OSError as error:
+        sys.exit(f"error: {error.filename or 'a file'} can't be used: {error.strerror}")

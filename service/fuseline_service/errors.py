@@ -1,0 +1,67 @@
+"""The service's error, and the one map from an error's code to its HTTP status."""
+
+import errno
+from collections.abc import Collection
+from difflib import get_close_matches
+
+from fuseline_planner.errors import ClientError
+
+_STATUS = {
+    "invalid_request": 400,
+    "invalid_name": 400,
+    "invalid_input": 400,
+    "invalid_options": 400,
+    "invalid_sample": 400,
+    "unsupported_setting": 400,
+    "not_found": 404,
+    "model_not_found": 404,
+    "version_not_found": 404,
+    "method_not_allowed": 405,
+    "request_too_large": 413,
+    "out_of_memory": 413,
+    "build_limit": 413,
+    "queue_full": 429,
+    "internal_error": 500,
+    "not_ready": 503,
+    "worker_lost": 503,
+    "damaged_store": 503,
+    "disk_full": 503,
+    "deadline_exceeded": 504,
+}
+_FAULT_OF_THE_MODEL = 422
+
+
+class ServiceError(Exception):
+    """The message is a sentence that names the cause and, where there is one, the remedy."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+    @property
+    def status(self) -> int:
+        return _STATUS.get(self.code, _FAULT_OF_THE_MODEL)
+
+    @staticmethod
+    def of(error: BaseException) -> "ServiceError":
+        """What a client may be told of any exception."""
+        if isinstance(error, ServiceError):
+            return error
+        if isinstance(error, ClientError):
+            return ServiceError(error.code, str(error))
+        if isinstance(error, MemoryError):
+            return ServiceError("out_of_memory", "there is not enough memory for this")
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return ServiceError("disk_full", "the disk is full; free some space and try again")
+        return ServiceError(
+            "internal_error",
+            f"Fuseline failed with {type(error).__name__}, which is a bug; its log has the details",
+        )
+
+
+def suggest(name: str, known: Collection[str]) -> str:
+    """The end of a sentence about a name that is not among the known ones."""
+    if nearest := get_close_matches(name[:200], known, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    listed = ", ".join(repr(choice) for choice in list(known)[:10]) or "none"
+    return f"there are: {listed}{', ...' if len(known) > 10 else ''}"

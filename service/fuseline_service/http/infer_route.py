@@ -1,0 +1,50 @@
+"""POST /infer: tensors as JSON."""
+
+import orjson
+from fastapi import APIRouter, Request, Response
+
+from fuseline_service.http import schemas
+from fuseline_service.http.bodies import documented, read_json
+from fuseline_service.inference.json_tensors import decode_tensor, encode_tensor
+from fuseline_service.inference.path import Answer, Question, infer
+from fuseline_service.models.registry import Registry
+
+
+def infer_route(registry: Registry) -> APIRouter:
+    router = APIRouter(tags=["inference"])
+
+    @router.post(
+        "/infer",
+        name="infer",
+        response_model=schemas.InferResponse,
+        openapi_extra=documented({"application/json": schemas.InferRequest.model_json_schema()}),
+    )
+    async def answer(request: Request) -> Response:
+        """Run one forward pass."""
+        with registry.machine.metrics.request() as tally:
+            body = await read_json(request, schemas.InferRequest)
+            question = Question(
+                body.model, body.version, body.inputs, decode_tensor, body.outputs, body.timeout_ms
+            )
+            content = _encode(body.model, await infer(registry, question, tally))
+            return Response(content, media_type="application/json")
+
+    return router
+
+
+def _encode(model: str, answer: Answer) -> bytes:
+    """An `InferResponse`, without the cost of one Python object for each number."""
+    found, outputs = answer.outputs, {}
+    for port in answer.signature.outputs:
+        if port.name in found.tensors:
+            outputs[port.name] = encode_tensor(found.tensors[port.name])
+        elif port.name in found.collections:
+            data = orjson.Fragment(found.collections[port.name])
+            outputs[port.name] = {"datatype": port.datatype, "shape": None, "data": data}
+    timing = {
+        "queue_ms": round(answer.queue_seconds * 1000, 3),
+        "compute_ms": round(found.compute_seconds * 1000, 3),
+    }
+    return orjson.dumps(
+        {"model": model, "version": answer.version, "outputs": outputs, "timing": timing}
+    )

@@ -1,0 +1,156 @@
+"""The routes under /models."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request, Response
+
+from fuseline_planner.options import Options
+from fuseline_planner.plan import Plan
+from fuseline_service.errors import ServiceError
+from fuseline_service.http import schemas
+from fuseline_service.http.bodies import documented, read_body, read_json
+from fuseline_service.http.intake import receive_upload
+from fuseline_service.http.views import describe
+from fuseline_service.inference.json_tensors import parse_json
+from fuseline_service.models.lifecycle import Lifecycle, Published, Rollout
+from fuseline_service.models.registry import Registry
+from fuseline_service.store.records import check_name
+
+_FILE = {"type": "string", "format": "binary"}
+_UPLOAD_BODY = documented(
+    {
+        "multipart/form-data": {
+            "type": "object",
+            "required": ["model"],
+            "properties": {
+                "model": _FILE,
+                "data": {"type": "array", "items": _FILE},
+                "sample": {"type": "array", "items": _FILE},
+                "name": {"type": "string"},
+                "options": {"type": "string", "description": "JSON"},
+            },
+        },
+        "application/octet-stream": _FILE,
+    }
+)
+_PUBLISHES: dict[str, Any] = {
+    "status_code": 201,
+    "response_model_exclude_defaults": True,
+    "responses": {
+        200: {"model": schemas.ModelView, "description": "It is the current version already"},
+        202: {"model": schemas.ModelView, "description": "The build goes on, with wait=false"},
+    },
+}
+
+Version = Annotated[schemas.VersionQuery, Query()]
+
+
+def model_routes(registry: Registry, lifecycle: Lifecycle) -> APIRouter:
+    router = APIRouter(prefix="/models", tags=["models"])
+
+    def published(
+        name: str, outcome: Published, wait: bool, response: Response
+    ) -> schemas.ModelView:
+        view = describe(registry, name, outcome.number)
+        if not wait and (outcome.new or view.state == "building"):
+            response.status_code = 202
+        elif not outcome.new:
+            response.status_code = 200
+        if outcome.already_planned:
+            view.plan_cached = True
+        return view
+
+    @router.post("", openapi_extra=_UPLOAD_BODY, **_PUBLISHES)
+    async def upload(
+        request: Request, response: Response, query: Annotated[schemas.UploadQuery, Query()]
+    ) -> schemas.ModelView:
+        """Upload a model, plan it and serve it."""
+        async with registry.machine.data.scratch() as folder:
+            got = await receive_upload(request, folder)
+            name = _either("name", got.name, query.name) or got.stem
+            if name is None:
+                raise ServiceError("invalid_name", "the model needs a name; add ?name=NAME")
+            options = _options(_either("options", got.options, query.options)) or Options.parse({})
+            rollout = Rollout(query.wait, query.activate)
+            outcome = await lifecycle.upload(
+                check_name(name), got.upload, got.files, options, rollout
+            )
+            return published(name, outcome, query.wait, response)
+
+    @router.get("", response_model_exclude_defaults=True)
+    async def list_models() -> schemas.ModelList:
+        """Every model, by its default version."""
+        return schemas.ModelList(models=[describe(registry, m.name) for m in registry.models()])
+
+    @router.get("/{name}", response_model_exclude_defaults=True)
+    async def get_model(name: str, query: Version) -> schemas.ModelView:
+        """A version's state, inputs, outputs and counts."""
+        return describe(registry, name, query.version)
+
+    @router.get("/{name}/plan")
+    async def get_plan(name: str, query: Version) -> Plan:
+        """What became of each part of the model, and why."""
+        model = registry.model(name)
+        deployment = registry.servable(model, model.number(query.version))
+        return (deployment.built or await deployment.load()).plan
+
+    @router.patch(
+        "/{name}",
+        response_model_exclude_defaults=True,
+        openapi_extra=documented({"application/json": schemas.Patch.model_json_schema()}),
+    )
+    async def configure(name: str, request: Request) -> schemas.ModelView:
+        """Change settings, with no new plan."""
+        patch = await read_json(request, schemas.Patch)
+        if patch.max_batch_tokens is not None:
+            raise _unsupported("max_batch_tokens can't be set: this release does not batch")
+        if patch.workers not in (None, 1):
+            raise _unsupported("workers must be 1: this release runs one for each version")
+        settings = patch.model_dump(include={"max_queue", "timeout_ms"}, exclude_none=True)
+        await lifecycle.configure(name, patch.default_version, settings)
+        return describe(registry, name)
+
+    @router.post(
+        "/{name}/replan",
+        openapi_extra=documented({"application/json": Options.model_json_schema()}),
+        **_PUBLISHES,
+    )
+    async def replan(
+        name: str,
+        request: Request,
+        response: Response,
+        query: Annotated[schemas.ReplanQuery, Query()],
+    ) -> schemas.ModelView:
+        """Make a new version from the stored files, bypassing the plan cache."""
+        options = _options(await read_body(request))
+        rollout = Rollout(query.wait, query.activate)
+        outcome = await lifecycle.replan(name, query.version, options, rollout)
+        return published(name, outcome, query.wait, response)
+
+    @router.delete("/{name}", status_code=204)
+    async def delete(name: str, query: Version) -> None:
+        """Delete every version, or one."""
+        await lifecycle.delete(name, query.version)
+
+    return router
+
+
+def _either(role: str, part: Any, parameter: str | None) -> Any:
+    if part is not None and parameter is not None and part != parameter:
+        raise ServiceError("invalid_request", f"give {role!r} as a part or in the query, not both")
+    return parameter if part is None else part
+
+
+def _options(text: str | bytes | bytearray | None) -> Options | None:
+    if text is None or not text.strip():
+        return None
+    given = parse_json(text.encode() if isinstance(text, str) else text, "`options`")
+    if isinstance(given, dict) and given.keys() == {"options"}:
+        given = given["options"]
+    if not isinstance(given, dict):
+        raise ServiceError("invalid_options", 'options are a JSON object, as {"tuning": "off"}')
+    return Options.parse(given)
+
+
+def _unsupported(message: str) -> ServiceError:
+    return ServiceError("unsupported_setting", message)

@@ -1,0 +1,42 @@
+"""Health, statistics and metrics."""
+
+from fastapi import APIRouter
+from fastapi.responses import PlainTextResponse
+from prometheus_client import generate_latest
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
+
+from fuseline_service.errors import ServiceError
+from fuseline_service.http import schemas
+from fuseline_service.http.views import summarise
+from fuseline_service.models.gauges import Gauges
+from fuseline_service.models.registry import Registry
+
+
+def monitoring_routes(registry: Registry) -> APIRouter:
+    router = APIRouter(tags=["monitoring"])
+    collectors = registry.machine.metrics.registry
+    collectors.register(Gauges(registry))
+
+    @router.get("/healthz")
+    async def alive() -> schemas.Health:
+        """Whether the process answers."""
+        return schemas.Health(status="alive")
+
+    @router.get("/readyz")
+    async def ready() -> schemas.Health:
+        """Whether the stored models have been loaded."""
+        if not registry.restored.is_set():
+            raise ServiceError("not_ready", "stored models are still loading; try again shortly")
+        return schemas.Health(status="ready")
+
+    @router.get("/stats")
+    async def stats() -> schemas.Stats:
+        """Plan counts, fallbacks and cache hits, over all models."""
+        return summarise(registry)
+
+    @router.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> PlainTextResponse:
+        """Prometheus metrics."""
+        return PlainTextResponse(generate_latest(collectors), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return router

@@ -1,0 +1,118 @@
+"""The JSON bodies of the API. Every field here is public."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from fuseline_planner.plan import Counts
+from fuseline_planner.signature import Datatype, Port
+
+_DAY_MS = 86_400_000
+
+Positive = Annotated[int, Field(ge=1, le=2**31, strict=True)]
+
+
+class _Given(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Error(BaseModel):
+    error: str
+    code: str
+
+
+class VersionQuery(_Given):
+    version: int | None = None
+
+
+class RolloutQuery(_Given):
+    wait: bool = True
+    activate: bool = True
+
+
+class UploadQuery(RolloutQuery):
+    name: str | None = None
+    options: str | None = None
+
+
+class ReplanQuery(RolloutQuery, VersionQuery):
+    pass
+
+
+class Patch(_Given):
+    default_version: Positive | None = None
+    workers: Positive | None = None
+    max_batch_tokens: Positive | None = None
+    max_queue: Positive | None = None
+    timeout_ms: Annotated[int, Field(ge=1, le=_DAY_MS, strict=True)] | None = None
+
+
+class ModelView(BaseModel):
+    name: str
+    version: int
+    state: Literal["building", "ready", "failed"]
+    device: str
+    error: str | None = None
+    graph_hash: str | None = None
+    plan_cached: bool | None = None
+    inputs: tuple[Port, ...] | None = None
+    outputs: tuple[Port, ...] | None = None
+    counts: Counts | None = None
+    versions: list[int]
+    default_version: int | None
+    max_queue: int
+    timeout_ms: int
+
+
+class ModelList(BaseModel):
+    models: list[ModelView]
+
+
+class FallbackCount(BaseModel):
+    engine: str
+    code: str
+    count: int
+
+
+class CacheCounts(BaseModel):
+    hits: int
+    misses: int
+
+
+class Stats(BaseModel):
+    models: int
+    counts: Counts
+    fallbacks: list[FallbackCount]
+    plan_cache: CacheCounts
+
+
+class Health(BaseModel):
+    status: Literal["alive", "ready"]
+
+
+class InferRequest(_Given):
+    model: str
+    inputs: dict[str, Any] = Field(
+        {}, description='By name: a nested list, or {"shape": [...], "data": [...]}.'
+    )
+    version: int | None = None
+    outputs: list[str] | None = None
+    timeout_ms: float | None = Field(None, gt=0, allow_inf_nan=False)
+
+
+class Output(BaseModel):
+    datatype: Datatype
+    shape: list[int] | None = Field(description="Null for a SEQUENCE or a MAP.")
+    data: Any
+
+
+class Timing(BaseModel):
+    queue_ms: float
+    compute_ms: float
+
+
+class InferResponse(BaseModel):
+    model: str
+    version: int
+    outputs: dict[str, Output]
+    timing: Timing

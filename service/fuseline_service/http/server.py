@@ -1,0 +1,70 @@
+"""Putting the service together, and running it until it is told to stop."""
+
+import logging
+import socket
+
+import uvicorn
+import uvloop
+
+from fuseline_service.building.builder import Builder
+from fuseline_service.building.device import choose_device
+from fuseline_service.errors import ServiceError
+from fuseline_service.http.app import create_app
+from fuseline_service.metrics import Metrics
+from fuseline_service.models.deployment import Machine
+from fuseline_service.models.registry import Registry
+from fuseline_service.settings import Settings
+from fuseline_service.store.data_dir import DataDir
+
+log = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 25  # under the 30 s after which Kubernetes kills a pod
+_KEEP_ALIVE_SECONDS = 75  # over the 60 s for which most proxies reuse a connection
+
+
+def serve(settings: Settings) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    uvloop.run(_serve(settings))
+
+
+async def _serve(settings: Settings) -> None:
+    data = DataDir(settings.data_dir)
+    device = await choose_device(settings.device, settings.threads)
+    log.info("using %s (%s), because %s", device.name, device.hardware, device.reason)
+    machine = Machine(
+        data,
+        device,
+        settings.threads,
+        Builder(data, device, settings),
+        Metrics(settings.device, device.name),
+    )
+    config = uvicorn.Config(
+        create_app(Registry(machine)),
+        http="httptools",
+        ws="none",
+        lifespan="on",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_DRAIN_SECONDS,
+    )
+    listener = _listen(settings.host, settings.port)
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    log.info("keeping models in %s", settings.data_dir)
+    log.info("listening on http://%s:%d", host, listener.getsockname()[1])
+    await uvicorn.Server(config).serve([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
+        raise ServiceError(
+            "invalid_setting",
+            f"can't listen on {host}:{port}: {cause}; give another --host or --port",
+        ) from None

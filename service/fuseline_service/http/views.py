@@ -1,0 +1,54 @@
+"""The registry's contents, in the API's forms."""
+
+from collections import Counter
+
+from fuseline_planner.plan import Counts
+from fuseline_service.http import schemas
+from fuseline_service.models.registry import Registry
+
+
+def describe(registry: Registry, name: str, asked: int | None = None) -> schemas.ModelView:
+    model = registry.model(name)
+    number = model.number(asked)
+    version, deployment = model.versions[number], registry.deployment(model, number)
+    view = schemas.ModelView(
+        name=name,
+        version=number,
+        state=version.state,
+        device=registry.machine.device.name,
+        versions=sorted(model.versions),
+        default_version=model.default_version,
+        max_queue=model.settings.max_queue,
+        timeout_ms=model.settings.timeout_ms,
+    )
+    if version.failure:
+        view.error = version.failure.message
+    elif failure := deployment.scheduler.failure:
+        view.state, view.error = "failed", str(failure)
+    elif built := deployment.built:
+        view.graph_hash, view.counts = built.plan.graph_hash, built.plan.counts
+        view.inputs, view.outputs = built.signature.inputs, built.signature.outputs
+        view.plan_cached = deployment.plan_cached
+    elif number == model.default_version:
+        view.state = "building"  # again, since the cache has nothing for this machine
+    return view
+
+
+def summarise(registry: Registry) -> schemas.Stats:
+    """Over each model's default version."""
+    counts = Counter(dict.fromkeys(Counts.model_fields, 0))
+    fallbacks: Counter[tuple[str, str]] = Counter()
+    for model, number, deployment in registry.deployments():
+        if number == model.default_version and deployment.built:
+            counts.update(deployment.built.plan.counts.model_dump())
+            fallbacks.update(deployment.fallbacks)
+    cache = registry.machine.metrics.plan_cache
+    return schemas.Stats(
+        models=len(registry.models()),
+        counts=Counts(**counts),
+        fallbacks=[
+            schemas.FallbackCount(engine=engine, code=code, count=count)
+            for (engine, code), count in sorted(fallbacks.items())
+        ],
+        plan_cache=schemas.CacheCounts(hits=cache["hit"], misses=cache["miss"]),
+    )

@@ -1,0 +1,1 @@
+"""From a request to its answer: checks, the queue and the worker."""

@@ -1,0 +1,59 @@
+"""The one way from a request to its answer, whichever API it came by."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from fuseline_planner.signature import Signature
+from fuseline_service.errors import ServiceError
+from fuseline_service.inference.checks import check_inputs, check_outputs
+from fuseline_service.inference.raw_tensors import Array
+from fuseline_service.inference.scheduler import Job
+from fuseline_service.inference.worker import Outputs
+from fuseline_service.metrics import RequestTally
+from fuseline_service.models.registry import Registry
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Question(Generic[T]):
+    model: str
+    version: int | None
+    inputs: Mapping[str, T]  # still in the API's own form, since their types come from the model
+    decode: Callable[[str, T, str], Array]
+    outputs: Sequence[str] | None
+    timeout_ms: float | None
+
+
+@dataclass(frozen=True)
+class Answer:
+    version: int
+    signature: Signature
+    outputs: Outputs
+    queue_seconds: float
+
+
+async def infer(registry: Registry, question: Question[T], tally: RequestTally) -> Answer:
+    model = registry.model(question.model)
+    tally.model = model.name
+    tally.version = number = model.number(question.version)
+    deployment = registry.servable(model, number, by_default=question.version is None)
+    timeout_ms = min(question.timeout_ms or model.settings.timeout_ms, model.settings.timeout_ms)
+    try:
+        async with asyncio.timeout(timeout_ms / 1000):
+            deadline = time.monotonic() + timeout_ms / 1000
+            built = deployment.built or await deployment.load()
+            inputs = check_inputs(built.signature, question.inputs, question.decode)
+            job = Job(inputs, check_outputs(built.signature, question.outputs), deadline)
+            outputs = await deployment.scheduler.run(job, model.settings.max_queue)
+    except TimeoutError:
+        whose = "request's" if timeout_ms < model.settings.timeout_ms else "model's"
+        message = f"there was no answer in {timeout_ms:g} ms; raise the {whose} timeout_ms"
+        raise ServiceError("deadline_exceeded", message) from None
+    queue_seconds = job.started - job.queued
+    tally.seconds = (queue_seconds, outputs.compute_seconds)
+    tally.runtime_fallback, tally.fallback_partitions = outputs.fallback, deployment.fallbacks
+    return Answer(number, built.signature, outputs, queue_seconds)

@@ -1,0 +1,126 @@
+"""Prometheus counters and histograms. A label only ever names a model or version that exists."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
+
+from fuseline_service.errors import ServiceError
+
+_REQUEST_BUCKETS = tuple(step * 10.0**power for power in range(-4, 2) for step in (1, 2.5, 5))
+_BUILD_BUCKETS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
+
+
+@dataclass
+class RequestTally:
+    """What becomes known of one request on its way."""
+
+    model: str = ""
+    version: int | None = None
+    seconds: tuple[float, float] | None = None  # in the queue, and computing
+    runtime_fallback: str | None = None
+    fallback_partitions: Mapping[tuple[str, str], int] | None = None
+
+
+class Metrics:
+    def __init__(self, requested_device: str, actual_device: str) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._versions: dict[str, set[int]] = {}
+        self.plan_cache = {"hit": 0, "miss": 0}
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"fuseline_{name}", text, labels, registry=registry)
+
+        def seconds(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+            name, rounded = f"fuseline_{name}_seconds", [round(edge, 6) for edge in buckets]
+            return Histogram(name, text, ("model", "version"), registry=registry, buckets=rounded)
+
+        self._requests = counter("requests", "Inference requests.", "model", "version", "status")
+        self._fallback_executions = counter(
+            "fallback_executions", "Fallback partitions run.", "model", "engine", "code"
+        )
+        self._runtime_fallbacks = counter(
+            "runtime_fallbacks", "Requests served by the source model.", "model", "code"
+        )
+        self._restarts = counter("worker_restarts", "Workers that died or hung.", "model")
+        self._cache_requests = counter("plan_cache_requests", "Plan look-ups.", "result")
+        self._request = seconds("request", "Whole inference requests.", _REQUEST_BUCKETS)
+        self._queue = seconds("queue", "Waits for the worker.", _REQUEST_BUCKETS)
+        self._compute = seconds("compute", "Runs of the model.", _REQUEST_BUCKETS)
+        self._build = seconds("build", "Builds, or their look-ups in the cache.", _BUILD_BUCKETS)
+        for result in self.plan_cache:
+            self._cache_requests.labels(result)
+        Gauge(
+            "fuseline_device_info",
+            "The device that was asked for, and the one in use.",
+            ("requested", "actual"),
+            registry=registry,
+        ).labels(requested_device, actual_device).set(1)
+
+    def follow(self, model: str, versions: set[int]) -> None:
+        """Learn which of a model's versions exist, and drop the series of the others."""
+        for gone in self._versions.pop(model, set()) - versions:
+            for metric in (self._requests, self._request, self._queue, self._compute, self._build):
+                metric.remove_by_labels({"model": model, "version": str(gone)})
+        if versions:
+            self._versions[model] = versions
+            # A series that starts at zero lets an alert see its first increase.
+            self._restarts.labels(model)
+            return
+        for counter in (
+            self._requests,
+            self._fallback_executions,
+            self._runtime_fallbacks,
+            self._restarts,
+        ):
+            counter.remove_by_labels({"model": model})
+
+    def plan_cache_asked(self, *, hit: bool) -> None:
+        result = "hit" if hit else "miss"
+        self.plan_cache[result] += 1
+        self._cache_requests.labels(result).inc()
+
+    def built(self, model: str, version: int, seconds: float) -> None:
+        if version in self._versions.get(model, ()):
+            self._build.labels(model, version).observe(seconds)
+
+    def worker_restarted(self, model: str) -> None:
+        if model in self._versions:
+            self._restarts.labels(model).inc()
+
+    @contextmanager
+    def request(self) -> Iterator[RequestTally]:
+        tally, start = RequestTally(), time.perf_counter()
+        try:
+            yield tally
+        except Exception as error:
+            self._count(tally, ServiceError.of(error).status, time.perf_counter() - start)
+            raise
+        self._count(tally, 200, time.perf_counter() - start)
+
+    def _count(self, tally: RequestTally, status: int, seconds: float) -> None:
+        model, version = tally.model if tally.model in self._versions else "", tally.version
+        if version not in self._versions.get(model, ()):
+            self._requests.labels(model, "", status).inc()
+            return
+        self._requests.labels(model, version, status).inc()
+        self._request.labels(model, version).observe(seconds)
+        if tally.seconds:
+            self._queue.labels(model, version).observe(tally.seconds[0])
+            self._compute.labels(model, version).observe(tally.seconds[1])
+        if tally.runtime_fallback:
+            self._runtime_fallbacks.labels(model, tally.runtime_fallback).inc()
+        elif tally.fallback_partitions:
+            for (engine, code), count in tally.fallback_partitions.items():
+                self._fallback_executions.labels(model, engine, code).inc(count)

@@ -1,0 +1,1 @@
+"""Which models and versions exist, and which of them are loaded."""

@@ -1,0 +1,1 @@
+"""Child processes, and the messages that pass between them and the service."""

@@ -1,0 +1,116 @@
+"""The service's end of a child process."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import psutil
+
+from fuseline_service.processes import frames
+
+
+class ChildLost(Exception):
+    """The child ended without an answer."""
+
+
+class _Receiver(asyncio.BufferedProtocol):
+    """Reads each frame straight into a buffer of its own size."""
+
+    def __init__(self) -> None:
+        self.bodies: asyncio.Queue[bytearray | None] = asyncio.Queue()
+        self.lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._prefix = self._buffer = bytearray(frames.PREFIX.size)
+        self._filled = 0
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return memoryview(self._buffer)[self._filled :]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._filled += nbytes
+        if self._filled < len(self._buffer):
+            return
+        self._filled = 0
+        if self._buffer is self._prefix:
+            self._buffer = bytearray(frames.PREFIX.unpack(self._prefix)[0])
+        else:
+            self.bodies.put_nowait(self._buffer)
+            self._buffer = self._prefix
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.bodies.put_nowait(None)
+        self.lost.set_result(None)
+
+
+class Child:
+    def __init__(
+        self, process: subprocess.Popen[bytes], transport: asyncio.Transport, receiver: _Receiver
+    ) -> None:
+        self._process = process
+        self._transport = transport
+        self._receiver = receiver
+        self.lost = receiver.lost
+
+    def send(self, message: frames.Message, buffers: Sequence[memoryview] = ()) -> None:
+        if self._transport.is_closing():
+            raise ChildLost
+        for piece in frames.encode(message, buffers):
+            self._transport.write(piece)
+
+    async def receive(self, expected: Any) -> frames.Frame[Any]:
+        """`expected` is a message type, or a union of them."""
+        body = await self._receiver.bodies.get()
+        if body is None:
+            raise ChildLost
+        return frames.decode(body, expected)
+
+    def resident_bytes(self) -> int:
+        """Of the child and its descendants."""
+        total = 0
+        with suppress(psutil.Error):
+            child = psutil.Process(self._process.pid)
+            for member in (child, *child.children(recursive=True)):
+                total += member.memory_info().rss
+        return total
+
+    async def ending(self) -> str:
+        """How a lost child ended: a signal's name, or its exit status."""
+        with suppress(subprocess.TimeoutExpired):
+            status = await asyncio.to_thread(self._process.wait, 2)
+            with suppress(ValueError):
+                return signal.Signals(-status).name
+            return f"exit status {status}"
+        return "a closed connection"
+
+
+@asynccontextmanager
+async def spawn(module: str, environment: Mapping[str, str] = {}) -> AsyncIterator[Child]:
+    """Run a module in a fresh interpreter, which is killed with its descendants on the way out."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+            stdin=subprocess.PIPE,  # never written: the child takes its closing as our death
+            stdout=sys.__stderr__,  # standard output may be promised to `--json`
+            pass_fds=[theirs.fileno()],
+            env={**os.environ, **environment},
+            start_new_session=True,
+        )
+    transport = None
+    try:
+        loop = asyncio.get_running_loop()
+        transport, receiver = await loop.create_unix_connection(_Receiver, sock=ours)
+        yield Child(process, transport, receiver)
+    finally:
+        if process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+        assert process.stdin
+        process.stdin.close()
+        ours.close() if transport is None else transport.abort()
+        await asyncio.to_thread(process.wait)

@@ -1,0 +1,75 @@
+"""What crosses a process boundary: a typed MessagePack header, then raw buffers. No pickles."""
+
+import logging
+import struct
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from fuseline_service.errors import ServiceError
+
+log = logging.getLogger(__name__)
+
+PREFIX = struct.Struct("<Q")  # the length of the rest of the frame
+_COUNT = struct.Struct("<QQ")  # the length of the header, and the number of buffers
+_ALIGNMENT = 16  # so that a buffer can be used in place as an array of any type
+_SMALL = 1 << 16  # under this, one copy and one write beat several writes
+
+
+class Message(msgspec.Struct, tag=True, frozen=True):
+    pass
+
+
+class Failed(Message, frozen=True):
+    """Any child's way to say no."""
+
+    code: str
+    message: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failed":
+        told = ServiceError.of(error)
+        if told.status == 500:
+            log.error("unexpected error", exc_info=error)
+        return cls(told.code, str(told))
+
+    def error(self) -> ServiceError:
+        return ServiceError(self.code, self.message)
+
+
+M = TypeVar("M")
+
+
+class Frame(NamedTuple, Generic[M]):
+    message: M
+    buffers: list[memoryview]
+
+
+def encode(message: Message, buffers: Sequence[memoryview] = ()) -> list[bytes | memoryview]:
+    header = msgspec.msgpack.encode(message)
+    sizes = struct.pack(f"<{len(buffers)}Q", *map(len, buffers))
+    pieces: list[bytes | memoryview] = [_COUNT.pack(len(header), len(buffers)) + sizes + header]
+    length = len(pieces[0])
+    for buffer in buffers:
+        padding = -length % _ALIGNMENT
+        pieces += [piece for piece in (bytes(padding), buffer) if piece]
+        length += padding + len(buffer)
+    pieces.insert(0, PREFIX.pack(length))
+    return [b"".join(pieces)] if length < _SMALL else pieces
+
+
+def decode(body: bytearray, expected: Any) -> Frame[Any]:
+    """`body` is a frame without its prefix; the buffers are views of it."""
+    view = memoryview(body)
+    header_length, count = _COUNT.unpack_from(view)
+    sizes = struct.unpack_from(f"<{count}Q", view, _COUNT.size)
+    start = _COUNT.size + 8 * count
+    end = start + header_length
+    message = msgspec.msgpack.decode(view[start:end], type=expected)
+    buffers = []
+    for size in sizes:
+        start = end + -end % _ALIGNMENT
+        end = start + size
+        buffers.append(view[start:end])
+    return Frame(message, buffers)

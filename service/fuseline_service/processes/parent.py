@@ -1,0 +1,54 @@
+"""A child process's end of its connection to the service."""
+
+import fcntl
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from fuseline_service.processes import frames
+
+
+class Parent:
+    """Make it first thing in a child: from then on, the child dies when the service does."""
+
+    def __init__(self) -> None:
+        _die_with_parent()
+        logging.basicConfig(format="%(asctime)s %(levelname)s [%(process)d] %(message)s")
+        self._socket = socket.socket(fileno=int(sys.argv[1]))
+        self._socket.set_inheritable(False)
+        self._reader = self._socket.makefile("rb")
+
+    def send(self, message: frames.Message, buffers: Sequence[memoryview] = ()) -> None:
+        for piece in frames.encode(message, buffers):
+            self._socket.sendall(piece)
+
+    def receive(self, expected: Any) -> frames.Frame[Any]:
+        (length,) = frames.PREFIX.unpack(self._read(frames.PREFIX.size))
+        return frames.decode(self._read(length), expected)
+
+    def _read(self, length: int) -> bytearray:
+        buffer = bytearray(length)
+        if self._reader.readinto(buffer) < length:
+            raise SystemExit
+        return buffer
+
+
+def _die_with_parent() -> None:
+    """Standard input is a pipe that closes when the parent ends, however it ends."""
+    # On Linux the kernel then ends our whole process group by SIGIO, even while native code
+    # holds the interpreter's lock.
+    signal.signal(signal.SIGIO, signal.SIG_DFL)
+    fcntl.fcntl(0, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
+
+    # The thread is for other systems, and for a parent that was gone before the lines above.
+    def watch() -> None:
+        os.read(0, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,1 @@
+"""What outlives the process: uploads, model records and caches, as keyed objects."""
