@@ -19,6 +19,8 @@ class Launcher {
 std::unique_ptr<Launcher> make_cpu_launcher(const Program& program);
 
 // A staged launcher is handed host memory by ORT's CPU provider; a direct one, device memory.
-std::unique_ptr<Launcher> make_cuda_launcher(const Program& program, bool staged);
+std::unique_ptr<Launcher> make_staged_launcher(const Program& program);
+std::unique_ptr<Launcher> make_direct_launcher(const Program& program,
+                                               const ort::OrtKernelInfo* node);
 
 }  // namespace fuseline

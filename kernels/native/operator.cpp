@@ -15,7 +15,7 @@ constexpr const char* kDomain = "ai.fuseline";
 struct Operator : CustomOp {
   const char* name;
   const char* provider;
-  std::unique_ptr<Launcher> (*make_launcher)(const Program&);
+  std::unique_ptr<Launcher> (*make_launcher)(const Program&, const OrtKernelInfo*);
 };
 
 struct Kernel {
@@ -64,7 +64,7 @@ OrtStatus* create(const OrtCustomOp* op, const OrtApi*, const OrtKernelInfo* inf
     check(KernelInfo_GetOutputCount(info, &outputs));
     if (inputs != kernel->program.inputs.size() || outputs != kernel->program.outputs.size())
       throw KernelError("the node and its program differ in their numbers of inputs or outputs");
-    kernel->launcher = ours(op).make_launcher(kernel->program);
+    kernel->launcher = ours(op).make_launcher(kernel->program, info);
     *out = kernel.release();
   });
 }
@@ -97,13 +97,11 @@ CustomOp variadic() {
 // Sessions keep pointers to the domain, so there is one, and it is never released.
 OrtCustomOpDomain* make_domain() {
   static const Operator operators[] = {
-      {variadic(), "CpuProgram", "CPUExecutionProvider", make_cpu_launcher},
-#ifdef FUSELINE_CUDA
+      {variadic(), "CpuProgram", "CPUExecutionProvider",
+       [](const Program& program, const OrtKernelInfo*) { return make_cpu_launcher(program); }},
       {variadic(), "CudaProgram", "CPUExecutionProvider",
-       [](const Program& program) { return make_cuda_launcher(program, true); }},
-      {variadic(), "CudaProgram", "CUDAExecutionProvider",
-       [](const Program& program) { return make_cuda_launcher(program, false); }},
-#endif
+       [](const Program& program, const OrtKernelInfo*) { return make_staged_launcher(program); }},
+      {variadic(), "CudaProgram", "CUDAExecutionProvider", make_direct_launcher},
   };
   OrtCustomOpDomain* domain;
   check(CreateCustomOpDomain(kDomain, &domain));

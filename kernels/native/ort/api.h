@@ -48,10 +48,10 @@ constexpr auto kDefaultMemory = OrtMemType(0);
   SLOT(61, OrtStatus*, GetDimensionsCount, const OrtTensorTypeAndShapeInfo*, size_t*) \
   SLOT(62, OrtStatus*, GetDimensions, const OrtTensorTypeAndShapeInfo*, int64_t*, size_t) \
   SLOT(65, OrtStatus*, GetTensorTypeAndShape, const OrtValue*, OrtTensorTypeAndShapeInfo**) \
-  SLOT(68, OrtStatus*, CreateMemoryInfo, const char*, OrtAllocatorType, int, OrtMemType, OrtMemoryInfo**) \
   SLOT(69, OrtStatus*, CreateCpuMemoryInfo, OrtAllocatorType, OrtMemType, OrtMemoryInfo**) \
   SLOT(72, OrtStatus*, MemoryInfoGetId, const OrtMemoryInfo*, int*) \
   SLOT(76, OrtStatus*, AllocatorFree, OrtAllocator*, void*) \
+  SLOT(77, OrtStatus*, AllocatorGetInfo, const OrtAllocator*, const OrtMemoryInfo**) \
   SLOT(87, OrtStatus*, KernelInfoGetAttribute_string, const OrtKernelInfo*, const char*, char*, size_t*) \
   SLOT(90, OrtStatus*, KernelContext_GetInput, const OrtKernelContext*, size_t, const OrtValue**) \
   SLOT(91, OrtStatus*, KernelContext_GetOutput, OrtKernelContext*, size_t, const int64_t*, size_t, OrtValue**) \
@@ -60,12 +60,12 @@ constexpr auto kDefaultMemory = OrtMemType(0);
   SLOT(132, void, ReleaseAllocator, OrtAllocator*) \
   SLOT(163, OrtStatus*, KernelInfoGetAttributeArray_int64, const OrtKernelInfo*, const char*, int64_t*, size_t*) \
   SLOT(193, OrtStatus*, KernelContext_GetGPUComputeStream, const OrtKernelContext*, void**) \
-  SLOT(194, OrtStatus*, GetTensorMemoryInfo, const OrtValue*, const OrtMemoryInfo**) \
   SLOT(230, OrtStatus*, KernelInfo_GetInputCount, const OrtKernelInfo*, size_t*) \
   SLOT(231, OrtStatus*, KernelInfo_GetOutputCount, const OrtKernelInfo*, size_t*) \
   SLOT(253, OrtStatus*, KernelContext_GetAllocator, const OrtKernelContext*, const OrtMemoryInfo*, OrtAllocator**) \
   SLOT(274, OrtStatus*, KernelContext_ParallelFor, const OrtKernelContext*, void (*)(void*, size_t), size_t, size_t, void*) \
-  SLOT(277, OrtStatus*, KernelContext_GetScratchBuffer, const OrtKernelContext*, const OrtMemoryInfo*, size_t, void**)
+  SLOT(277, OrtStatus*, KernelContext_GetScratchBuffer, const OrtKernelContext*, const OrtMemoryInfo*, size_t, void**) \
+  SLOT(278, OrtStatus*, KernelInfoGetAllocator, const OrtKernelInfo*, OrtMemType, OrtAllocator**)
 
 // FIELD(result, name, parameters...), in the order of OrtCustomOp.
 #define FUSELINE_ORT_OP_FIELDS(FIELD) \

@@ -1,0 +1,83 @@
+#include "cuda/kernels.h"
+
+#include <algorithm>
+#include <climits>
+#include <cstring>
+
+#include "program/errors.h"
+
+namespace fuseline::cuda {
+namespace {
+
+constexpr std::array<int64_t, 3> kMaxGrid = {INT_MAX, 65535, 65535};
+
+// The driver copies as many bytes as each parameter has. On a little-endian host that makes eight
+// bytes right for a 32-bit integer or a float too.
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+
+uint64_t bits_of(const Argument& argument, const Invocation& size, const Addresses& addresses) {
+  uint64_t bits = 0;
+  switch (argument.kind) {
+    case Argument::kInteger:
+      return size[argument.extent];
+    case Argument::kInput:
+      return addresses.inputs[argument.slot] + size[argument.extent];
+    case Argument::kOutput:
+      return addresses.outputs[argument.slot] + size[argument.extent];
+    case Argument::kWorkspace:
+      return addresses.workspace[argument.slot] + size[argument.extent];
+    case Argument::kReal:
+      std::memcpy(&bits, &argument.real, sizeof argument.real);
+      [[fallthrough]];
+    default:
+      return bits;
+  }
+}
+
+}  // namespace
+
+Kernels::Kernels(const Program& program, Device& device) : device(device) {
+  for (const std::string& cubin : program.cubins) modules_.push_back(device.load(cubin));
+  for (const Bucket& bucket : program.buckets)
+    for (const Launch& launch : bucket.launches) {
+      if (!launch.code) throw KernelError(launch.entry + " has no device code");
+      const DeviceCode& code = *launch.code;
+      if (std::max(code.block, code.shared_bytes) > INT_MAX)
+        throw KernelError(launch.entry + " has a block or shared memory that no card has");
+      functions_[&launch] = modules_[code.cubin]->function(launch.entry, int(code.shared_bytes));
+    }
+}
+
+void Kernels::start(const Invocation& size, const Addresses& addresses, CUstream stream) const {
+  std::vector<uint64_t> values;
+  std::vector<void*> parameters;
+  for (const Launch& launch : size.bucket->launches) {
+    const DeviceCode& code = *launch.code;
+    std::array<unsigned, 3> grid;
+    for (size_t axis = 0; axis < grid.size(); ++axis) {
+      const int64_t blocks = size[code.grid[axis]];
+      if (blocks < 0 || blocks > kMaxGrid[axis])
+        throw GuardError(launch.entry + " needs a grid of " + std::to_string(blocks) +
+                         " blocks, and the limit is " + std::to_string(kMaxGrid[axis]));
+      grid[axis] = unsigned(blocks);
+    }
+    if (!grid[0] || !grid[1] || !grid[2]) continue;  // the driver takes an empty grid for an error
+
+    values.resize(launch.arguments.size());
+    parameters.resize(values.size());
+    for (size_t i = 0; i < values.size(); ++i) {
+      values[i] = bits_of(launch.arguments[i], size, addresses);
+      parameters[i] = &values[i];
+      // A misaligned vector access would take down the whole context.
+      if (code.alignments[i] > 1 && int64_t(values[i]) % code.alignments[i])
+        throw GuardError("argument " + std::to_string(i) + " of " + launch.entry +
+                         " is not aligned to " + std::to_string(code.alignments[i]));
+    }
+    device.driver.check(device.driver.cuLaunchKernel(
+                            functions_.at(&launch), grid[0], grid[1], grid[2], unsigned(code.block),
+                            1, 1, unsigned(code.shared_bytes), stream, parameters.data(), nullptr),
+                        "launching", launch.entry);
+  }
+}
+
+}  // namespace fuseline::cuda

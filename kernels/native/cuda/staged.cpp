@@ -1,0 +1,81 @@
+// How kernels are checked with a CPU-only ORT: each run copies to the card, and back.
+#include "cuda/kernels.h"
+#include "launcher.h"
+
+namespace fuseline {
+namespace {
+
+using namespace cuda;
+
+// One allocation for each buffer, so that a memory checker sees an overrun.
+class Allocations {
+ public:
+  explicit Allocations(const Driver& driver) : driver_(driver) {}
+  Allocations(const Allocations&) = delete;
+  Allocations& operator=(const Allocations&) = delete;
+
+  ~Allocations() {
+    for (const CUdeviceptr address : held_) driver_.cuMemFree_v2(address);
+  }
+
+  CUdeviceptr copy_of(const Buffer& buffer) {
+    const CUdeviceptr address = allocate(buffer.bytes);
+    if (address)
+      driver_.check(driver_.cuMemcpyHtoD_v2(address, buffer.data, buffer.bytes), "copying in");
+    return address;
+  }
+
+  // Full of NaN: what a kernel fails to write must not be an earlier run's right answer.
+  CUdeviceptr blank(int64_t bytes) {
+    const CUdeviceptr address = allocate(bytes);
+    if (address) driver_.check(driver_.cuMemsetD8_v2(address, 0xFF, bytes), "filling a buffer");
+    return address;
+  }
+
+ private:
+  CUdeviceptr allocate(int64_t bytes) {
+    CUdeviceptr address = 0;
+    if (!bytes) return address;
+    driver_.check(driver_.cuMemAlloc_v2(&address, bytes), "allocating memory");
+    return held_.emplace_back(address);
+  }
+
+  const Driver& driver_;
+  std::vector<CUdeviceptr> held_;
+};
+
+class StagedLauncher final : public Launcher {
+ public:
+  explicit StagedLauncher(const Program& program) : kernels_(program, Device::current()) {}
+
+  void run(const Invocation& invocation) const override {
+    const Driver& driver = kernels_.device.driver;
+    const Current current(kernels_.device);
+    Allocations memory(driver);
+    Addresses addresses;
+    for (const Buffer& input : invocation.inputs) addresses.inputs.push_back(memory.copy_of(input));
+    for (const Buffer& output : invocation.outputs)
+      addresses.outputs.push_back(memory.blank(output.bytes));
+    for (const int64_t bytes : invocation.workspace_bytes)
+      addresses.workspace.push_back(memory.blank(bytes));
+
+    // The copies may still be under way, and only the default stream is ordered after them.
+    kernels_.start(invocation, addresses, nullptr);
+    driver.check(driver.cuStreamSynchronize(nullptr), "running the kernels");
+    for (size_t i = 0; i < addresses.outputs.size(); ++i)
+      if (const Buffer& output = invocation.outputs[i]; output.bytes)
+        driver.check(driver.cuMemcpyDtoH_v2(output.data, addresses.outputs[i], output.bytes),
+                     "copying out");
+  }
+
+ private:
+  const Kernels kernels_;
+};
+
+}  // namespace
+
+std::unique_ptr<Launcher> make_staged_launcher(const Program& program) {
+  return std::make_unique<StagedLauncher>(program);
+}
+
+}  // namespace fuseline
