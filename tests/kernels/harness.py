@@ -1,4 +1,4 @@
-"""Runs programs through real ONNX Runtime, and holds a back end against the references."""
+"""Runs programs through real ONNX Runtime."""
 
 import numpy as np
 import onnxruntime as ort

@@ -1,0 +1,67 @@
+"""What the back end needs from each kernel, and the arguments that kernels have in common."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar, get_args
+
+from fuseline_kernels.extents import Extent, Shape
+from fuseline_kernels.problems.functions import Activation
+from fuseline_kernels.problems.problem import Problem, Weights
+from fuseline_kernels.program import Argument, Bucket, Pointer
+from fuseline_kernels.support import Unavailable, Vectorization
+from fuseline_kernels.tensors import Array, Tensor, View
+
+MAX_RANK = 12
+FLOAT_BYTES = 4
+
+P = TypeVar("P", bound=Problem)
+
+
+@dataclass(frozen=True)
+class Kernel(Generic[P]):
+    name: str  # in build.toml
+    launches: Callable[[P], Bucket]  # raises a SupportError for what the kernel can't do
+    # The kernel's weights are packed into one flat array of this many floats.
+    packed_size: Callable[[P], int] = lambda problem: 0
+    pack: Callable[[P, Weights, Array], None] = lambda problem, weights, packed: None
+
+
+def require_type(tensors: Iterable[Tensor], *names: str) -> None:
+    for tensor in tensors:
+        if tensor.dtype.name not in names:
+            raise Unavailable(
+                f"The CPU kernel takes {' or '.join(names)} here, not {tensor.dtype.name}."
+            )
+
+
+def require_at_most(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise Unavailable(f"The CPU kernel takes at most {limit} {what}, not {count}.")
+
+
+def require_dense_rows(view: View, length: int) -> None:
+    if length > 1 and view.strides[-1] != 1:
+        raise Vectorization(f"The CPU kernel needs rows of stride 1, not {view.strides[-1]}.")
+
+
+def activation_number(activation: Activation) -> int:
+    return get_args(Activation).index(activation)
+
+
+def packed_at(offset: int) -> Pointer:
+    return Pointer("weight", 0, offset * FLOAT_BYTES)
+
+
+def shape_arguments(shape: Shape) -> tuple[Extent, ...]:
+    """What `Call::shape` reads."""
+    require_at_most(len(shape), MAX_RANK, "batch axes")
+    return (len(shape), *shape)
+
+
+def view_arguments(
+    problem: Problem, view: View, *types: str, space: Literal["input", "output"] = "input"
+) -> tuple[Argument, ...]:
+    """What `Call::view` reads. The tensor must have one of the types, by default float32."""
+    tensor = (problem.inputs if space == "input" else problem.outputs)[view.slot]
+    require_type([tensor], *(types or ["float32"]))
+    return (Pointer(space, view.slot, view.offset * tensor.dtype.itemsize), *view.strides)

@@ -1,0 +1,137 @@
+// Attention for a block of queries, which lie along the lanes of the vectors.
+//
+// Everything is transposed: scores = K Qt, and out = Vt scores. So K and V are the operands that
+// the product broadcasts, and are read in place, and Softmax never reduces across a vector.
+#include "cpu/kernels/activations.h"
+#include "cpu/kernels/attention/head.h"
+#include "cpu/kernels/gemm.h"
+
+namespace fuseline::cpu::FUSELINE_ISA {
+namespace {
+
+constexpr int kTileKeys = 96;
+constexpr int kVectors = kStrip / kLanes;
+
+using Line = Vec[kVectors];  // one value for each query
+
+float* floats(Line* lines) { return reinterpret_cast<float*>(lines); }
+
+// to[column][row] = factor * from[row][column]. Lanes past the last row repeat it.
+template <class T>
+void load_transposed(const T* from, int64_t row_stride, int64_t column_stride, int64_t rows,
+                     int64_t columns, float factor, Line* to) {
+  for (int64_t row = 0; row < rows; row += kLanes)
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      Vec square[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i)
+        square[i] = gather(from + least(row + i, rows - 1) * row_stride + column * column_stride,
+                           column_stride, columns - column);
+      transpose(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) to[column + i][row / kLanes] = square[i] * factor;
+    }
+}
+
+class BlockSoftmax {
+ public:
+  BlockSoftmax(const Head& head, Range queries)
+      : head_(head), queries_(queries), vectors_(ceil_div(queries.count, kLanes)) {
+    load_transposed(head.q + queries.first * head.q_stride, head.q_stride, 1, queries.count,
+                    head.head_size, head.scale, q_);
+    for (int v = 0; v < kVectors; ++v) peak_[v] = splat(-kInfinity), total_[v] = Vec{};
+  }
+
+  void absorb(Range keys, unsigned active_masks) {
+    multiply({keys.count, head_.head_size, queries_.count, head_.k + keys.first * head_.k_stride,
+              head_.k_stride, 1, floats(q_), kStrip, nullptr, 0, floats(scores_), kStrip});
+    for (int i = 0; i < head_.mask_count; ++i)
+      if (active_masks >> i & 1) apply_mask(head_.masks[i], keys);
+    for (int v = 0; v < vectors_; ++v) exponentiate(v, keys);
+    multiply({head_.value_size, keys.count, queries_.count, head_.v + keys.first * head_.v_stride,
+              1, head_.v_stride, floats(scores_), kStrip, started_ ? floats(out_) : nullptr, kStrip,
+              floats(out_), kStrip});
+    started_ = true;
+  }
+
+  float lowest_peak() const {
+    Vec lowest = splat(kInfinity);
+    for (int v = 0; v < vectors_; ++v)
+      lowest = first_lanes(queries_.count - v * kLanes) ? min(lowest, peak_[v]) : lowest;
+    return min(lowest);
+  }
+
+  void finish() const {
+    for (int v = 0; v < vectors_; ++v) {
+      const Vec reciprocal = 1 / total_[v];
+      float* out = head_.out + (queries_.first + v * kLanes) * head_.out_stride;
+      const int64_t rows = least(kLanes, queries_.count - v * kLanes), size = head_.value_size;
+      for (int64_t column = 0; column < size; column += kLanes) {
+        Vec square[kLanes];
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) {
+          const Vec values = started_ && column + i < size ? out_[column + i][v] : Vec{};
+          square[i] = weighted_mean(head_, values, total_[v], reciprocal);
+        }
+        transpose(square);
+        for (int i = 0; i < rows; ++i)
+          store(out + i * head_.out_stride + column, square[i], size - column);
+      }
+    }
+  }
+
+ private:
+  void apply_mask(const Mask mask, Range keys) {
+    const auto with = [&](auto values) {
+      for (int v = 0; v < vectors_; ++v) {
+        const Ints lane = lane_numbers(EachLane());
+        Ints ahead = lead(mask, queries_.first + v * kLanes, keys.first) - lane;
+        for (int64_t key = 0; key < keys.count; ++key, ahead += 1)
+          scores_[key][v] = apply(mask, scores_[key][v], values(key, v), ahead > 0);
+      }
+    };
+    if (!mask.values) return with([](int64_t, int) { return splat(1); });
+    with_values(mask, queries_.first, keys.first, [&](auto* values) {
+      if (mask.query_stride == 0)
+        return with([&](int64_t key, int) { return splat(values[key * mask.key_stride]); });
+      Line tile[kTileKeys];
+      load_transposed(values, mask.query_stride, mask.key_stride, queries_.count, keys.count, 1,
+                      tile);
+      with([&](int64_t key, int v) { return tile[key][v]; });
+    });
+  }
+
+  // Turns scores into weights, and scales what was summed before to the new peak.
+  void exponentiate(int v, Range keys) {
+    Vec peak = peak_[v], other = peak;  // two chains, to hide the latency
+    for (int64_t key = 0; key < keys.count; key += 2) {
+      peak = max(scores_[key][v], peak);
+      other = max(scores_[least(key + 1, keys.count - 1)][v], other);
+    }
+    peak = max(peak, other);
+    const Vec baseline = baseline_of(peak), shrink = decay(peak_[v] - baseline);
+    Vec total{};
+#pragma GCC unroll 2
+    for (int64_t key = 0; key < keys.count; ++key)
+      total += scores_[key][v] = decay(scores_[key][v] - baseline);
+    peak_[v] = peak;
+    total_[v] = total_[v] * shrink + total;
+    if (started_)
+      for (int64_t i = 0, size = head_.value_size; i < size; ++i) out_[i][v] *= shrink;
+  }
+
+  const Head& head_;
+  const Range queries_;
+  const int vectors_;
+  bool started_ = false;
+  Line peak_, total_, scores_[kTileKeys], q_[kMaxHeadSize], out_[kMaxHeadSize];
+};
+
+}  // namespace
+
+void attend_block(const Head& head, Range queries) {
+  BlockSoftmax softmax(head, queries);
+  sweep_keys(head, queries, kTileKeys, softmax);
+}
+
+}  // namespace fuseline::cpu::FUSELINE_ISA

@@ -1,0 +1,38 @@
+// problems/linear.py. All outputs share one parallel loop.
+#include "cpu/kernels/projection.h"
+#include "cpu/kernels/tasks.h"
+
+namespace fuseline::cpu::FUSELINE_ISA {
+
+void linear(Call& call) {
+  constexpr int kMaxOutputs = 16;
+  const int64_t rows = call.size(), depth = call.size(INT32_MAX);
+  const View x = call.view(sizeof(float), {0, {}, 1}, rows, depth);
+  require(x.column_stride == 1 || depth <= 1 || rows == 0, "linear needs dense rows");
+  const auto activation = Activation(call.size(kSilu));
+  const bool gated = call.size(1);
+
+  Projection projections[kMaxOutputs];
+  int64_t strips = 0;
+  for (int64_t i = 0, count = call.size(kMaxOutputs); i < count; ++i) {
+    Projection& p = projections[i];
+    p = {depth, call.size(INT32_MAX), nullptr, activation, gated, nullptr, nullptr};
+    p.weights = call.floats(depth + 1, p.packed_width());
+    p.out = call.floats(rows, p.width);
+    if (!call.absent()) p.preactivation = call.floats(rows, p.width);
+    strips += p.strips();
+  }
+  if (rows == 0 || strips == 0) return;
+
+  const int64_t step = block_rows(rows, depth, strips);
+  parallel(call, ceil_div(rows, step) * strips, [&](int64_t task) {
+    const int64_t first = task / strips * step;
+    int64_t strip = task % strips;
+    const Projection* p = projections;
+    for (; strip >= p->strips(); ++p) strip -= p->strips();
+    p->run(reinterpret_cast<const float*>(x.data), x.row_stride, first, least(step, rows - first),
+           strip);
+  });
+}
+
+}  // namespace fuseline::cpu::FUSELINE_ISA

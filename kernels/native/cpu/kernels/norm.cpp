@@ -1,0 +1,79 @@
+// problems/norm.py.
+#include "cpu/kernels/tasks.h"
+
+namespace fuseline::cpu::FUSELINE_ISA {
+namespace {
+
+// Calls `body(column, count)` for each vector of a row; `count` is a constant for all but the last.
+template <class Body>
+FUSELINE_INLINE void each_vector(int64_t width, Body body) {
+  int64_t column = 0;
+#pragma GCC unroll 2
+  for (; column + kLanes <= width; column += kLanes) body(column, kLanes);
+  if (column < width) body(column, width - column);
+}
+
+struct Norm {
+  int64_t width;
+  bool centred;
+  float epsilon;
+  const float* scale;
+  const float* bias;  // may be null
+};
+
+// `sums` receives x + residual, and may be `out`.
+void normalise(const Norm norm, const float* x, const float* residual, float* sums, float* out) {
+  Vec total{};
+  if (residual || norm.centred)
+    each_vector(norm.width, [&](int64_t i, int64_t count) {
+      Vec value = load(x + i, count);
+      if (residual) store(sums + i, value += load(residual + i, count), count);
+      total += value;
+    });
+  if (residual) x = sums;
+
+  // Where the mean dwarfs the deviations, its own rounding error matters. The deviations from it
+  // are exact then, so their mean is that error.
+  const float mean = norm.centred ? sum(total) / norm.width : 0;
+  Vec deviations{}, squares{};
+  each_vector(norm.width, [&](int64_t i, int64_t count) {
+    const Vec deviation = first_lanes(count) ? load(x + i, count) - mean : Vec{};
+    deviations += deviation;
+    squares += deviation * deviation;
+  });
+  const float error = norm.centred ? sum(deviations) / norm.width : 0;
+  const float variance = sum(squares) / norm.width - error * error;
+  const float factor = 1 / __builtin_sqrtf((variance < 0 ? 0 : variance) + norm.epsilon);
+
+  each_vector(norm.width, [&](int64_t i, int64_t count) {
+    const Vec unit = (load(x + i, count) - mean - error) * factor;
+    const Vec shift = norm.bias ? load(norm.bias + i, count) : Vec{};
+    store(out + i, unit * load(norm.scale + i, count) + shift, count);
+  });
+}
+
+}  // namespace
+
+void norm(Call& call) {
+  const int64_t rows = call.size(), width = call.size();
+  const Norm norm{width, call.size(1) == 1, call.real(), call.floats(width),
+                  call.absent() ? nullptr : call.floats(width)};
+  const float* x = call.floats(rows, width);
+  const int64_t period = call.size();
+  const float* residual = call.absent() ? nullptr : call.floats(period, width);
+  float* out = call.floats(rows, width);
+  float* saved = call.absent() ? nullptr : call.floats(rows, width);
+  if (rows == 0 || width == 0) return;
+  require(!residual || period > 0, "the residual has no rows");
+
+  parallel_ranges(call, rows, width, [&](int64_t first, int64_t end) {
+    for (int64_t row = first; row < end; ++row) {
+      const int64_t at = row * width;
+      if (saved && !residual) __builtin_memcpy(saved + at, x + at, width * sizeof(float));
+      normalise(norm, x + at, residual ? residual + row % period * width : nullptr,
+                (saved ? saved : out) + at, out + at);
+    }
+  });
+}
+
+}  // namespace fuseline::cpu::FUSELINE_ISA

@@ -1,0 +1,19 @@
+import numpy as np
+import pytest
+
+from fuseline_kernels import targets
+from tests.kernels.accuracy import check, start
+from tests.kernels.cases import CASES
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_kernel_agrees_with_its_reference(backend, case):
+    check(backend, case)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_number_of_threads_changes_no_bit(case):
+    backend, inputs = targets.select("cpu"), case.inputs(case.sizes[-1])
+    one, many = (start(backend, case.problem, case.weights(), threads=n)(*inputs) for n in (1, 5))
+    for alone, shared in zip(one, many, strict=True):
+        np.testing.assert_array_equal(alone, shared)
