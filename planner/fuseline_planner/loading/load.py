@@ -11,7 +11,9 @@ from fuseline_planner.errors import ModelError, UnsupportedModel
 from fuseline_planner.loading.normalise import normalise
 from fuseline_planner.loading.ports import CONTAINERS, detach_map_types
 from fuseline_planner.loading.versions import check_versions
-from fuseline_planner.loading.weights import map_weights
+from fuseline_planner.loading.weights import map_weights, save_model
+
+_SPILL_BYTES = 128 << 20
 
 
 def load_model(path: Path | str) -> ir.Model:
@@ -34,6 +36,16 @@ def load_model(path: Path | str) -> ir.Model:
     return model
 
 
+def spilled(model: ir.Model, path: Path, scratch: Path) -> ir.Model:
+    """The model with its weights mapped from `scratch`, if its own file holds many of them."""
+    if path.stat().st_size < _SPILL_BYTES:
+        return model
+    save_model(model, scratch / "source.onnx")
+    mapped = load_model(scratch / "source.onnx")
+    mapped.meta[CONTAINERS] = model.meta[CONTAINERS]
+    return mapped
+
+
 def _parse(path: Path) -> onnx.ModelProto:
     try:
         content = path.read_bytes()
@@ -49,7 +61,7 @@ def _parse(path: Path) -> onnx.ModelProto:
             "export it to ONNX first"
         )
     try:
-        proto = onnx.ModelProto.FromString(content)
+        proto = onnx.load_model_from_string(content)
     except DecodeError as error:
         raise ModelError("the file is not an ONNX model, or it is cut short") from error
     if proto.ir_version <= 0 or not proto.HasField("graph"):

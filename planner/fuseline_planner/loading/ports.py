@@ -57,7 +57,7 @@ def detach_map_types(graph: onnx.GraphProto) -> dict[str, Port]:
 def _holds_map(kind: onnx.TypeProto) -> bool:
     if kind.HasField("sequence_type"):
         return _holds_map(kind.sequence_type.elem_type)
-    return kind.HasField("map_type")
+    return bool(kind.HasField("map_type"))
 
 
 def _port(value: ir.Value, *, is_input: bool) -> Port:

@@ -54,6 +54,7 @@ class Placement:
     tf32: bool = False
     ort_fusions: bool = True
     shares_cores: bool = False  # with other sessions, which threads that spin when idle would slow
+    frugal: bool = False  # it runs now and then beside another copy, so memory counts, not time
 
     @classmethod
     def of(cls, runtime: Runtime, *, threads: int, device: int) -> Self:
@@ -65,7 +66,7 @@ class Placement:
 
     def literal(self) -> Self:
         """Runs a model just as it is written. That defines the right answer."""
-        return replace(self, tf32=False, ort_fusions=False, shares_cores=True)
+        return replace(self, tf32=False, ort_fusions=False, shares_cores=True, frugal=True)
 
 
 class Stop:
@@ -170,8 +171,7 @@ def _options(placement: Placement) -> Any:
         entries["session.force_spinning_stop"] = "1"
     if not placement.ort_fusions:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if placement == placement.literal():
-        # It runs now and then, beside another copy of the model: memory counts for more than time.
+    if placement.frugal:
         entries["session.disable_prepacking"] = "1"
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     for key, value in entries.items():

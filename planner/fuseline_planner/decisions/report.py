@@ -1,0 +1,57 @@
+"""Writes decisions down as the parts of a plan."""
+
+from collections.abc import Sequence
+
+from fuseline_planner.decisions.decision import Decision, Decisions, applied
+from fuseline_planner.decisions.policy import Policy
+from fuseline_planner.graph.semantic import SemanticGraph
+from fuseline_planner.options import Options
+from fuseline_planner.partition.partitions import Partition
+from fuseline_planner.plan import Batching, Counts, PartitionPlan, tally
+
+
+def describe(partition: Partition, decision: Decision, policy: Policy) -> PartitionPlan:
+    chosen = list(zip(partition.calls, decision.candidates, strict=decision.state == "applied"))
+    return PartitionPlan(
+        id=partition.id,
+        engine=partition.engine,
+        state=decision.state,
+        nodes=tuple(node.name or "" for node in partition.nodes),
+        kernel=" + ".join(dict.fromkeys(candidate.kernel for _, candidate in chosen)) or None,
+        saved=tuple(value.name or "" for value in partition.saved) if chosen else (),
+        workspace_bytes=max(
+            (policy.workspace_bytes(call.problem, candidate) for call, candidate in chosen),
+            default=0,
+        ),
+        deterministic=all(candidate.deterministic for _, candidate in chosen),
+        timing=dict(decision.timing),
+        fallback=decision.fallback,
+        note=decision.note,
+    )
+
+
+def count(graph: SemanticGraph, decisions: Decisions, described: Sequence[PartitionPlan]) -> Counts:
+    source = graph.model.graph
+    external = {*source.inputs, *source.outputs, *source.initializers.values()}
+    produced = {value for node in source for value in node.outputs if value.name}
+    virtual = {
+        value
+        for part in applied(decisions)
+        if not part.recomputed
+        for value in produced.intersection(v for node in part.nodes for v in node.outputs)
+        if value not in part.outputs
+    }
+    return Counts(
+        source_operations=len(source),
+        captured_operations=len(graph.operations),
+        values=len(external | produced),
+        external_values=len(external),
+        virtual_values=len(virtual - external),
+        **tally(described),
+    )
+
+
+def batching(options: Options) -> Batching:
+    if options.batching == "off":
+        return Batching(enabled=False, reason="the option batching is off")
+    return Batching(enabled=False, reason="requests are not merged yet: each one runs by itself")

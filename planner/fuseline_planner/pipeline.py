@@ -1,0 +1,154 @@
+"""The way of a model: load, recognise, decide, verify, tune, and write what is to be served."""
+
+import hashlib
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from fuseline_kernels.backend import Backend
+from fuseline_planner.caching.graph_hash import graph_hash
+from fuseline_planner.caching.keys import digest, target_key
+from fuseline_planner.caching.plans import PlanCache
+from fuseline_planner.caching.protocol import Cache
+from fuseline_planner.decisions import report
+from fuseline_planner.decisions.decision import Decisions, all_declined, applied, work
+from fuseline_planner.decisions.policy import Policy, compiled
+from fuseline_planner.errors import InvalidOptions
+from fuseline_planner.graph.capture import capture
+from fuseline_planner.loading.load import load_model, spilled
+from fuseline_planner.loading.ports import signature_of
+from fuseline_planner.options import Options
+from fuseline_planner.partition.partitioner import partition
+from fuseline_planner.plan import NearMiss, Plan, Speedup, Verification
+from fuseline_planner.probes.model_inputs import Sample, typed_sample
+from fuseline_planner.probes.sizes import Sizer
+from fuseline_planner.runtime.sessions import Feeds
+from fuseline_planner.signature import Signature
+from fuseline_planner.tuning.model import race_stock, stock_wins
+from fuseline_planner.tuning.partitions import tune_partitions
+from fuseline_planner.tuning.scales import LARGE
+from fuseline_planner.verification.journal import Journal
+from fuseline_planner.verification.model import Verified, verify_model
+from fuseline_planner.verification.partitions import verify_partitions
+from fuseline_planner.verification.reference import take_reference
+from fuseline_planner.verification.workbench import Workbench, placement_for
+
+
+@dataclass(frozen=True)
+class Built:
+    plan: Plan
+    signature: Signature
+    plan_cached: bool
+
+
+def build(
+    model: Path,
+    output: Path,
+    *,
+    backend: Backend,
+    options: Options,
+    threads: int,
+    samples: Sequence[Sample] = (),
+    cache: Cache | None = None,
+    journal: Path | None = None,
+    progress: Callable[[str], None] | None = None,
+) -> Built:
+    """Write model.onnx with its data, plan.json and kernels/*.cubin; or raise a `ModelError`."""
+    options.check_target(backend.kind)
+    if output.resolve() == model.absolute().parent.resolve():
+        raise InvalidOptions("the output folder holds the model, which could be overwritten")
+    say = progress or (lambda stage: None)
+    with tempfile.TemporaryDirectory(prefix="fuseline-") as scratch:
+        say("loading")
+        source = spilled(load_model(model), model, Path(scratch))
+        signature, hashed = signature_of(source), graph_hash(source, options)
+        feeds = [typed_sample(source, sample, n) for n, sample in enumerate(samples, 1)]
+
+        say("recognising")
+        graph = capture(source)
+        found = partition(graph)
+        sizer = Sizer(graph)
+        policy = Policy(backend, options, sizer.assign(LARGE[backend.kind]))
+        placement = placement_for(backend, options, threads)
+        bench = Workbench(model, graph, sizer, policy, placement, Journal(journal))
+
+        say("compiling")
+        plans = PlanCache(cache, digest(hashed, target_key(backend, threads)), policy)
+        defaults = {part: policy.decide(part) for part in found.partitions}
+        recalled = plans.recall(defaults)
+        decisions = compiled(recalled.decisions if recalled else defaults, backend)
+
+        # Staged kernels wait on copies to and from the device, so their timings mean nothing.
+        tune = options.tuning == "measure" and backend.mode == "direct" and not recalled
+        verified, speedup = _settle(bench, decisions, feeds, output / "model.onnx", tune, say)
+        if recalled is None:
+            plans.keep(verified.decisions, speedup)
+        elif applied(verified.decisions).keys() == applied(recalled.decisions).keys():
+            speedup = recalled.speedup
+
+    described = [report.describe(part, made, policy) for part, made in verified.decisions.items()]
+    plan = Plan(
+        graph_hash=hashed,
+        target=backend.name,
+        options=options,
+        counts=report.count(graph, verified.decisions, described),
+        partitions=tuple(described),
+        near_misses=tuple(NearMiss(**asdict(miss)) for miss in found.near_misses),
+        verification=verified.verification,
+        batching=report.batching(options),
+        speedup=speedup,
+        runtime=verified.placement.runtime,
+    )
+    _write_cubins(verified.decisions, backend, output / "kernels")
+    (output / "plan.json").write_text(plan.model_dump_json(indent=1))
+    return Built(plan, signature, plan_cached=recalled is not None)
+
+
+def _settle(
+    bench: Workbench,
+    decisions: Decisions,
+    samples: Sequence[Feeds],
+    path: Path,
+    tune: bool,
+    say: Callable[[str], None],
+) -> tuple[Verified, tuple[Speedup, ...]]:
+    """Leave at `path` a model that is right, and that is no slower than stock."""
+    if bench.policy.backend.mode == "offline":
+        bench.write(decisions, path)
+        note = f"it was compiled for {bench.policy.backend.name} without a device, and has not run"
+        unverified = Verification(scope="none", tolerance=bench.tolerance, note=note)
+        return Verified(decisions, bench.placement, unverified), ()
+
+    say("running the source")
+    reference = take_reference(bench, samples)
+    say("verifying partitions")
+    decisions = verify_partitions(bench, decisions)
+    if tune:
+        say("tuning")
+        decisions = tune_partitions(bench, decisions)
+    say("verifying the model")
+    verified = verify_model(bench, decisions, reference, path)
+    if not (tune and applied(verified.decisions)):
+        return verified, ()
+
+    say("timing against stock")
+    laps = race_stock(bench, verified, path, samples)
+    if stock_wins(laps):
+        reason = "stock ONNX Runtime ran the whole model faster than the planned one"
+        stock = all_declined(verified.decisions, "slower", reason)
+        verified = verify_model(bench, stock, reference, path)
+    return verified, tuple(one.speedup for one in laps)
+
+
+def _write_cubins(decisions: Decisions, backend: Backend, folder: Path) -> None:
+    """They are for inspection: the model holds its own copy of each."""
+    for stale in folder.glob("*.cubin"):
+        stale.unlink()
+    for problem, candidate in work(decisions):
+        for bucket in backend.build(problem, candidate).buckets:
+            for launch in bucket.launches:
+                if launch.code is not None:
+                    name = f"{launch.entry}-{hashlib.sha256(launch.code.cubin).hexdigest()[:12]}"
+                    folder.mkdir(exist_ok=True)
+                    (folder / f"{name}.cubin").write_bytes(launch.code.cubin)

@@ -1,0 +1,68 @@
+"""Times several ways of doing one thing in turn, and tells a difference from noise."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+_SAMPLE_SECONDS = 1e-3  # a shorter run is repeated, for the clock and the wake-up of threads
+_FEWEST_ROUNDS, _ENOUGH_ROUNDS, _MOST_ROUNDS = 2, 6, 30
+_WINS = 0.8  # the share of rounds that a winner must take
+
+
+@dataclass(frozen=True)
+class Times:
+    """Seconds for one run, in each round."""
+
+    rounds: tuple[float, ...]
+
+    @property
+    def best(self) -> float:
+        """What else the machine does can only add time, so the least varies least."""
+        return min(self.rounds)
+
+    @property
+    def milliseconds(self) -> float:
+        return round(self.best * 1e3, 4)
+
+    @property
+    def noise(self) -> float:
+        """How far it is from itself: the best of its even rounds against that of its odd ones."""
+        return abs(min(self.rounds[::2]) - min(self.rounds[1::2])) / self.best
+
+    def beats(self, other: "Times", margin: float) -> bool:
+        wins = sum(mine < theirs for mine, theirs in zip(self.rounds, other.rounds, strict=True))
+        return (
+            len(self.rounds) >= _ENOUGH_ROUNDS
+            and wins >= _WINS * len(self.rounds)
+            and self.best * (1 + margin + self.noise + other.noise) < other.best
+        )
+
+
+def race(
+    runs: Sequence[Callable[[], object]],
+    seconds: float,
+    clock: Callable[[], float] = time.perf_counter,
+) -> list[Times]:
+    """The first run is the default. Rounds go on for about `seconds`, or until they can tell."""
+
+    def timed(run: Callable[[], object], repeats: int) -> float:
+        start = clock()
+        for _ in range(repeats):
+            run()
+        return (clock() - start) / repeats
+
+    deadline = clock() + seconds
+    # The first run of each pays for memory and for the choice of algorithms.
+    quickest = min(timed(run, 1) for run in runs)
+    if quickest < 10 * _SAMPLE_SECONDS:
+        quickest = min(timed(run, 1) for run in runs)
+    repeats = max(1, min(50, int(_SAMPLE_SECONDS / max(quickest, 1e-9))))
+    rounds: list[list[float]] = [[] for _ in runs]
+    for number in range(_MOST_ROUNDS):
+        challenged = number > 0 and min(map(min, rounds)) < min(rounds[0])
+        if number >= (_ENOUGH_ROUNDS if challenged else _FEWEST_ROUNDS) and clock() > deadline:
+            break
+        for turn in range(len(runs)):
+            index = (number + turn) % len(runs)  # none always follows the same other
+            rounds[index].append(timed(runs[index], repeats))
+    return [Times(tuple(times)) for times in rounds]

@@ -1,0 +1,63 @@
+"""Finds the outputs that a rounding error can move by much more than itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from fuseline_planner.graph.semantic import SemanticGraph
+from fuseline_planner.loading.normalise import subgraphs
+from fuseline_planner.probes.contents import is_float
+
+_RANDOM = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"}
+    | {"RandomUniformLike"}
+)
+_STEPS = frozenset(
+    {"ArgMax", "ArgMin", "Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Hardmax", "Less"}
+    | {"LessOrEqual", "Mod", "MoE", "NonMaxSuppression", "NonZero", "Round", "Sign", "TopK"}
+)
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """Names of the model's outputs."""
+
+    erratic: set[str]  # behind a random operator or a quantiser: two right runs need not agree
+    stepped: set[str]  # behind a choice, such as a router's: a near tie may go either way
+
+
+def sensitivity(graph: SemanticGraph) -> Sensitivity:
+    return Sensitivity(
+        erratic=_outputs_behind(graph, _is_erratic),
+        stepped=_outputs_behind(graph, lambda node: is_step(graph, node)),
+    )
+
+
+def is_step(graph: SemanticGraph, node: ir.Node) -> bool:
+    """Whether the node's result jumps as a float operand moves."""
+    if node.op_type not in _STEPS and node.op_type != "Cast":
+        return False
+    operand, result = (graph.tensor(v) if v else None for v in (node.inputs[0], node.outputs[0]))
+    if node.op_type == "Cast":
+        return bool(operand and result and is_float(operand.dtype) and not is_float(result.dtype))
+    return operand is None or is_float(operand.dtype)
+
+
+def _is_erratic(node: ir.Node) -> bool:
+    if node.op_type == "Dropout":
+        training = node.inputs[2] if len(node.inputs) > 2 else None
+        return training is not None and (
+            training.const_value is None or bool(training.const_value.numpy().any())
+        )
+    quantises = node.op_type.startswith(("Quantize", "DynamicQuantize", "QLinear", "QAttention"))
+    return quantises or node.op_type in _RANDOM
+
+
+def _outputs_behind(graph: SemanticGraph, starts: Callable[[ir.Node], bool]) -> set[str]:
+    reached: set[ir.Value | None] = set()
+    for node in graph.model.graph:
+        within = [node, *(inner for body in subgraphs(node) for inner in body.all_nodes())]
+        if any(starts(one) or not reached.isdisjoint(one.inputs) for one in within):
+            reached.update(node.outputs)
+    return {value.name or "" for value in graph.model.graph.outputs if value in reached}

@@ -1,0 +1,40 @@
+"""How much error each precision is allowed."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from fuseline_kernels.backend import Backend, Precision
+from fuseline_planner.graph.semantic import SemanticGraph
+
+
+@dataclass(frozen=True, order=True)
+class Rounding:
+    ulp: float
+    tolerance: float  # relative L2 error of a whole model
+
+    def of_partition(self, tolerance: float | None = None) -> float:
+        """A tenth of the model's, but both sides round their result, so no less than two ulps."""
+        return max((tolerance or self.tolerance) / 10, 2 * self.ulp)
+
+
+FP32 = Rounding(2.0**-23, 1e-4)
+_FP16 = _TF32 = Rounding(2.0**-10, 1e-2)
+_BF16 = Rounding(2.0**-7, 3e-2)
+
+_BY_PRECISION = {"fp16": _FP16, "bf16": _BF16}
+_BY_TYPE = {"float16": _FP16, "bfloat16": _BF16}
+
+
+def rounding(
+    graph: SemanticGraph, nodes: Iterable[ir.Node], backend: Backend, precision: Precision
+) -> Rounding:
+    """The coarsest rounding that the nodes meet with, in their own types or on the device."""
+    values = {value for node in nodes for value in (*node.inputs, *node.outputs) if value}
+    types = {tensor.dtype.name for tensor in map(graph.tensor, values) if tensor}
+    types |= {value.dtype.name.lower() for value in values if value.dtype}
+    on_device = _TF32 if backend.kind == "cuda" and precision == "auto" else FP32
+    return max(
+        _BY_PRECISION.get(precision, on_device), *(_BY_TYPE.get(t, FP32) for t in types), FP32
+    )

@@ -1,0 +1,70 @@
+"""Where lowered models are tried out: the graph, the device, and the crash journal."""
+
+import tempfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import onnx_ir as ir
+
+from fuseline_kernels.backend import Backend
+from fuseline_planner.decisions.decision import Decisions, choices
+from fuseline_planner.decisions.policy import Policy
+from fuseline_planner.graph.semantic import SemanticGraph
+from fuseline_planner.loading.weights import release_pages, save_model
+from fuseline_planner.lowering.lower import lower
+from fuseline_planner.options import Options
+from fuseline_planner.probes.sizes import Sizer
+from fuseline_planner.runtime.sessions import Placement, Session
+from fuseline_planner.verification.journal import Journal
+from fuseline_planner.verification.tolerance import Rounding, rounding
+
+
+def placement_for(backend: Backend, options: Options, threads: int) -> Placement:
+    on_device = backend.kind == "cuda" and backend.mode != "staged"
+    return Placement(
+        provider="cuda" if on_device else "cpu",
+        device=backend.device,
+        threads=threads,
+        tf32=on_device and options.precision != "fp32",
+        shares_cores=True,
+    )
+
+
+@dataclass(frozen=True)
+class Workbench:
+    source: Path  # the upload itself, so that loading is verified too
+    graph: SemanticGraph
+    sizer: Sizer
+    policy: Policy
+    placement: Placement
+    journal: Journal
+
+    @cached_property
+    def values(self) -> dict[str, ir.Value]:
+        return ir.convenience.create_value_mapping(self.graph.model.graph)
+
+    @cached_property
+    def rounding(self) -> Rounding:
+        nodes = self.graph.model.graph.all_nodes()
+        return rounding(self.graph, nodes, self.policy.backend, self.policy.options.precision)
+
+    @property
+    def tolerance(self) -> float:
+        return self.policy.options.tolerance or self.rounding.tolerance
+
+    def write(self, decisions: Decisions, path: Path) -> None:
+        """With no kernel applied this is the source itself, which assumes nothing."""
+        chosen = choices(decisions)
+        model = lower(self.graph, self.policy.backend, chosen) if chosen else self.graph.model
+        self._save(model, path)
+
+    def open(self, model: ir.Model, placement: Placement) -> Session:
+        with tempfile.TemporaryDirectory(prefix="fuseline-") as folder:
+            path = Path(folder, "model.onnx")
+            self._save(model, path)
+            return Session(path, placement, our_kernels=True)
+
+    def _save(self, model: ir.Model, path: Path) -> None:
+        save_model(model, path)
+        release_pages(self.graph.model)
