@@ -1,0 +1,167 @@
+"""Turns a problem's recipe and its cubins into a program."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from functools import reduce
+from typing import Any, Literal
+
+from fuseline_kernels.backend import Backend, Candidate, Precision
+from fuseline_kernels.cuda.compiler import Compiler, require_triton
+from fuseline_kernels.cuda.device import Card, Driver, describe
+from fuseline_kernels.cuda.limits import architecture
+from fuseline_kernels.cuda.recipes.attention import AttentionRecipe
+from fuseline_kernels.cuda.recipes.convolution import ConvolutionRecipe
+from fuseline_kernels.cuda.recipes.elementwise import ElementwiseRecipe
+from fuseline_kernels.cuda.recipes.experts import ExpertsRecipe, RoutingRecipe
+from fuseline_kernels.cuda.recipes.linear import LinearRecipe
+from fuseline_kernels.cuda.recipes.norm import NormRecipe
+from fuseline_kernels.cuda.recipes.recipe import Recipe, Schedule
+from fuseline_kernels.cuda.recipes.rotary import RotaryRecipe
+from fuseline_kernels.cuda.recipes.vision import PreprocessRecipe
+from fuseline_kernels.cuda.specialization import Specialization
+from fuseline_kernels.extents import Extent, Guard, maximum, symbols
+from fuseline_kernels.problems.attention import Attention
+from fuseline_kernels.problems.convolution import Convolution
+from fuseline_kernels.problems.elementwise import Elementwise
+from fuseline_kernels.problems.experts import Experts, Routing
+from fuseline_kernels.problems.linear import Linear
+from fuseline_kernels.problems.norm import Norm
+from fuseline_kernels.problems.problem import Problem, Weights
+from fuseline_kernels.problems.rotary import Rotary
+from fuseline_kernels.problems.vision import Preprocess
+from fuseline_kernels.program import Bucket, Pointer, Program
+from fuseline_kernels.support import Execution, SupportError, Unavailable
+from fuseline_kernels.tensors import Array
+
+RECIPES: dict[type[Problem], type[Recipe[Any]]] = {
+    Attention: AttentionRecipe,
+    Convolution: ConvolutionRecipe,
+    Elementwise: ElementwiseRecipe,
+    Experts: ExpertsRecipe,
+    Linear: LinearRecipe,
+    Norm: NormRecipe,
+    Preprocess: PreprocessRecipe,
+    Rotary: RotaryRecipe,
+    Routing: RoutingRecipe,
+}
+
+# A specialization names its architecture, so all back ends of a process can share their cubins.
+_COMPILER = Compiler()
+
+
+def _guards(schedules: Iterable[Schedule]) -> tuple[Guard, ...]:
+    """Those that depend on the request; one that can never hold is a refusal."""
+    guards = [guard for each in schedules for call in each.calls for guard in call.guards()]
+    for guard in guards:
+        if not symbols(guard.left) and not guard.holds({}):
+            raise Unavailable(f"the problem is too large for the kernel, which needs {guard}")
+    return tuple(guard for guard in dict.fromkeys(guards) if symbols(guard.left))
+
+
+class CudaBackend(Backend):
+    kind = "cuda"
+
+    def __init__(
+        self, card: Card, mode: Literal["direct", "staged", "offline"], device: int = 0
+    ) -> None:
+        self.limits = card.limits
+        self.name = f"sm_{card.limits.capability}"
+        self.hardware = card.model
+        self.mode = mode
+        self.device = device
+
+    def _recipe(self, problem: Problem, precision: Precision) -> Recipe[Any]:
+        if type(problem) not in RECIPES:
+            raise Unavailable(f"there is no CUDA kernel for {type(problem).__name__}")
+        return RECIPES[type(problem)](problem, precision, self.limits)
+
+    def _schedules(self, problem: Problem, candidate: Candidate) -> list[Schedule]:
+        return self._recipe(problem, candidate.precision).schedules(candidate)
+
+    def _sources(self, work: Iterable[tuple[Problem, Candidate]]) -> Iterator[Specialization]:
+        for problem, candidate in work:
+            with contextlib.suppress(SupportError):  # `build` reports it
+                for schedule in self._schedules(problem, candidate):
+                    for call in schedule.calls:
+                        yield call.specialization(self.limits.capability)
+
+    def candidates(self, problem: Problem, precision: Precision) -> tuple[Candidate, ...]:
+        architecture(self.limits.capability)
+        require_triton()
+        recipe = self._recipe(problem, precision)
+        candidates = recipe.candidates()
+        _guards(recipe.schedules(candidates[0]))
+        return candidates
+
+    def bucket_limits(self, problem: Problem) -> tuple[int | None, ...]:
+        return self._recipe(problem, "auto").bucket_limits()
+
+    def workspace_bytes(self, problem: Problem, candidate: Candidate) -> Extent:
+        needs = [
+            sum([*schedule.buffers, *(call.scratch_bytes for call in schedule.calls)])
+            for schedule in self._schedules(problem, candidate)
+        ]
+        return reduce(maximum, needs)
+
+    def prepare(self, work: Iterable[tuple[Problem, Candidate]]) -> None:
+        _COMPILER.prepare(self._sources(work))
+
+    def export_code(self, work: Iterable[tuple[Problem, Candidate]]) -> bytes:
+        return _COMPILER.export(self._sources(work))
+
+    def preload_code(self, code: bytes) -> None:
+        _COMPILER.preload(code)
+
+    def build(self, problem: Problem, candidate: Candidate) -> Program:
+        recipe = self._recipe(problem, candidate.precision)
+        schedules = recipe.schedules(candidate)
+        guards = _guards(schedules)
+        self.prepare([(problem, candidate)])
+        return Program(
+            backend="cuda",
+            inputs=recipe.inputs,
+            outputs=recipe.outputs,
+            weights=recipe.weights,
+            buckets=tuple(map(self._bucket, schedules)),
+            rows=recipe.rows,
+            guards=guards,
+        )
+
+    def _bucket(self, schedule: Schedule) -> Bucket:
+        launches, workspace = [], list(schedule.buffers)
+        for call in schedule.calls:
+            cubin = _COMPILER.cubin(call.specialization(self.limits.capability))
+            if cubin.shared_bytes > self.limits.shared_bytes:
+                raise Unavailable(
+                    f"{cubin.source.entry} needs {cubin.shared_bytes} bytes of shared memory, and"
+                    f" {self.name} has {self.limits.shared_bytes}"
+                )
+            if cubin.scratch_bytes > call.block_scratch_bytes:
+                raise Execution(f"{cubin.source.entry} needs more scratch than its recipe gives it")
+            scratch = None
+            if cubin.scratch_bytes:
+                scratch = Pointer("workspace", len(workspace))
+                workspace.append(call.scratch_bytes)
+            launches.append(call.launch(cubin, scratch))
+        return Bucket(tuple(launches), tuple(workspace), schedule.max_rows)
+
+    def pack(self, problem: Problem, candidate: Candidate, weights: Weights) -> tuple[Array, ...]:
+        return self._recipe(problem, candidate.precision).pack(weights)
+
+
+def open_device(index: int = 0, *, staged: bool = False) -> Backend:
+    """A card without kernels of ours opens too: it declines each problem, and ORT runs them.
+
+    Staged kernels run on the current device of the thread that creates their session, so `staged`
+    makes this card the calling thread's.
+    """
+    driver = Driver()
+    card = describe(driver, index)
+    if staged:
+        driver.make_current(index)
+    return CudaBackend(card, "staged" if staged else "direct", index)
+
+
+def offline(capability: int) -> Backend:
+    require_triton()
+    return CudaBackend(Card(f"sm_{capability}", architecture(capability)), "offline")

@@ -1,0 +1,72 @@
+"""The compiler's child. For each line of JSON it writes a length, then a cubin or an error."""
+
+import importlib
+import json
+import os
+import sys
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from fuseline_kernels.cuda.specialization import Cubin, Parameter, Path, Specialization
+
+
+def compile_cubin(source: Specialization) -> Cubin:
+    module, _, name = source.function.partition(".")
+    function = getattr(importlib.import_module(f"fuseline_kernels.cuda.kernels.{module}"), name)
+    constants: dict[Path, Any] = {}
+    promises: dict[Path, Any] = {}
+
+    def declare(path: Path, value: Any) -> str:
+        if not isinstance(value, Parameter):
+            constants[path] = value
+            return "constexpr"
+        if value.multiple > 1:
+            promises[path] = [["tt.divisibility", value.multiple]]
+        return value.type
+
+    signature = source.bind(declare)
+    if list(signature) != function.arg_names:
+        raise TypeError(f"it takes {function.arg_names}, not {list(signature)}")
+    compiled = triton.compile(
+        ASTSource(function, signature, constants, promises),
+        target=GPUTarget("cuda", source.capability, 32),
+        options={
+            "num_warps": source.warps,
+            "num_stages": source.stages,
+            "enable_fp_fusion": source.contracts,
+            "enable_reflect_ftz": False,
+            "sanitize_overflow": False,
+        },
+    )
+    facts = compiled.metadata
+    return Cubin(
+        source, 32 * facts.num_warps, facts.shared, facts.global_scratch_size, compiled.kernel
+    )
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return f"{type(error).__name__}: {error}"
+
+
+def main() -> None:
+    # Triton prints its diagnostics to standard output, which is where the replies go.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    triton.knobs.compilation.disable_line_info = True  # it would hold the paths of the sources
+    triton.knobs.compilation.store_binary_only = True
+    for line in sys.stdin:
+        try:
+            reply = compile_cubin(Specialization(**json.loads(line))).image()
+        except Exception as error:
+            reply = _cause(error).encode()
+        replies.write(b"%d\n%b" % (len(reply), reply))
+        replies.flush()
+
+
+if __name__ == "__main__":
+    main()

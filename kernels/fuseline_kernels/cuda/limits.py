@@ -1,0 +1,41 @@
+"""What each architecture allows."""
+
+from dataclasses import dataclass
+
+from fuseline_kernels.support import Unavailable
+
+GRID = (2**31 - 1, 65535, 65535)
+# Counts are 32-bit in the kernels, which round them up to whole tiles.
+COUNT = 2**31 - 2**16
+
+
+@dataclass(frozen=True)
+class Limits:
+    capability: int
+    shared_bytes: int  # for one block, after opting in
+    multiprocessors: int
+
+    @property
+    def has_tma(self) -> bool:
+        return self.capability >= 90
+
+
+# The multiprocessors of an A100, A10, L4, H100, B200 and RTX 5090. A real card reports its own.
+ARCHITECTURES = {
+    limits.capability: limits
+    for limits in (
+        Limits(80, 163 * 1024, 108),
+        Limits(86, 99 * 1024, 72),
+        Limits(89, 99 * 1024, 58),
+        Limits(90, 227 * 1024, 132),
+        Limits(100, 227 * 1024, 148),
+        Limits(120, 99 * 1024, 170),
+    )
+}
+
+
+def architecture(capability: int) -> Limits:
+    if capability not in ARCHITECTURES:
+        known = ", ".join(f"sm_{known}" for known in ARCHITECTURES)
+        raise Unavailable(f"there are no kernels for sm_{capability}, only for {known}")
+    return ARCHITECTURES[capability]

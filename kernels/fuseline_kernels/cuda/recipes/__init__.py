@@ -1,0 +1,1 @@
+"""For each kind of problem: its tensors' formats, its configurations and its launches."""

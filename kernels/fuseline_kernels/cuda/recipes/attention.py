@@ -1,0 +1,140 @@
+"""Flash attention: one block for each tile of queries of each head."""
+
+import math
+from collections.abc import Iterator
+
+from fuseline_kernels.cuda.calls import Address, Call, Count, Real, Value, offset
+from fuseline_kernels.cuda.recipes.axes import Axes
+from fuseline_kernels.cuda.recipes.recipe import (
+    Config,
+    Recipe,
+    Schedule,
+    power_of_two,
+    require_dense_rows,
+    retyped,
+)
+from fuseline_kernels.extents import ceil_div, product
+from fuseline_kernels.problems.attention import DEAD_SCORE, Attention, Bias, Hide
+from fuseline_kernels.support import Unavailable
+from fuseline_kernels.tensors import View
+
+_WIDEST_HEAD = 256
+_ABSORBING = -1e30  # a fill this low swallows any score, however the score is scaled
+
+# (block_m, block_n, warps) by arithmetic and padded head size: what compiles without spills.
+_TILES = {
+    ("half", 64): ((64, 64, 4), (128, 64, 8), (64, 32, 4)),
+    ("half", 128): ((128, 64, 8), (64, 32, 4)),
+    ("half", 256): ((64, 32, 8), (32, 32, 8)),
+    ("tf32", 64): ((64, 32, 4), (128, 32, 8)),
+    ("tf32", 128): ((64, 16, 8), (32, 32, 4)),
+    ("tf32", 256): ((16, 16, 4),),
+    ("exact", 64): ((32, 16, 4),),
+    ("exact", 128): ((16, 16, 4),),
+    ("exact", 256): ((16, 16, 8),),
+}
+
+
+def _tensor_of(mask: Bias | Hide) -> View | None:
+    return mask.values if isinstance(mask, Bias) else mask.keep
+
+
+class AttentionRecipe(Recipe[Attention]):
+    kernel = "cuda_attention"
+    row_limits = (16,)
+
+    def declare(self) -> None:
+        problem = self.problem
+        widest = max(problem.head_size, problem.value_size)
+        if widest > _WIDEST_HEAD:
+            raise Unavailable(f"a head of {widest} is past the kernel's limit of {_WIDEST_HEAD}")
+        require_dense_rows(problem.head_size, Q=problem.q, K=problem.k)
+        require_dense_rows(problem.value_size, V=problem.v, output=problem.out)
+        slots = problem.q.slot, problem.k.slot, problem.v.slot
+        self.dtype = self.working_type(*slots)
+        self.inputs = retyped(self.inputs, self.dtype, *slots)
+        self.outputs = retyped(self.outputs, self.dtype)
+        self.rows = problem.queries
+        self.head_block = max(power_of_two(problem.head_size), 16)
+        self.value_block = max(power_of_two(problem.value_size), 16)
+        self.mask_views = [view for view in map(_tensor_of, problem.masks) if view]
+
+    def _shared_bytes(self, block_m: int, block_n: int, stages: int) -> int:
+        """An upper bound: Q, the weights on their way to the second product, and the pipeline."""
+        stage = block_n * (self.head_block + self.value_block) * self.dtype.itemsize
+        for view in self.mask_views:
+            rows = 1 if view.strides[-2] == 0 else block_m
+            stage += rows * block_n * self.inputs[view.slot].dtype.itemsize
+        return block_m * (self.head_block * self.dtype.itemsize + 4 * block_n) + stages * stage
+
+    def configs(self, rows: int | None) -> list[Config]:
+        size = max(self.head_block, self.value_block, 64)
+        tiles = _TILES[self.arithmetic(self.dtype), size]
+        if rows is not None and rows <= 16:
+            tiles = ((16, tiles[0][1], min(tiles[0][2], 4 if size < 256 else 8)),)
+        configs = []
+        for block_m, block_n, warps in tiles:
+            for stages in (3, 2, 1):
+                if self._shared_bytes(block_m, block_n, stages) < self.limits.shared_bytes:
+                    tile = {"block_m": block_m, "block_n": block_n}
+                    configs.append(tile | {"warps": warps, "stages": stages})
+                    break
+        return configs
+
+    def _masks(self, axes: Axes) -> Iterator[Value]:
+        masks = self.problem.masks
+        for position, mask in enumerate(masks):
+            view = _tensor_of(mask)
+            hide = mask if isinstance(mask, Hide) else None
+            causal = hide.causal_offset if hide else None
+            revived = any(
+                isinstance(later, Hide) and later.replaces and not later.fill <= DEAD_SCORE
+                for later in masks[position + 1 :]
+            )
+            yield {
+                "data": self.input(view.slot, view.offset) if view else None,
+                "batch": axes.strides(view) if view else None,
+                "row": offset(view.strides[-2]) if view and view.strides[-2] != 0 else None,
+                "column": offset(view.strides[-1]) if view else None,
+                "causal": None if causal is None else Count(causal),
+                "fill": Real(hide.fill) if hide else None,
+                "REPLACES": bool(hide and hide.replaces),
+                "KILLS": not revived and (hide is None or hide.fill <= DEAD_SCORE),
+            }
+
+    def calls(self, config: Config, schedule: Schedule) -> Iterator[Call]:
+        problem = self.problem
+        axes = Axes(problem.batch, [problem.q, problem.k, problem.v, problem.out, *self.mask_views])
+
+        def matrix(view: View, data: Address) -> Value:
+            return {"data": data, "batch": axes.strides(view), "row": offset(view.strides[-2])}
+
+        # The exponentials are in base 2. Scores are converted before the masks, which is free,
+        # only if no mask's rounding could tell.
+        early = all(isinstance(mask, Hide) and mask.fill <= _ABSORBING for mask in problem.masks)
+        arguments: dict[str, Value] = {
+            name: matrix(view, self.input(view.slot, view.offset))
+            for name, view in {"q": problem.q, "k": problem.k, "v": problem.v}.items()
+        }
+        arguments |= {
+            "out": matrix(problem.out, self.output(0, problem.out.offset)),
+            "masks": tuple(self._masks(axes)),
+            "MASKS": len(problem.masks),
+            "batch": axes.sizes,
+            "queries": Count(problem.queries),
+            "keys": Count(problem.keys, aligned=True),
+            "scale": Real(problem.scale * (math.log2(math.e) if early else 1)),
+            "TO_BASE_2": 1.0 if early else math.log2(math.e),
+            "ZEROES_NAN": problem.zeroes_nan,
+            "tile": {
+                "M": config["block_m"],
+                "N": config["block_n"],
+                "HEAD": problem.head_size,
+                "HEAD_BLOCK": self.head_block,
+                "VALUE": problem.value_size,
+                "VALUE_BLOCK": self.value_block,
+                "TF32": self.arithmetic(self.dtype) == "tf32",
+            },
+        }
+        grid = (product(problem.batch) * ceil_div(problem.queries, config["block_m"]),)
+        yield Call("attention.attention", grid, arguments, config["warps"], config["stages"])

@@ -1,0 +1,77 @@
+"""LayerNorm and RMSNorm: each row stays in registers from its load to its store."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fuseline_kernels.cuda.calls import Call, Count, Real, Value
+from fuseline_kernels.cuda.recipes.recipe import (
+    FP32,
+    Config,
+    Recipe,
+    Schedule,
+    power_of_two,
+    retyped,
+)
+from fuseline_kernels.extents import ceil_div
+from fuseline_kernels.problems.norm import Norm
+from fuseline_kernels.problems.problem import Weights
+from fuseline_kernels.support import Unavailable
+from fuseline_kernels.tensors import Array, Tensor
+
+_WIDEST = 16384
+
+
+class NormRecipe(Recipe[Norm]):
+    kernel = "cuda_norm"
+
+    def declare(self) -> None:
+        problem = self.problem
+        if problem.width > _WIDEST:
+            raise Unavailable(f"a row of {problem.width} is past the {_WIDEST} that registers hold")
+        dtype = self.working_type(*range(len(self.inputs)))
+        if self.precision != "auto":
+            # Only what comes from a product, or goes to one, is narrowed: never the stream.
+            self.inputs = retyped(self.inputs, FP32)
+            self.outputs = retyped(retyped(self.outputs, FP32), dtype, 0)
+            if problem.residual_rows is not None:
+                self.inputs = retyped(self.inputs, dtype, 0)
+        self.rows = problem.rows
+        self.weights = tuple(Tensor(FP32, shape) for shape in problem.weight_shapes().values())
+
+    def pack(self, weights: Weights) -> tuple[Array, ...]:
+        names = self.problem.weight_shapes()
+        return tuple(np.ascontiguousarray(weights[name], FP32) for name in names)
+
+    def configs(self, rows: int | None) -> list[Config]:
+        block = power_of_two(self.problem.width)
+        configs: list[Config] = []
+        for per_thread in (8, 16):
+            config = {
+                "block_rows": max(128 * per_thread // block, 1),
+                "warps": min(max(block // (32 * per_thread), 4), 16),
+            }
+            if config not in configs:
+                configs.append(config)
+        return configs
+
+    def calls(self, config: Config, schedule: Schedule) -> Iterator[Call]:
+        problem = self.problem
+        period = problem.residual_rows
+        arguments: dict[str, Value] = {
+            "x": self.input(0),
+            "residual": None if period is None else self.input(1),
+            "period": None if period is None or period == self.rows else Count(period),
+            "scale": self.weight(0),
+            "bias": self.weight(1) if problem.has_bias else None,
+            "out": self.output(0),
+            "saved": self.output(1) if problem.saves_sum else None,
+            "rows": Count(self.rows),
+            "epsilon": Real(problem.epsilon),
+            "WIDTH": problem.width,
+            "CENTRED": problem.centred,
+            "ROWS": config["block_rows"],
+            "BLOCK": power_of_two(problem.width),
+        }
+        grid = (ceil_div(self.rows, config["block_rows"]),)
+        yield Call("norm.norm", grid, arguments, config["warps"])

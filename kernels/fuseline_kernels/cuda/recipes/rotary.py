@@ -1,0 +1,70 @@
+"""Rotary embedding: each block turns a few heads."""
+
+from collections.abc import Iterator
+
+from fuseline_kernels.cuda.calls import Call, Count, Value, offset
+from fuseline_kernels.cuda.recipes.axes import Axes
+from fuseline_kernels.cuda.recipes.recipe import (
+    Config,
+    Recipe,
+    Schedule,
+    power_of_two,
+    require_dense_rows,
+    retyped,
+)
+from fuseline_kernels.extents import ceil_div, product
+from fuseline_kernels.problems.rotary import Rotary
+from fuseline_kernels.support import Unavailable
+from fuseline_kernels.tensors import View
+
+_WIDEST_HEAD = 2048
+
+
+class RotaryRecipe(Recipe[Rotary]):
+    kernel = "cuda_rotary"
+
+    def declare(self) -> None:
+        problem = self.problem
+        if problem.head_size > _WIDEST_HEAD:
+            raise Unavailable(f"a head of {problem.head_size} is past the limit of {_WIDEST_HEAD}")
+        require_dense_rows(problem.head_size, x=problem.x, output=problem.out)
+        # The tables keep their type: they are small, and shared by every layer.
+        dtype = self.working_type(problem.x.slot)
+        self.inputs = retyped(self.inputs, dtype, problem.x.slot)
+        self.outputs = retyped(self.outputs, dtype)
+        self.rows = product(problem.batch)
+
+    def configs(self, rows: int | None) -> list[Config]:
+        head = power_of_two(self.problem.head_size)
+        return [{"block_rows": max(64 * 32 * n // head, 1), "warps": 4 * n} for n in (1, 2)]
+
+    def calls(self, config: Config, schedule: Schedule) -> Iterator[Call]:
+        problem = self.problem
+        x, out = problem.x, problem.out
+        axes = Axes(problem.batch, [x, problem.cos, problem.sin, out])
+
+        def table(view: View) -> Value:
+            return {
+                "data": self.input(view.slot, view.offset),
+                "batch": axes.strides(view),
+                "member": offset(view.strides[-2]),
+                "pair": offset(view.strides[-1]),
+            }
+
+        rest = problem.head_size - 2 * problem.pairs
+        arguments: dict[str, Value] = {
+            "x": {"data": self.input(x.slot, x.offset), "batch": axes.strides(x)},
+            "cos": table(problem.cos),
+            "sin": table(problem.sin),
+            "out": {"data": self.output(0, out.offset), "batch": axes.strides(out)},
+            "batch": axes.sizes,
+            "rows": Count(self.rows),
+            "PAIRS": problem.pairs,
+            "REST": rest,
+            "INTERLEAVED": problem.interleaved,
+            "ROWS": config["block_rows"],
+            "PAIR_BLOCK": power_of_two(problem.pairs),
+            "REST_BLOCK": power_of_two(rest),
+        }
+        grid = (ceil_div(self.rows, config["block_rows"]),)
+        yield Call("rotary.rotary", grid, arguments, config["warps"])

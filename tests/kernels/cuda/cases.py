@@ -1,0 +1,58 @@
+"""The shared cases, and those for what only the CUDA back end has."""
+
+import numpy as np
+
+from fuseline_kernels.extents import floor_div
+from fuseline_kernels.problems.attention import Hide
+from fuseline_kernels.problems.convolution import Convolution
+from tests.kernels import cases
+from tests.kernels.cases import LOWEST, B, Case, M, N, floats, lengths, linear, rows
+
+
+def convolution(channels, filters, window, residual=False, **options):
+    shape = Convolution(inputs=(), outputs=(), channels=0, filters=0, window=window, **options)
+    reach = [(size - 1) * step + 1 for size, step in zip(window, shape.dilations, strict=True)]
+    size = [
+        floor_div(source + sum(shape.pads[axis::2]) - reach[axis], shape.strides[axis]) + 1
+        for axis, source in enumerate((N, M))
+    ]
+    out = floats(B, filters, *size)
+    return Convolution(
+        inputs=(floats(B, channels, N, M), *[out] * residual),
+        outputs=(out,),
+        channels=channels,
+        filters=filters,
+        window=window,
+        **options,
+    )
+
+
+def _convolutions():
+    sizes = (*lengths((9, 13)), {"b": 0, "n": 9, "m": 9})
+    yield (
+        "stem",
+        convolution(3, 21, (7, 7), strides=(2, 2), pads=(3,) * 4, activation="relu"),
+        sizes,
+    )
+    yield "residual", convolution(70, 37, (3, 3), True, pads=(1,) * 4, activation="silu"), sizes
+    yield "pointwise", convolution(128, 48, (1, 1), strides=(2, 2)), sizes
+    uneven = {"strides": (1, 3), "dilations": (2, 1), "pads": (0, 2, 3, 1)}
+    yield "uneven", convolution(19, 5, (2, 3), **uneven), sizes
+    yield "grey", convolution(1, 8, (3, 3)), sizes
+
+
+def _own():
+    for name, problem, sizes in _convolutions():
+        yield Case(f"convolution-{name}", problem, sizes)
+    split = linear(1601, 40, 9, has_bias=True, activation="gelu")
+    yield Case("linear-split", split, rows(1, 16, 45))
+    yield Case("linear-split-gated", linear(1100, 21, 21, gated=True, activation="silu"), rows(3))
+    yield Case("linear-aligned", linear(72, 136, 264, has_bias=True), rows(1, 150))
+    wide = cases.attention(128, Hide(None, M - N, LOWEST))
+    yield Case("attention-head-128", wide, lengths((1, 37), (141, 141)))
+    yield Case("norm-wide", cases.norm(4100, residual=(B, N), saves_sum=True), ({"b": 1, "n": 3},))
+    stray = {2: lambda indices: np.where(indices % 7 == 0, -indices - 1, indices % 6)}
+    yield Case("experts-stray", cases.experts(24, 40, 16, 4, 2), rows(21), stray)
+
+
+CASES = {case.name: case for case in (*cases.CASES, *_own())}

@@ -1,0 +1,93 @@
+"""Holds a CUDA program against its problem's reference, in whatever formats it declares."""
+
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+
+from fuseline_kernels.problems.attention import Attention
+from fuseline_kernels.problems.experts import Experts
+from tests.kernels import accuracy, harness
+
+# The type whose precision the operands of a product have. TF32's significand is fp16's.
+OPERANDS = {"fp32": np.float32, "auto": np.float16, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
+
+
+def everywhere(candidate, bucket=-1):
+    """The candidate with one bucket's configuration in all of them, so that small tests reach it."""
+    return replace(candidate, configs=(candidate.configs[bucket],) * len(candidate.configs))
+
+
+def _representable(array, precision):
+    """Rounded so that products are exact, which leaves the kernel no room to hide in."""
+    if array.dtype.kind != "f":
+        return array
+    with np.errstate(over="ignore"):
+        rounded = array.astype(OPERANDS[precision]).astype(array.dtype)
+    return np.where(np.isfinite(rounded), rounded, array)
+
+
+def _allowed(problem, inputs, weights, sizes, expected, outputs, precision):
+    bounds = accuracy.roundings(problem, inputs, weights, sizes, expected)
+    inner = 0  # two kernels round an intermediate to the operands' type
+    if isinstance(problem, Attention):
+        inner = accuracy.largest(inputs[problem.v.slot])
+    elif isinstance(problem, Experts):
+        magnitudes = [np.abs(each) for each in inputs], {k: np.abs(w) for k, w in weights.items()}
+        (inner,) = replace(problem, activation="identity").reference(*magnitudes, sizes)
+    for bound, wanted, tensor in zip(bounds, expected, outputs, strict=True):
+        bound = (
+            bound * accuracy.EPSILON + inner * float(ml_dtypes.finfo(OPERANDS[precision]).eps) / 2
+        )
+        if tensor.dtype.itemsize == 2:
+            stored = ml_dtypes.finfo(tensor.dtype)
+            bound = (
+                bound + np.abs(wanted) * float(stored.eps) / 2 + float(stored.smallest_subnormal)
+            )
+        yield bound
+
+
+def _bits(thing):
+    """ORT's Python interface takes no bf16 arrays, so they travel as 16-bit integers."""
+    if thing.dtype != ml_dtypes.bfloat16:
+        return thing
+    is_array = isinstance(thing, np.ndarray)
+    return thing.view(np.uint16) if is_array else replace(thing, dtype=np.dtype(np.uint16))
+
+
+def load_in_ort(program, packed, **options):
+    groups = ("inputs", "weights", "outputs")
+    plain = replace(program, **{name: tuple(map(_bits, getattr(program, name))) for name in groups})
+    run = harness.load(plain, map(_bits, packed), threads=1, **options)
+
+    def typed(*arrays):
+        results = zip(run(*map(_bits, arrays)), program.outputs, strict=True)
+        return [result.view(tensor.dtype) for result, tensor in results]
+
+    return typed
+
+
+def check(backend, case, precision, candidate=None, load=load_in_ort):
+    """`load` takes a program and its packed weights, and returns the function that runs them."""
+    problem = case.problem
+    candidate = candidate or backend.candidates(problem, precision)[0]
+    weights = {name: _representable(each, precision) for name, each in case.weights().items()}
+    program = backend.build(problem, candidate)
+    run = load(program, backend.pack(problem, candidate, weights))
+    for sizes in case.sizes:
+        inputs = [_representable(each, precision) for each in case.inputs(sizes)]
+        fed = [
+            np.array(
+                each.transpose(0, 2, 3, 1) if tensor.channels_last else each,
+                tensor.dtype,
+                order="C",
+            )
+            for each, tensor in zip(inputs, program.inputs, strict=True)
+        ]
+        expected = problem.reference(inputs, weights, sizes)
+        allowed = _allowed(problem, inputs, weights, sizes, expected, program.outputs, precision)
+        results = zip(run(*fed), program.outputs, expected, allowed, strict=True)
+        for slot, (actual, tensor, wanted, bound) in enumerate(results):
+            actual = actual.transpose(0, 3, 1, 2) if tensor.channels_last else actual
+            label = f"{case}, output {slot}, {sizes}"
+            accuracy.assert_within(actual.astype(wanted.dtype), wanted, bound, label)

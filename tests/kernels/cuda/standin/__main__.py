@@ -1,0 +1,3 @@
+from tests.kernels.cuda.standin import library
+
+print(library())

@@ -1,0 +1,81 @@
+// The stand-in's face: NVIDIA's own prototypes, each handed on to driver.py in the Python process
+// that loaded this. cuda.h renames some of them, so the exports are those of a real driver.
+#include <cuda.h>
+
+#include <cstdint>
+#include <type_traits>
+
+// The launcher declares the driver for itself; this holds that against the real header.
+#define FUSELINE_REAL_CUDA_TYPES
+#include "cuda/driver.h"
+#define SAME_TYPE(name, ...) static_assert(std::is_same_v<decltype(name), CUresult(__VA_ARGS__)>);
+FUSELINE_CUDA_CALLS(SAME_TYPE)
+static_assert(fuseline::cuda::kMaxDynamicSharedBytes ==
+              CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
+
+// The numbers that driver.py and the back end's device.py use.
+static_assert(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT == 16);
+static_assert(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR == 75);
+static_assert(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR == 76);
+static_assert(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN == 97);
+
+extern "C" {
+int Py_IsInitialized();
+int PyGILState_Ensure();
+void PyGILState_Release(int);
+int PyRun_SimpleString(const char*);
+
+int (*standin_dispatch)(const char* name, const uint64_t* words, int count);
+}
+
+namespace {
+
+template <class... Arguments>
+CUresult forward(const char* name, Arguments... arguments) {
+  if (!Py_IsInitialized()) return CUDA_ERROR_DEINITIALIZED;
+  if (!standin_dispatch) {
+    const int state = PyGILState_Ensure();
+    PyRun_SimpleString("__import__('sys').path.append(r'" ROOT
+                       "'); __import__('importlib').import_module("
+                       "'tests.kernels.cuda.standin.driver').connect()");
+    PyGILState_Release(state);
+    if (!standin_dispatch) return CUDA_ERROR_NO_DEVICE;
+  }
+  const uint64_t words[] = {uint64_t(arguments)...};
+  return CUresult(standin_dispatch(name, words, sizeof...(arguments)));
+}
+
+}  // namespace
+
+#define FORWARD(...) \
+  { return forward(__func__, __VA_ARGS__); }
+
+// clang-format off
+CUresult cuInit(unsigned a) FORWARD(a)
+CUresult cuGetErrorString(CUresult a, const char** b) FORWARD(a, b)
+CUresult cuDeviceGetCount(int* a) FORWARD(a)
+CUresult cuDeviceGet(CUdevice* a, int b) FORWARD(a, b)
+CUresult cuDeviceGetName(char* a, int b, CUdevice c) FORWARD(a, b, c)
+CUresult cuDeviceGetAttribute(int* a, CUdevice_attribute b, CUdevice c) FORWARD(a, b, c)
+CUresult cuDevicePrimaryCtxRetain(CUcontext* a, CUdevice b) FORWARD(a, b)
+CUresult cuCtxGetCurrent(CUcontext* a) FORWARD(a)
+CUresult cuCtxSetCurrent(CUcontext a) FORWARD(a)
+CUresult cuCtxGetDevice(CUdevice* a) FORWARD(a)
+CUresult cuCtxPushCurrent(CUcontext a) FORWARD(a)
+CUresult cuCtxPopCurrent(CUcontext* a) FORWARD(a)
+CUresult cuModuleLoadData(CUmodule* a, const void* b) FORWARD(a, b)
+CUresult cuModuleUnload(CUmodule a) FORWARD(a)
+CUresult cuModuleGetFunction(CUfunction* a, CUmodule b, const char* c) FORWARD(a, b, c)
+CUresult cuFuncSetAttribute(CUfunction a, CUfunction_attribute b, int c) FORWARD(a, b, c)
+CUresult cuStreamCreate(CUstream* a, unsigned b) FORWARD(a, b)
+CUresult cuStreamDestroy(CUstream a) FORWARD(a)
+CUresult cuStreamSynchronize(CUstream a) FORWARD(a)
+CUresult cuMemAlloc(CUdeviceptr* a, size_t b) FORWARD(a, b)
+CUresult cuMemFree(CUdeviceptr a) FORWARD(a)
+CUresult cuMemsetD8(CUdeviceptr a, unsigned char b, size_t c) FORWARD(a, b, c)
+CUresult cuMemcpyHtoD(CUdeviceptr a, const void* b, size_t c) FORWARD(a, b, c)
+CUresult cuMemcpyDtoH(void* a, CUdeviceptr b, size_t c) FORWARD(a, b, c)
+CUresult cuLaunchKernel(CUfunction a, unsigned b, unsigned c, unsigned d, unsigned e, unsigned f,
+                        unsigned g, unsigned h, CUstream i, void** j, void** k)
+    FORWARD(a, b, c, d, e, f, g, h, i, j, k)
+// clang-format on
