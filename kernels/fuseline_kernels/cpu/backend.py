@@ -9,21 +9,39 @@ import numpy as np
 
 from fuseline_kernels import library_path, manifest
 from fuseline_kernels.backend import Backend, Candidate, Precision
-from fuseline_kernels.cpu import attention, linear, norm
+from fuseline_kernels.cpu import (
+    attention,
+    elementwise,
+    experts,
+    linear,
+    norm,
+    preprocess,
+    rotary,
+    routing,
+)
 from fuseline_kernels.cpu.kernel import Kernel
 from fuseline_kernels.extents import Extent
 from fuseline_kernels.problems.attention import Attention
+from fuseline_kernels.problems.elementwise import Elementwise
+from fuseline_kernels.problems.experts import Experts, Routing
 from fuseline_kernels.problems.linear import Linear
 from fuseline_kernels.problems.norm import Norm
 from fuseline_kernels.problems.problem import Problem, Weights
+from fuseline_kernels.problems.rotary import Rotary
+from fuseline_kernels.problems.vision import Preprocess
 from fuseline_kernels.program import Program
 from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import Array, Tensor
 
 _KERNELS: dict[type[Problem], Kernel[Any]] = {
     Attention: attention.KERNEL,
+    Elementwise: elementwise.KERNEL,
+    Experts: experts.KERNEL,
     Linear: linear.KERNEL,
     Norm: norm.KERNEL,
+    Preprocess: preprocess.KERNEL,
+    Rotary: rotary.KERNEL,
+    Routing: routing.KERNEL,
 }
 
 

@@ -17,7 +17,7 @@ def matrix_size(depth: int, width: int) -> int:
 
 
 def pack_matrices(matrices: Sequence[tuple[Array, Array | None]], zeros: Array) -> None:
-    """Writes the strips of equal matrices in turn, each under its bias, from the start of `zeros`."""
+    """Writes the strips of equal matrices in turn, each under its bias, into `zeros`."""
     depth, width = matrices[0][0].shape
     for first in range(0, width, STRIP):
         columns = min(STRIP, width - first)

@@ -115,6 +115,12 @@ View Call::view(int64_t item_bytes, const Shape& batch, int64_t rows, int64_t co
   return view;
 }
 
+View Call::matrices(const Shape& batch, int64_t rows, int64_t columns) {
+  const View found = view(sizeof(float), batch, rows, columns);
+  if (found.column_stride != 1 && batch.count > 0 && rows > 0 && columns > 1) malformed();
+  return found;
+}
+
 void Call::parallel(int64_t count, void (*task)(void*, size_t), void* state) const {
   if (count == 1) task(state, 0);
   if (count > 1)

@@ -46,6 +46,8 @@ class Call {
   float* floats(int64_t a, int64_t b = 1, int64_t c = 1);
   // A pointer, then its strides over (*batch, rows, columns).
   View view(int64_t item_bytes, const Shape& batch, int64_t rows, int64_t columns);
+  // Likewise, for floats whose rows are dense.
+  View matrices(const Shape& batch, int64_t rows, int64_t columns);
 
   // Runs tasks 0 to count - 1. A thread tends to get neighbouring tasks. They must not throw.
   void parallel(int64_t count, void (*task)(void* state, size_t index), void* state) const;

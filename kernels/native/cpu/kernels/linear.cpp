@@ -7,8 +7,7 @@ namespace fuseline::cpu::FUSELINE_ISA {
 void linear(Call& call) {
   constexpr int kMaxOutputs = 16;
   const int64_t rows = call.size(), depth = call.size(INT32_MAX);
-  const View x = call.view(sizeof(float), {0, {}, 1}, rows, depth);
-  require(x.column_stride == 1 || depth <= 1 || rows == 0, "linear needs dense rows");
+  const View x = call.matrices({0, {}, 1}, rows, depth);
   const auto activation = Activation(call.size(kSilu));
   const bool gated = call.size(1);
 

@@ -15,17 +15,12 @@ void attention(Call& call) {
   shared.scale = call.real();
   shared.zeroes_nan = call.size(1);
 
-  const auto matrix = [&](int64_t rows, int64_t columns, int64_t& stride) {
-    const View view = call.view(sizeof(float), batch, rows, columns);
-    require(view.column_stride == 1 || columns <= 1 || rows == 0 || batch.count == 0,
-            "attention needs dense heads");
-    stride = view.row_stride;
-    return view;
-  };
-  const View q = matrix(queries, shared.head_size, shared.q_stride);
-  const View k = matrix(shared.keys, shared.head_size, shared.k_stride);
-  const View v = matrix(shared.keys, shared.value_size, shared.v_stride);
-  const View out = matrix(queries, shared.value_size, shared.out_stride);
+  const View q = call.matrices(batch, queries, shared.head_size);
+  const View k = call.matrices(batch, shared.keys, shared.head_size);
+  const View v = call.matrices(batch, shared.keys, shared.value_size);
+  const View out = call.matrices(batch, queries, shared.value_size);
+  shared.q_stride = q.row_stride, shared.k_stride = k.row_stride;
+  shared.v_stride = v.row_stride, shared.out_stride = out.row_stride;
 
   View values[kMaxMasks] = {};
   shared.mask_count = call.size(kMaxMasks);

@@ -1,0 +1,36 @@
+from typing import get_args
+
+from fuseline_kernels.cpu.kernel import Kernel, packed_at, require_at_most, view_arguments
+from fuseline_kernels.problems.problem import Weights
+from fuseline_kernels.problems.vision import Coordinates, Preprocess
+from fuseline_kernels.program import Bucket, Launch
+from fuseline_kernels.tensors import Array
+
+MAX_CHANNELS = 64
+
+
+def _launches(problem: Preprocess) -> Bucket:
+    count = len(problem.channels)
+    require_at_most(count, MAX_CHANNELS, "channels")
+    scales = [float(scale) for scale in problem.scales] if problem.scales else (None, None)
+    axes = zip(problem.source_size, problem.size, scales, strict=True)
+    arguments = (
+        problem.inputs[problem.image.slot].dtype.name == "uint8",
+        problem.batch,
+        count,
+        *problem.channels,
+        (*get_args(Coordinates), None).index(problem.coordinates),
+        *(argument for axis in axes for argument in axis),
+        *view_arguments(problem, problem.image, "uint8", "float32"),
+        *view_arguments(problem, problem.out, space="output"),
+        packed_at(0),
+        packed_at(count),
+    )
+    return Bucket((Launch("preprocess", arguments),))
+
+
+def _pack(problem: Preprocess, weights: Weights, packed: Array) -> None:
+    packed.reshape(2, -1)[...] = weights["scale"], weights["shift"]
+
+
+KERNEL = Kernel("cpu_preprocess", _launches, lambda problem: 2 * len(problem.channels), _pack)
