@@ -1,0 +1,1 @@
+"""Divides a semantic graph among the engines."""

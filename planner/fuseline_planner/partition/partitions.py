@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 import onnx_ir as ir
 
 from fuseline_kernels.problems.problem import Problem, Weights
+from fuseline_planner.graph.values import Derived
 
 EngineName: TypeAlias = Literal[
     "grouped_moe",
@@ -32,6 +33,10 @@ class Call:
     inputs: tuple[ir.Value, ...]
     outputs: tuple[ir.Value, ...]
     weights: Callable[[], Weights] = dict  # read on demand: a model may not fit in memory twice
+    # By slot: what the kernel gets in place of an input, such as its transpose.
+    derived: Mapping[int, Derived] = field(default_factory=dict)
+    # Outputs of the replaced node that the kernel does not write, and how else to make them.
+    rewrites: Mapping[ir.Value, Derived] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,89 @@
+"""A convolution with its bias or batch norm, its residual and its activation."""
+
+import numpy as np
+
+from fuseline_kernels.extents import product
+from fuseline_kernels.problems.convolution import Convolution
+from fuseline_kernels.problems.problem import Weights
+from fuseline_kernels.tensors import Array
+from fuseline_planner.engines.pieces.affine import KINDS, Affine
+from fuseline_planner.engines.pieces.projections import ACTIVATIONS
+from fuseline_planner.graph.values import Operation, Value
+from fuseline_planner.partition.claims import Claims, Engine, Match, fixed
+from fuseline_planner.partition.operands import Operands
+
+FUSED_BY_ORT = ("identity", "relu")  # on the CPU, along with batch norm and the residual
+
+
+def _scale_and_shift(
+    conv: Operation, norms: list[Operation], affine: Affine
+) -> tuple[Array, Array]:
+    def arrays(operands: tuple[Value, ...]) -> list[Array]:
+        return [operand.array().astype(float) for operand in operands]
+
+    scale, shift = np.ones(affine.channels), sum(arrays(conv.inputs[2:]), np.zeros(affine.channels))
+    for norm in norms:
+        gain, bias, mean, variance = arrays(norm.inputs[1:])
+        gain = gain / np.sqrt(variance + norm.attributes["epsilon"])
+        scale, shift = scale * gain, (shift - mean) * gain + bias
+    return affine.applied_to(scale, shift)
+
+
+def match(claims: Claims, conv: Operation) -> Match | None:
+    x, weight = conv.inputs[:2]
+    if not all(operand.is_constant for operand in conv.inputs[1:]):
+        return None
+    if len(x.shape) != 4 or conv.attributes["groups"] != 1:
+        return Match([conv], [conv.result], inherited_on=frozenset({"cpu", "cuda"}))
+    shape, operations = conv.result.shape, [conv]
+    filters, channels, *window = (fixed(n, conv, "a size of its weight") for n in weight.shape)
+
+    def following(*kinds: str) -> tuple[Operation, Value] | None:
+        step = claims.following(operations[-1].result, *kinds)
+        return step if step and step[0].result.shape == shape else None
+
+    while (step := following("batch_norm")) and all(v.is_constant for v in step[0].inputs[1:]):
+        operations.append(step[0])
+    norms, affine = operations[1:], Affine(filters)
+    while (step := following(*KINDS)) and (
+        more := affine.then(*step, shape[0], product(shape[2:]))
+    ):
+        operations.append(step[0])
+        affine = more
+    operands = Operands(claims, conv)
+    operands.read_dense(x, x.shape)
+    if step := following("add"):
+        other = step[0].inputs[step[1] is step[0].inputs[0]]
+        if other.source is not None:  # and so not broadcast
+            operands.read_dense(other, shape)
+            operations.append(step[0])
+    if step := following(*ACTIVATIONS):
+        operations.append(step[0])
+    result, activation = operations[-1].result, ACTIVATIONS.get(operations[-1].kind, "identity")
+    inherited_on = frozenset({"cpu"} if activation in FUSED_BY_ORT else ())
+    if not all(isinstance(pad, int) for pad in conv.attributes["pads"]):
+        reason = "its padding depends on the size of the image"
+        return Match(operations, [result], inherited_on=inherited_on, unsupported=reason)
+
+    operands.write_dense(result)
+    problem = Convolution(
+        inputs=operands.inputs,
+        outputs=operands.outputs,
+        channels=channels,
+        filters=filters,
+        window=(window[0], window[1]),
+        strides=conv.attributes["strides"],
+        dilations=conv.attributes["dilations"],
+        pads=conv.attributes["pads"],
+        activation=activation,
+    )
+
+    def weights() -> Weights:
+        scale, shift = _scale_and_shift(conv, norms, affine)
+        folded = weight.array() * scale[:, None, None, None].astype(np.float32)
+        return {"weight": folded, "bias": shift}
+
+    return Match(operations, [result], [operands.call(problem, weights)], inherited_on=inherited_on)
+
+
+ENGINE = Engine("convolution", frozenset({"convolution"}), match)

@@ -1,0 +1,97 @@
+"""LayerNorm or RMSNorm, with the residual sum before it and the scale and bias after it."""
+
+from fuseline_kernels.extents import Extent, exact_div, product
+from fuseline_kernels.problems.norm import Norm
+from fuseline_kernels.problems.problem import Weights
+from fuseline_planner.engines.pieces.affine import KINDS, Affine
+from fuseline_planner.graph.layout import Layout
+from fuseline_planner.graph.values import FLOATS, Operation, Value, along
+from fuseline_planner.partition.claims import Claims, Engine, Match, fixed, require
+from fuseline_planner.partition.operands import Operands
+
+
+def _period(claims: Claims, residual: Value, width: int) -> tuple[Value, Extent] | None:
+    """The tensor of whole rows that `residual` is, or repeats, and how many rows it has."""
+    for tensor, layout in claims.placements(residual):
+        rows = exact_div(tensor.size, width)
+        repeated = layout.flat[1:] if layout.flat and layout.flat[0].stride == 0 else layout.flat
+        if rows is not None and Layout((repeated,), layout.offset).is_dense(tensor.size):
+            return tensor, rows
+    return None
+
+
+def _is_projected(value: Value) -> bool:
+    producer = value.root.producer
+    if producer and producer.kind == "add":
+        varying = [operand for operand in producer.inputs if not operand.root.load]
+        return len(varying) == 1 and _is_projected(varying[0])
+    return producer is not None and producer.kind == "matmul"
+
+
+def _residual(
+    claims: Claims, addition: Operation, rows: Extent, width: int
+) -> tuple[Value, Value, Extent] | None:
+    """The branch, the stream that it is added to, and that stream's rows."""
+    if any(along(operand, rows, width) for operand in addition.inputs) and rows != 1:
+        return None  # a bias, which belongs to the product before it
+    # At a reduced precision the branch may be narrow, while the stream stays in fp32.
+    for branch, stream in sorted(addition.orders(), key=lambda pair: not _is_projected(pair[0])):
+        full, period = _period(claims, branch, width), _period(claims, stream, width)
+        if full and period and full[1] == rows and not (stream.is_constant and rows == 1):
+            return full[0], *period
+    return None
+
+
+def match(claims: Claims, norm: Operation) -> Match | None:
+    x, *given = norm.inputs
+    width = fixed(norm.attributes["width"], norm, "the width of a row")
+    rows = require(exact_div(product(x.shape), width), norm, "the rows are not whole")
+    vectors = [
+        require(along(value, rows, width), norm, "its scale or bias is not one constant row")
+        for value in given
+    ]
+    operations, affine = [norm], Affine(width, tuple(zip(("mul", "add"), vectors, strict=False)))
+    while step := claims.following(operations[-1].result, *KINDS, "cast"):
+        if step[0].kind != "cast":
+            longer = affine.then(*step, rows, 1)
+            if longer is None:
+                break
+            affine = longer
+        elif step[0].result.dtype not in FLOATS:
+            break
+        operations.append(step[0])
+    result = operations[-1].result
+
+    cast = claims.feeding(x, "cast")
+    if cast and cast.inputs[0].dtype in FLOATS and cast.inputs[0].dtype.itemsize < x.dtype.itemsize:
+        operations.append(cast)
+        x = cast.inputs[0]
+    addition = claims.made_by(x, "add")
+    residual = addition and _residual(claims, addition, rows, width)
+    operands = Operands(claims, norm)
+    operands.write_dense(result)
+    for tensor in residual[:2] if residual else [x]:
+        operands.read_dense(tensor)
+    if addition and residual:
+        operations.append(addition)
+        if addition.result in claims.graph.escaping(operations):
+            operands.write_dense(addition.result)
+    problem = Norm(
+        inputs=operands.inputs,
+        outputs=operands.outputs,
+        rows=rows,
+        width=width,
+        centred=norm.attributes["centred"],
+        epsilon=norm.attributes["epsilon"],
+        has_bias=affine.shifts,
+        residual_rows=residual[2] if residual else None,
+        saves_sum=len(operands.outputs) == 2,
+    )
+
+    def weights() -> Weights:
+        return dict(zip(problem.weight_shapes(), affine.applied_to(), strict=False))
+
+    return Match(operations, [result], [operands.call(problem, weights)])
+
+
+ENGINE = Engine("residual_norm", frozenset({"norm"}), match)

@@ -1,0 +1,84 @@
+"""Reads a model, node by node, into a semantic graph."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import onnx_ir as ir
+
+from fuseline_kernels.extents import Extent
+from fuseline_planner.graph.layout import Layout
+from fuseline_planner.graph.rules import indices, layers, opaque, pointwise, products, views
+from fuseline_planner.graph.rules.site import Rule, Site, is_small, known
+from fuseline_planner.graph.semantic import SemanticGraph
+from fuseline_planner.graph.sizes import Sizes, Unreadable
+from fuseline_planner.graph.spellings import activations, norms, rotary
+from fuseline_planner.graph.spellings.raising import raised
+from fuseline_planner.graph.values import FLOATS, UNKNOWN, Value
+
+RULES: dict[str, Rule] = views.RULES | indices.RULES | pointwise.RULES | products.RULES
+RULES |= layers.RULES
+SPELLINGS = (norms.read, activations.read, rotary.read, rotary.widen)
+OLDEST_OPSET = 11
+PASSES = 4  # a pass may find that two symbols are one; the next then reads with that known
+
+
+def capture(model: ir.Model) -> SemanticGraph:
+    """Requires a model from `load_model`, and leaves it unchanged."""
+    replacements: Mapping[str, Extent] = {}
+    for _ in range(PASSES):
+        sizes = Sizes(replacements)
+        values = _read(model, sizes)
+        replacements = sizes.solved()
+        if replacements == sizes.replacements:
+            break
+    graph = SemanticGraph(model, values, sizes.witnesses, tuple(sizes.assumptions))
+    for spelling in SPELLINGS:
+        graph = raised(graph, spelling)
+    graph.validate()
+    return graph
+
+
+def _external(value: ir.Value, sizes: Sizes) -> Value:
+    weight = None if value.is_graph_input() else value.const_value
+    kind = weight.dtype if weight else value.dtype
+    dtype = kind.numpy() if kind and (weight or isinstance(value.type, ir.TensorType)) else UNKNOWN
+    plain = dtype in FLOATS or dtype.kind in "biu"
+    if weight and dtype.kind != "O":
+        layout = Layout.dense(weight.shape.numpy())
+        return Value(value, dtype, layout, load=weight.numpy if plain else None)
+    if not plain or value.shape is None:
+        return Value(value, dtype if plain else UNKNOWN, Layout(()), ranked=False, from_data=True)
+    return Value(value, dtype, Layout.dense(sizes.declared(value)), from_data=True)
+
+
+def _read(model: ir.Model, sizes: Sizes) -> dict[ir.Value, Value]:
+    graph, opset = model.graph, model.opset_imports.get("", 0)
+    values = {v: _external(v, sizes) for v in (*graph.inputs, *graph.initializers.values())}
+    for index, node in enumerate(graph):
+        inputs = [values[value] if value else None for value in node.inputs]
+        site = Site(node, index, opset, inputs, sizes)
+        results = _by_rule(site) or opaque.rule(site, [values[v] for v in opaque.reads(node)])
+        for output, result in zip(node.outputs, results, strict=False):
+            values[output] = _named(result, output)
+    return values
+
+
+def _by_rule(site: Site) -> Sequence[Value]:
+    rule = None if site.node.domain or site.opset < OLDEST_OPSET else RULES.get(site.node.op_type)
+    if rule and all(value.ranked for value in site.operands):
+        assumed, witnessed = dict(site.sizes.assumptions), len(site.sizes.witnesses)
+        with suppress(Unreadable):
+            results = rule(site)
+            return [results] if isinstance(results, Value) else results
+        site.sizes.forget(assumed, witnessed)
+    return ()
+
+
+def _named(result: Value, output: ir.Value) -> Value:
+    """The result as the value that this output of its node is."""
+    if result.base and result.dtype not in FLOATS and is_small(result):
+        result = known(result.array(), result.dtype)  # one extent of a shape may be a plain number
+    elif isinstance(result.source, ir.Value):
+        result = Value(None, result.dtype, result.layout, base=result, step=lambda layout: layout)
+    result.source = output
+    return result

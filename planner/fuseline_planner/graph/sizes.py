@@ -1,0 +1,98 @@
+"""The symbols of a graph, and what capture assumes about them."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import onnx_ir as ir
+
+from fuseline_kernels.extents import (
+    Extent,
+    Guard,
+    Shape,
+    never_negative,
+    substitute,
+    symbol,
+    symbol_name,
+    symbols,
+)
+
+
+class Unreadable(Exception):
+    """A rule can't tell what its node does here, so the node is opaque."""
+
+
+class Sizes:
+    """Assumptions are made about the inputs' axes only, which a request's sender can see."""
+
+    def __init__(self, replacements: Mapping[str, Extent]) -> None:
+        self.replacements = dict(replacements)  # symbols that an earlier pass found to be equal
+        self.witnesses: dict[str, tuple[ir.Value, int]] = {}
+        self.assumptions: dict[Guard, None] = {}
+        self._declared: set[str] = set()
+
+    def declared(self, value: ir.Value) -> Shape:
+        assert value.shape is not None
+        shape: list[Extent] = []
+        for axis, extent in enumerate(value.shape):
+            if isinstance(extent, int) and extent >= 0:
+                shape.append(extent)
+                continue
+            given = None if isinstance(extent, int) else extent.value
+            name = given if given and given != "?" else f"{value.name}[{axis}]"
+            shape.append(self.replacements.get(name, symbol(name)))
+            if name not in self.replacements:
+                self._declared.add(name)
+                self.witnesses.setdefault(name, (value, axis))
+        return tuple(shape)
+
+    def fresh(self, value: ir.Value, axis: int) -> Extent:
+        """An extent that only running the model can tell."""
+        name = f"?{len(self.witnesses)}"
+        while name in self.witnesses or name in self.replacements:
+            name += "'"
+        self.witnesses[name] = (value, axis)
+        return symbol(name)
+
+    def assume(self, left: Extent, relation: Literal["==", "<="], right: Extent) -> None:
+        if left == right or (relation == "<=" and never_negative(right - left)):
+            return
+        if not self.can_assume(right - left) or never_negative(left - right - 1):
+            raise Unreadable
+        self.assumptions[Guard(left, relation, right)] = None
+
+    def can_assume(self, *extents: Extent) -> bool:
+        named = symbols(*extents)
+        return bool(named) and named <= self._declared
+
+    def common(self, a: Extent, b: Extent) -> Extent:
+        """What two extents broadcast to."""
+        if a == 1 or b == 1:
+            return b if a == 1 else a
+        self.assume(a, "==", b)
+        return b if isinstance(b, int) else a
+
+    def broadcast(self, *shapes: Shape) -> Shape:
+        result: list[Extent] = [1] * max(map(len, shapes))
+        for shape in shapes:
+            for axis in range(-len(shape), 0):
+                result[axis] = self.common(result[axis], shape[axis])
+        return tuple(result)
+
+    def solved(self) -> dict[str, Extent]:
+        """The replacements, and one more for each assumed equality that defines a symbol."""
+        solved = dict(self.replacements)
+        for guard in self.assumptions:
+            left, right = substitute(guard.left, solved), substitute(guard.right, solved)
+            for bare, other in ((right, left), (left, right)):
+                name = symbol_name(bare)
+                if guard.relation == "==" and name and name not in symbols(other):
+                    solved = {key: substitute(old, {name: other}) for key, old in solved.items()}
+                    solved[name] = other
+                    break
+        return solved
+
+    def forget(self, assumptions: dict[Guard, None], witnesses: int) -> None:
+        """Returns to an earlier state, when a rule gives up."""
+        self.assumptions = assumptions
+        while len(self.witnesses) > witnesses:
+            self.witnesses.popitem()

@@ -1,0 +1,1 @@
+"""Patterns of several operations, each raised to the one operation that it spells."""

@@ -1,0 +1,117 @@
+"""GELU and SiLU, however their products and sums are grouped.
+
+Each is a polynomial in x and t = f(a polynomial in x), so we expand what the model has and compare
+coefficients.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import reduce
+from typing import TypeAlias
+
+import numpy as np
+
+from fuseline_planner.graph.semantic import Lookalike, SemanticGraph
+from fuseline_planner.graph.spellings.raising import Spelling
+from fuseline_planner.graph.values import FLOATS, Operation, Value, made_by
+
+Polynomial: TypeAlias = dict[tuple[int, int], float]  # (power of x, power of t) -> coefficient
+
+ARITHMETIC = ("add", "sub", "mul", "div", "pow")
+DEPTH = 6  # the longest chain of arithmetic on either side of f
+SLOPE = math.sqrt(2 / math.pi)
+HALF_SUM: Polynomial = {(1, 0): 0.5, (1, 1): 0.5}
+# f -> (activation, f's argument, the result)
+FORMS: dict[str, tuple[str, Polynomial, Polynomial]] = {
+    "erf": ("gelu", {(1, 0): math.sqrt(0.5)}, HALF_SUM),
+    "tanh": ("gelu_tanh", {(1, 0): SLOPE, (3, 0): SLOPE * 0.044715}, HALF_SUM),
+    "sigmoid": ("silu", {(1, 0): 1.0}, {(1, 1): 1.0}),
+}
+
+
+def _sum(terms: Iterable[tuple[tuple[int, int], float]]) -> Polynomial:
+    total: Polynomial = defaultdict(float)
+    for powers, coefficient in terms:
+        total[powers] += coefficient
+    return dict(total)
+
+
+def _times(a: Polynomial, b: Polynomial) -> Polynomial:
+    return _sum(((i + k, j + m), c * d) for (i, j), c in a.items() for (k, m), d in b.items())
+
+
+def _expanded(
+    value: Value, x: Value, f: Operation, parts: list[Operation], depth: int = DEPTH
+) -> Polynomial | None:
+    if value.scalar is not None:
+        return {(0, 0): value.scalar}
+    if value.same_elements(x) or value.whole is f:
+        return {(0, 1) if value.whole is f else (1, 0): 1.0}
+    operation = made_by(value, *ARITHMETIC)
+    if operation is None or depth == 0:
+        return None
+    a, b = (_expanded(operand, x, f, parts, depth - 1) for operand in operation.inputs)
+    if a is None or b is None:
+        return None
+    parts.append(operation)
+    number = operation.inputs[1].scalar
+    match operation.kind:
+        case "mul":
+            return _times(a, b)
+        case "div" if number:
+            return _times(a, {(0, 0): 1 / number})
+        case "pow" if number in (2, 3):
+            return reduce(_times, [a] * int(number or 0))
+        case "add" | "sub":
+            b = b if operation.kind == "add" else _times(b, {(0, 0): -1.0})
+            return _sum([*a.items(), *b.items()])
+    return None
+
+
+def _ancestors(value: Value, depth: int = DEPTH) -> Iterator[Value]:
+    yield value
+    if depth and (operation := made_by(value, *ARITHMETIC)):
+        for operand in operation.inputs:
+            if operand.scalar is None:
+                yield from _ancestors(operand, depth - 1)
+
+
+def _descendants(graph: SemanticGraph, value: Value) -> Iterator[Operation]:
+    for _ in range(DEPTH):
+        use = graph.sole_use(value)
+        if use is None or use[0].kind not in ARITHMETIC:
+            return
+        yield use[0]
+        value = use[0].result
+
+
+def read(graph: SemanticGraph, f: Operation) -> Spelling | Lookalike | None:
+    if f.kind not in FORMS or f.result.dtype not in FLOATS:
+        return None
+    kind, argument, result = FORMS[f.kind]
+    # Exporters round the constants to the tensor's type, and authors to six digits.
+    slack = max(2 * float(np.spacing(f.result.dtype.type(1))), 5e-6)
+
+    def equal(found: Polynomial | None, wanted: Polynomial) -> bool:
+        if found is None or found.keys() != wanted.keys():
+            return False
+        return all(math.isclose(found[key], wanted[key], rel_tol=slack) for key in wanted)
+
+    lookalike = None
+    for x in _ancestors(f.inputs[0]):
+        inner = [f]
+        found = _expanded(f.inputs[0], x, f, inner)
+        if found is None or found.keys() != argument.keys():
+            continue
+        for last in _descendants(graph, f.result):
+            outer: list[Operation] = []
+            shaped = x.reshaped(last.result.shape)
+            if not shaped or not equal(_expanded(last.result, x, f, outer), result):
+                continue
+            if equal(found, argument):
+                return Spelling(kind, (shaped,), inner + outer)
+            slope = f"{found[1, 0]:.6g} x, not {argument[1, 0]:.6g} x"
+            what = slope if len(found) == 1 else "a cubic with other constants"
+            lookalike = Lookalike("activation", f, f"this is no {kind}: {f.kind} is given {what}")
+    return lookalike

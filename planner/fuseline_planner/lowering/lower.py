@@ -1,0 +1,204 @@
+"""Lowering: a pure function of the graph and of the choice for each call.
+
+It starts from the outputs and writes only what they need. So the nodes that a kernel replaces
+vanish, unless something else needs one of their results, and then they compute it again.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from fuseline_kernels import operator
+from fuseline_kernels.backend import Backend, Candidate
+from fuseline_kernels.extents import Symbolic, symbols
+from fuseline_kernels.problems.problem import Problem
+from fuseline_kernels.program import Program
+from fuseline_planner.graph.rules.opaque import reads
+from fuseline_planner.graph.rules.site import is_small
+from fuseline_planner.graph.semantic import SemanticGraph
+from fuseline_planner.graph.values import FLOATS, Derived
+from fuseline_planner.lowering.arithmetic import Arithmetic
+from fuseline_planner.lowering.formats import Formats, format_of
+from fuseline_planner.lowering.programs import guarded, lazy_weights
+from fuseline_planner.lowering.writer import Writer, describe
+from fuseline_planner.partition.partitions import Call, Partition
+
+Wanted: TypeAlias = ir.Value | Derived
+# Writes something, after first yielding each thing that must be written before it.
+Task: TypeAlias = Iterator["Task"]
+
+
+def lower(
+    graph: SemanticGraph,
+    backend: Backend,
+    choices: Mapping[Call, Candidate],
+    only: Partition | None = None,
+) -> ir.Model:
+    """With `only`, the model is cut down to that partition, and its edge keeps its names."""
+    source = graph.model
+    lowering = _Lowering(graph, backend, choices, only)
+    wanted = only.outputs if only else source.graph.outputs
+    # A stack of generators stands in for recursion, which a deep model would exhaust.
+    stack: list[Task] = [map(lowering.native, [*([] if only else source.graph.inputs), *wanted])]
+    while stack:
+        if (task := next(stack[-1], None)) is None:
+            stack.pop()
+        else:
+            stack.append(task)
+
+    outputs = [lowering.written[value] for value in wanted]
+    for value, output in zip(wanted, outputs, strict=True):
+        if only:
+            describe(output, graph.values[value].tensor)
+        elif output.type is None or output.shape is None:
+            output.type, output.shape = value.type, value.shape
+    lowered = ir.Graph(
+        lowering.inputs,
+        outputs,
+        nodes=lowering.writer.nodes,
+        initializers=lowering.writer.initializers,
+        opset_imports={**source.opset_imports, operator.DOMAIN: operator.VERSION},
+        name=source.graph.name,
+    )
+    functions = list(source.functions.values())
+    return ir.Model(lowered, ir_version=source.ir_version, functions=functions)
+
+
+class _Lowering:
+    def __init__(
+        self,
+        graph: SemanticGraph,
+        backend: Backend,
+        choices: Mapping[Call, Candidate],
+        only: Partition | None,
+    ) -> None:
+        self.graph, self.backend, self.choices, self.only = graph, backend, choices, only
+        self.writer = Writer(graph.names)
+        self.inputs: list[ir.Value] = []
+        self.written: dict[Wanted, ir.Value] = {}  # in the model's own form
+        self.formats = Formats(self.writer)
+        self.arithmetic = Arithmetic(self.writer, self._witness)
+        self.calls = {value: call for call in choices for value in call.outputs}
+        self.rewrites = {value: how for call in choices for value, how in call.rewrites.items()}
+        self.edge = (
+            {*only.inputs, *(value for value, _ in graph.symbols.values())} if only else set()
+        )
+        self.build = cache(self._build)
+        # One kernel checks that the inputs have the shapes that the plan took them to have.
+        varying = (v for v in graph.model.graph.inputs if symbols(*graph.values[v].shape))
+        self.unchecked = [] if only else list(varying)
+
+    def _build(self, problem: Problem, candidate: Candidate) -> Program:
+        return self.backend.build(problem, candidate)
+
+    def _witness(self, name: str) -> tuple[ir.Value, int]:
+        value, axis = self.graph.symbols[name]
+        return self.written[value], axis
+
+    def native(self, wanted: Wanted) -> Task:
+        """Makes `written[wanted]`."""
+        if wanted in self.written:
+            return
+        if isinstance(wanted, Derived):
+            yield self._derive(wanted, wanted, None)
+        elif wanted in self.calls:
+            yield self._call(self.calls[wanted])
+            tensor = self.graph.values[wanted].tensor
+            self.written[wanted] = self.formats.get(wanted, tensor, wanted.name)
+        elif wanted in self.rewrites:
+            yield self._derive(self.rewrites[wanted], wanted, wanted.name)
+        elif wanted in self.edge or wanted.producer() is None:
+            self.written[wanted] = self._external(wanted)
+        elif (self.choices or self.only) and self._is_arithmetic(wanted):
+            value = self.graph.values[wanted]
+            extents = [extent for extent in value.array().flat if isinstance(extent, Symbolic)]
+            yield from (self.native(self.graph.symbols[s][0]) for s in sorted(symbols(*extents)))
+            self.written[wanted] = self.arithmetic.tensor(value, wanted.name)
+        else:
+            yield self._copy(wanted)
+
+    def _is_arithmetic(self, wanted: ir.Value) -> bool:
+        value, node = self.graph.values[wanted], wanted.producer()
+        alone = node is not None and len(node.outputs) == 1 and not wanted.is_graph_output()
+        return alone and value.dtype not in FLOATS and value.ranked and is_small(value)
+
+    def _external(self, value: ir.Value) -> ir.Value:
+        copy = ir.Value(name=value.name, type=value.type, shape=value.shape)
+        if value in self.edge or value.is_graph_input():
+            self.inputs.append(copy)
+        if self.only and copy in self.inputs[-1:]:
+            return describe(copy, tensor) if (tensor := self.graph.tensor(value)) else copy
+        if value.const_value is not None:
+            copy.const_value = value.const_value
+            self.writer.initializers.append(copy)
+        return copy
+
+    def _copy(self, wanted: ir.Value) -> Task:
+        node = wanted.producer()
+        assert node is not None
+        op_type, inputs, attributes = node.op_type, node.inputs, list(node.attributes.values())
+        if op_type == "CastLike" and not node.domain and (tensor := self.graph.tensor(wanted)):
+            # Its second input is there for its type alone, and may have been fused away.
+            op_type, inputs = "Cast", inputs[:1]
+            attributes.append(ir.AttrInt64("to", int(ir.DataType.from_numpy(tensor.dtype))))
+        yield from map(self.native, reads(node) if inputs is node.inputs else filter(None, inputs))
+        outputs = []
+        for output in node.outputs:
+            elsewhere = output in self.edge or output in self.calls or output in self.rewrites
+            outputs.append(ir.Value(name=self.writer.name() if elsewhere else output.name))
+            if not elsewhere:
+                self.written[output] = outputs[-1]
+        operands = [value and self.written[value] for value in inputs]
+        self.writer.nodes.append(
+            ir.Node(
+                node.domain,
+                op_type,
+                operands,
+                attributes,
+                overload=node.overload,
+                outputs=outputs,
+                name=node.name,
+            )
+        )
+
+    def _derive(self, recipe: Derived, key: Wanted, name: str | None) -> Task:
+        operands = []
+        for operand in recipe.inputs:
+            if isinstance(operand, ir.Value | Derived):
+                yield self.native(operand)
+                operands.append(self.written[operand])
+            else:
+                operands.append(self.writer.constant(operand))
+        attributes = dict(recipe.attributes)
+        self.written[key] = self.writer.apply(recipe.op_type, *operands, name=name, **attributes)
+
+    def _call(self, call: Call) -> Task:
+        """Adds the call's outputs to `formats`, in the forms that its kernel writes."""
+        if self.formats.has(call.outputs[0]):
+            return
+        candidate = self.choices[call]
+        checked: Sequence[ir.Value]
+        checked, self.unchecked = self.unchecked, []
+        program, witnesses = guarded(self.graph, self.build(call.problem, candidate), checked)
+        operands = []
+        for slot, (own, tensor) in enumerate(zip(call.problem.inputs, program.inputs, strict=True)):
+            key = call.derived.get(slot, call.inputs[slot])
+            if isinstance(key, ir.Value) and key in self.calls:
+                yield self._call(self.calls[key])
+            elif not self.formats.has(key):
+                yield self.native(key)
+                self.formats.add(key, format_of(own), self.written[key])
+            operands.append(self.formats.get(key, tensor))
+        yield from map(self.native, witnesses)
+
+        weights = lazy_weights(
+            program, lambda: self.backend.pack(call.problem, candidate, call.weights())
+        )
+        operands += [*map(self.writer.constant, weights), *(self.written[w] for w in witnesses)]
+        outputs = [describe(ir.Value(name=self.writer.name()), t) for t in program.outputs]
+        op_type, attributes = operator.encode(program)
+        self.writer.node(op_type, operands, outputs, attributes, operator.DOMAIN)
+        for value, output, tensor in zip(call.outputs, outputs, program.outputs, strict=True):
+            self.formats.add(value, format_of(tensor), output)

@@ -1,0 +1,108 @@
+"""What a matcher works with: the graph, less what other engines have claimed."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import onnx_ir as ir
+
+from fuseline_kernels.extents import Extent
+from fuseline_planner.graph.layout import Layout
+from fuseline_planner.graph.semantic import SemanticGraph
+from fuseline_planner.graph.values import Operation, Value, made_by
+from fuseline_planner.partition.partitions import Call, EngineName
+
+T = TypeVar("T")
+
+
+class Declined(Exception):
+    """A pattern nearly matched. The partitioner reports it as a near miss."""
+
+    def __init__(self, operation: Operation, reason: str) -> None:
+        super().__init__(reason)
+        self.operation = operation
+
+
+def require(found: T | None, operation: Operation, reason: str) -> T:
+    if found is None or found is False:
+        raise Declined(operation, reason)
+    return found
+
+
+def fixed(extent: Extent, operation: Operation, what: str) -> int:
+    reason = f"{what} is {extent}, and a kernel needs it fixed"
+    return require(extent if isinstance(extent, int) else None, operation, reason)
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    operations: Sequence[Operation]
+    results: Sequence[Value]  # the roots that the pattern is there to compute
+    calls: Sequence[Call] = ()
+    kept: Sequence[Operation] = ()  # those of `operations` that ORT runs between the calls
+    shared: Sequence[Operation] = ()  # made needless, but other matches may make them so too
+    inherited_on: frozenset[str] = frozenset()
+    unsupported: str | None = None
+
+
+@dataclass
+class Claims:
+    graph: SemanticGraph
+    owners: dict[Operation, Match] = field(default_factory=dict)
+    shared: set[Operation] = field(default_factory=set)
+    written: set[ir.Value] = field(default_factory=set)  # the outputs of all calls so far
+
+    def is_free(self, operation: Operation) -> bool:
+        return operation not in self.owners and operation not in self.shared
+
+    def made_by(self, value: Value, *kinds: str) -> Operation | None:
+        """The unclaimed operation whose whole result `value` is."""
+        operation = made_by(value, *kinds)
+        return operation if operation and self.is_free(operation) else None
+
+    def feeding(self, value: Value, *kinds: str) -> Operation | None:
+        """As `made_by`, where nothing else reads that result."""
+        return self.made_by(value, *kinds) if len(self.graph.uses(value)) == 1 else None
+
+    def readers(self, result: Value, *kinds: str) -> Iterator[tuple[Operation, Value]]:
+        """The unclaimed operations that read all of a result in order, and how each sees it."""
+        for operation, view in self.graph.uses(result):
+            if operation and operation.kind in kinds and self.is_free(operation) and view.whole:
+                yield operation, view
+
+    def following(self, result: Value, *kinds: str) -> tuple[Operation, Value] | None:
+        """The one of `readers`, where nothing else reads that result."""
+        return next(self.readers(result, *kinds), None) if self.graph.sole_use(result) else None
+
+    def placements(self, value: Value) -> Iterator[tuple[Value, Layout]]:
+        """The tensors that a kernel could read `value` from, with its layout in each.
+
+        The farthest comes first, because ORT has to make each nearer one. What lies behind a
+        tensor that a kernel writes is not in memory.
+        """
+        line = value.lineage()
+        start = max((i for i, view in enumerate(line) if view.source in self.written), default=0)
+        for tensor in line[start:]:
+            if tensor.source is not None and (layout := value.layout_over(tensor)):
+                yield tensor, layout
+
+    def landings(self, result: Value) -> Iterator[tuple[ir.Value, Value, Layout]]:
+        """The tensors that a kernel could write a result as, and where its elements land.
+
+        They are the permutations that all of its readers share, the last one first.
+        """
+        lines = [use.value.lineage() for use in self.graph.uses(result)]
+        shared = [views[0] for views in zip(*lines, strict=False) if len(set(views)) == 1]
+        for tensor in reversed(shared):
+            inverse = tensor.layout.inverse() if tensor.size == result.size else None
+            layout = inverse and inverse.reshaped(result.shape)
+            if layout and isinstance(tensor.source, ir.Value):
+                yield tensor.source, tensor, layout
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: EngineName
+    anchors: frozenset[str]  # the kinds of operation at which a match may start
+    match: Callable[[Claims, Operation], Match | None]
+    backwards: bool = False  # it is shown consumers before producers
