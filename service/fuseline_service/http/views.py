@@ -21,8 +21,8 @@ def describe(registry: Registry, name: str, asked: int | None = None) -> schemas
         max_queue=model.settings.max_queue,
         timeout_ms=model.settings.timeout_ms,
     )
-    if version.failure:
-        view.error = version.failure.message
+    if version.state != "ready":
+        view.error = version.failure.message if version.failure else None
     elif failure := deployment.scheduler.failure:
         view.state, view.error = "failed", str(failure)
     elif built := deployment.built:

@@ -1,0 +1,32 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.service.harness import ROOT, encoder, error_against_source, running, tokens
+
+pytestmark = pytest.mark.slow
+
+
+def run(*command):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_serves_a_model_from_outside_the_checkout(tmp_path, source):
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    scripts = tmp_path / "venv/bin"
+    requirement = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run(scripts / "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+        (requirement,) = tmp_path.glob("fuseline-*.whl")
+    run(scripts / "pip", "install", "--constraint", ROOT / "constraints.txt", requirement)
+
+    command = [scripts / "fuseline"]
+    with running(tmp_path, command=command, environment={"PYTHONPATH": ""}) as service:
+        counts = service.serve("m", encoder())["counts"]
+        assert counts["applied"] > 0
+        assert counts["unexpected_fallback"] == 0
+        batch = tokens([6, 2])
+        assert error_against_source(service.answer("m", batch), encoder(), batch) < 1e-4

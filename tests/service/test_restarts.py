@@ -1,0 +1,99 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from tests.service.harness import (
+    COUNTER,
+    FOR_EVER,
+    SHORT_COUNT,
+    adder,
+    ended,
+    eventually,
+    expect,
+    refused,
+    running,
+)
+
+KEPT = adder(5)
+
+
+@pytest.fixture(scope="module")
+def stopped(tmp_path_factory):
+    """The data of a service that was stopped with two models and one deleted name."""
+    folder = tmp_path_factory.mktemp("stopped")
+    with running(folder) as service:
+        service.serve("kept", KEPT), service.serve("gone", KEPT)
+        service.serve("counter", COUNTER, samples=[SHORT_COUNT])
+        expect(service.http.patch("/models/kept", json={"max_queue": 9}), 200)
+        expect(service.http.delete("/models/gone"), 204)
+        children = service.children()
+    assert all(map(ended, children))
+    assert not any(service.data.glob("scratch/*"))
+    return folder
+
+
+@pytest.fixture
+def folder(stopped, tmp_path):
+    return shutil.copytree(stopped, tmp_path / "copy")
+
+
+def test_models_come_back_and_known_files_need_no_build(folder):
+    with running(folder, environment={"FUSELINE_MAX_BUILD_SECONDS": "0.001"}) as service:
+        assert [model["name"] for model in service.get("/models")["models"]] == ["counter", "kept"]
+        assert service.get("/models/kept")["max_queue"] == 9
+        assert service.answer("kept", {"x": [1]}) == [6]
+        assert expect(service.upload("kept", KEPT), 200)["plan_cached"]
+        revived = service.serve("gone", KEPT)
+        assert (revived["version"], revived["plan_cached"]) == (2, True)
+        refused(service.upload("new", adder(6)), 413, "build_limit", "FUSELINE_MAX_BUILD_SECONDS")
+
+
+def test_a_killed_service_takes_its_children_along_and_resumes_what_it_accepted(folder):
+    with running(folder) as service, ThreadPoolExecutor(1) as pool:
+        workers = service.children()
+        busy = pool.submit(service.infer, "counter", FOR_EVER)
+        expect(service.upload("accepted", adder(8), wait=False), 202)
+        children = workers | eventually(lambda: service.children() - workers)
+        service.process.kill()
+        eventually(lambda: all(map(ended, children)), seconds=10)
+        assert isinstance(busy.exception(), httpx.TransportError)
+    debris = set(folder.glob("data/scratch/*"))
+    with running(folder) as service:
+        assert debris and not any(path.exists() for path in debris)
+        eventually(lambda: service.get("/models/accepted")["state"] == "ready")
+        assert service.answer("accepted", {"x": [1]}) == [9]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["missing", "damaged"])
+def test_cache_entries_are_rebuilt(folder, fault):
+    cache = folder / "data/store/cache"
+    if fault == "missing":
+        shutil.rmtree(cache)
+    for path in cache.glob("built/*/*/*"):
+        if path.name != "record":
+            path.write_bytes(path.read_bytes()[::-1])
+    with running(folder) as service:
+        assert service.answer("kept", {"x": [1]}) == [6]
+
+
+@pytest.mark.slow
+def test_a_damaged_upload_is_reported_and_uploading_it_again_mends_it(folder):
+    shutil.rmtree(folder / "data/store/cache")
+    (blob,) = (path for path in folder.glob("data/store/blobs/*") if path.read_bytes() == KEPT)
+    blob.write_bytes(adder(4))
+    with running(folder) as service:
+        assert "damaged" in service.get("/models/kept")["error"]
+        refused(service.infer("kept", {"x": [1]}), 503, "damaged_store", "upload the model again")
+        assert service.answer("counter", {"steps": 2}) == 2
+        expect(service.upload("kept", KEPT), 200)
+        assert service.answer("kept", {"x": [1]}) == [6]
+
+
+def test_a_build_past_its_memory_is_ended_and_leaves_nothing(tmp_path):
+    with running(tmp_path, environment={"FUSELINE_MAX_BUILD_BYTES": "1000000"}) as service:
+        refused(service.upload("large", KEPT), 413, "build_limit", "FUSELINE_MAX_BUILD_BYTES")
+        assert not service.children()
+        assert not service.stored()

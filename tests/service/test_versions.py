@@ -1,0 +1,120 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.service.harness import UNTUNED, adder, ended, eventually, expect, refused
+
+ONE, TWO = adder(1), adder(2)
+
+
+def served(service, name, **fields):
+    """The version that answers, and the amount that it adds."""
+    body = expect(service.infer(name, {"x": [0]}, **fields), 200)
+    return body["version"], *body["outputs"]["y"]["data"]
+
+
+def patch(service, name, **settings):
+    return service.http.patch(f"/models/{name}", json=settings)
+
+
+def test_swapping_versions_under_load_fails_no_request_and_ends_the_old_worker(service):
+    others = service.children()
+    service.serve("swap", ONE)
+    (old_worker,) = service.children() - others
+    done = threading.Event()
+
+    def client(own):
+        versions, last = [], False
+        while not last:
+            last = done.wait(0.005)
+            body = expect(service.infer("swap", {"x": [own] * own}), 200)
+            assert body["outputs"]["y"]["data"] == [own + body["version"]] * own
+            versions.append(body["version"])
+        return versions
+
+    with ThreadPoolExecutor(3) as pool:
+        clients = [pool.submit(client, own) for own in (1, 20, 300)]
+        try:
+            service.serve("swap", TWO)
+        finally:
+            done.set()
+    for versions in (each.result() for each in clients):
+        assert versions == sorted(versions)
+        assert set(versions) == {1, 2}
+    eventually(lambda: ended(old_worker))
+    assert served(service, "swap", version=1) == (1, 1)
+
+
+def test_an_inactive_version_can_be_tried_then_switched_to_and_from(service):
+    service.serve("trial", ONE)
+    assert service.serve("trial", TWO, activate=False)["default_version"] == 1
+    assert expect(service.upload("trial", TWO, activate=False), 200)["version"] == 2
+    assert served(service, "trial") == (1, 1)
+    assert served(service, "trial", version=2) == (2, 2)
+    for number in (2, 1):
+        assert expect(patch(service, "trial", default_version=number), 200)["version"] == number
+        assert served(service, "trial") == (number, number)
+    refused(patch(service, "trial", default_version=3), 404, "version_not_found", "1, 2")
+
+
+def test_numbers_are_never_reused_and_a_deleted_model_leaves_no_series(service):
+    service.serve("numbered", ONE), service.serve("numbered", TWO)
+    assert served(service, "numbered") == (2, 2)
+    expect(service.http.delete("/models/numbered?version=2"), 204)
+    assert served(service, "numbered") == (1, 1)
+    assert service.metric("fuseline_requests_total", model="numbered", version="2") == 0
+    expect(service.http.delete("/models/numbered"), 204)
+    refused(service.http.get("/models/numbered"), 404, "model_not_found")
+    refused(service.http.delete("/models/numbered"), 404, "model_not_found")
+    assert "numbered" not in service.http.get("/metrics").text
+    assert service.serve("numbered", ONE)["version"] == 3
+
+
+def test_without_waiting_a_version_builds_then_serves_until_deleted_with_its_files(service):
+    model, before = adder(7), service.children()
+    assert expect(service.upload("later", model, wait=False), 202)["state"] == "building"
+    refused(service.infer("later", {"x": [0]}), 503, "not_ready", "building")
+    assert expect(service.upload("later", model, wait=False), 202)["version"] == 1
+    eventually(lambda: service.get("/models/later")["state"] == "ready")
+    assert served(service, "later") == (1, 7)
+
+    assert model in service.stored().values()
+    built = set(service.data.glob("store/cache/built/*"))
+    expect(service.http.delete("/models/later"), 204)
+    assert model not in service.stored().values()
+    assert len(built - set(service.data.glob("store/cache/built/*"))) == 1
+    assert service.children() <= before
+
+
+def test_without_waiting_a_failure_is_reported_and_the_old_version_goes_on(service):
+    service.serve("steady", ONE)
+    expect(service.upload("steady", b"not a model", wait=False), 202)
+    eventually(lambda: service.get("/models/steady", version=2)["state"] == "failed")
+    assert "ONNX" in service.get("/models/steady", version=2)["error"]
+    refused(patch(service, "steady", default_version=2), 503, "not_ready", "failed to build")
+    assert served(service, "steady") == (1, 1)
+
+
+def test_replanning_makes_a_version_from_the_stored_files_without_the_cache(service):
+    service.serve("again", ONE)
+    again = expect(service.http.post("/models/again/replan"), 201)
+    assert (again["version"], again["plan_cached"]) == (2, False)
+    options = {**UNTUNED, "tolerance": 0.001}
+    expect(service.http.post("/models/again/replan", json=options), 201)
+    assert options.items() <= service.get("/models/again/plan")["options"].items()
+    assert served(service, "again") == (3, 1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "code", "words"),
+    [
+        ({"workers": 2}, "unsupported_setting", "workers"),
+        ({"max_batch_tokens": 512}, "unsupported_setting", "max_batch_tokens"),
+        ({"max_queue": 0}, "invalid_request", "max_queue"),
+        ({"timeout": 5}, "invalid_request", "did you mean 'timeout_ms'"),
+    ],
+)
+def test_a_setting_that_would_have_no_effect_is_refused(service, settings, code, words):
+    service.upload("settings", ONE)
+    refused(patch(service, "settings", **settings), 400, code, words)
