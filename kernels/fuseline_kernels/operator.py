@@ -10,12 +10,12 @@ import numpy as np
 
 from fuseline_kernels.extents import Atom, Extent, Guard, symbol_name, terms
 from fuseline_kernels.program import Argument, Bucket, Launch, Pointer, Program
-from fuseline_kernels.tensors import Tensor
+from fuseline_kernels.tensors import Array, Tensor
 
 DOMAIN = "ai.fuseline"
 VERSION = 1
 
-Attributes: TypeAlias = dict[str, list[int] | bytes]
+Attributes: TypeAlias = dict[str, list[int] | Array]
 
 _FORMAT = 1
 _OP_TYPES = {"cpu": "CpuProgram", "cuda": "CudaProgram"}
@@ -36,7 +36,7 @@ def encode(program: Program) -> tuple[str, Attributes]:
     """The node's op type and its attributes."""
     encoder = _Encoder(program)
     words = [int(word) for word in encoder.words()]
-    return _OP_TYPES[program.backend], {"words": words, "bytes": bytes(encoder.bytes)}
+    return _OP_TYPES[program.backend], {"words": words, "bytes": np.array(encoder.bytes, np.uint8)}
 
 
 def _list(items: Sequence[_Item], write: Callable[[_Item], Iterable[int]]) -> list[int]:

@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "launcher.h"
+#include "ort/value.h"
 #include "program/errors.h"
 
 namespace fuseline {
@@ -43,22 +44,28 @@ OrtStatus* status_of(Body body) noexcept {
   }
 }
 
-template <class Sequence, class Getter>
-Sequence attribute(const OrtKernelInfo* info, const char* name, Getter get) {
-  size_t size = 0;
-  check(get(info, name, nullptr, &size));
-  Sequence value(size, 0);
-  check(get(info, name, value.data(), &size));
-  return value;
+Program read_program(const OrtKernelInfo* info) {
+  size_t count = 0;
+  check(KernelInfoGetAttributeArray_int64(info, "words", nullptr, &count));
+  std::vector<int64_t> words(count);
+  check(KernelInfoGetAttributeArray_int64(info, "words", words.data(), &count));
+
+  OrtAllocator* allocator;
+  OrtValue* bytes;
+  check(GetAllocatorWithDefaultOptions(&allocator));
+  check(KernelInfoGetAttribute_tensor(info, "bytes", allocator, &bytes));
+  const std::unique_ptr<OrtValue, void (*)(OrtValue*)> owner(bytes, ReleaseValue);
+  const auto [type, shape] = describe(bytes);
+  if (type != kUint8 || shape.size() != 1)
+    throw KernelError("the program is malformed: its bytes are no vector of uint8");
+  return decode(words, {data(bytes), size_t(shape[0])});
 }
 
 OrtStatus* create(const OrtCustomOp* op, const OrtApi*, const OrtKernelInfo* info, void** out) {
   *out = nullptr;
   return status_of([&] {
     auto kernel = std::make_unique<Kernel>();
-    kernel->program =
-        decode(attribute<std::vector<int64_t>>(info, "words", KernelInfoGetAttributeArray_int64),
-               attribute<std::string>(info, "bytes", KernelInfoGetAttribute_string));
+    kernel->program = read_program(info);
     size_t inputs, outputs;
     check(KernelInfo_GetInputCount(info, &inputs));
     check(KernelInfo_GetOutputCount(info, &outputs));

@@ -18,6 +18,7 @@ def load(program, packed=(), *, threads=2, attributes=None, providers=("CPUExecu
     The graph declares no shapes, so only our operator checks them.
     """
     op_type, encoded = operator.encode(program)
+    encoded = attributes or encoded
     fed = [_value(f"x{i}", each) for i, each in enumerate((*program.inputs, *program.witnesses))]
     weights = [numpy_helper.from_array(array, f"w{i}") for i, array in enumerate(packed)]
     outputs = [_value(f"y{i}", each) for i, each in enumerate(program.outputs)]
@@ -27,7 +28,8 @@ def load(program, packed=(), *, threads=2, attributes=None, providers=("CPUExecu
         [each.name for each in operands],
         [each.name for each in outputs],
         domain=operator.DOMAIN,
-        **(attributes or encoded),
+        words=encoded["words"],
+        bytes=numpy_helper.from_array(encoded["bytes"]),
     )
     model = helper.make_model(
         helper.make_graph([node], "program", fed, outputs, weights),

@@ -29,6 +29,7 @@ struct OrtCustomOp;
 
 constexpr uint32_t kApiVersion = 18;
 constexpr auto kAnyType = ONNXTensorElementDataType(0);
+constexpr auto kUint8 = ONNXTensorElementDataType(2);
 constexpr auto kArenaAllocator = OrtAllocatorType(1);
 constexpr auto kVariadic = OrtCustomOpInputOutputCharacteristic(2);
 constexpr auto kFail = OrtErrorCode(1);
@@ -52,16 +53,18 @@ constexpr auto kDefaultMemory = OrtMemType(0);
   SLOT(72, OrtStatus*, MemoryInfoGetId, const OrtMemoryInfo*, int*) \
   SLOT(76, OrtStatus*, AllocatorFree, OrtAllocator*, void*) \
   SLOT(77, OrtStatus*, AllocatorGetInfo, const OrtAllocator*, const OrtMemoryInfo**) \
-  SLOT(87, OrtStatus*, KernelInfoGetAttribute_string, const OrtKernelInfo*, const char*, char*, size_t*) \
+  SLOT(78, OrtStatus*, GetAllocatorWithDefaultOptions, OrtAllocator**) \
   SLOT(90, OrtStatus*, KernelContext_GetInput, const OrtKernelContext*, size_t, const OrtValue**) \
   SLOT(91, OrtStatus*, KernelContext_GetOutput, OrtKernelContext*, size_t, const int64_t*, size_t, OrtValue**) \
   SLOT(93, void, ReleaseStatus, OrtStatus*) \
+  SLOT(96, void, ReleaseValue, OrtValue*) \
   SLOT(99, void, ReleaseTensorTypeAndShapeInfo, OrtTensorTypeAndShapeInfo*) \
   SLOT(132, void, ReleaseAllocator, OrtAllocator*) \
   SLOT(163, OrtStatus*, KernelInfoGetAttributeArray_int64, const OrtKernelInfo*, const char*, int64_t*, size_t*) \
   SLOT(193, OrtStatus*, KernelContext_GetGPUComputeStream, const OrtKernelContext*, void**) \
   SLOT(230, OrtStatus*, KernelInfo_GetInputCount, const OrtKernelInfo*, size_t*) \
   SLOT(231, OrtStatus*, KernelInfo_GetOutputCount, const OrtKernelInfo*, size_t*) \
+  SLOT(236, OrtStatus*, KernelInfoGetAttribute_tensor, const OrtKernelInfo*, const char*, OrtAllocator*, OrtValue**) \
   SLOT(253, OrtStatus*, KernelContext_GetAllocator, const OrtKernelContext*, const OrtMemoryInfo*, OrtAllocator**) \
   SLOT(274, OrtStatus*, KernelContext_ParallelFor, const OrtKernelContext*, void (*)(void*, size_t), size_t, size_t, void*) \
   SLOT(277, OrtStatus*, KernelContext_GetScratchBuffer, const OrtKernelContext*, const OrtMemoryInfo*, size_t, void**) \

@@ -24,6 +24,7 @@ SAME_MEMBER(ours::ApiBase, OrtApiBase, GetVersionString)
 
 static_assert(ours::kApiVersion <= ORT_API_VERSION);
 static_assert(ours::kAnyType == ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED);
+static_assert(ours::kUint8 == ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8);
 static_assert(ours::kArenaAllocator == OrtArenaAllocator);
 static_assert(ours::kVariadic == INPUT_OUTPUT_VARIADIC);
 static_assert(ours::kFail == ORT_FAIL && ours::kInvalidArgument == ORT_INVALID_ARGUMENT);

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <limits>
-#include <memory>
 
+#include "ort/value.h"
 #include "program/errors.h"
 
 namespace fuseline {
@@ -44,38 +44,12 @@ std::string spell(const Shape& shape) {
                    expected.description + detail);
 }
 
-struct Description {
-  int type;
-  Shape shape;
-};
-
-Description describe(const ort::OrtValue* value) {
-  if (!value) throw KernelError("the node leaves out one of its program's tensors");
-  ort::OrtTensorTypeAndShapeInfo* info;
-  ort::check(ort::GetTensorTypeAndShape(value, &info));
-  const std::unique_ptr<ort::OrtTensorTypeAndShapeInfo, void (*)(ort::OrtTensorTypeAndShapeInfo*)>
-      owner(info, ort::ReleaseTensorTypeAndShapeInfo);
-  ort::ONNXTensorElementDataType type;
-  size_t rank;
-  ort::check(ort::GetTensorElementType(info, &type));
-  ort::check(ort::GetDimensionsCount(info, &rank));
-  Shape shape(rank);
-  ort::check(ort::GetDimensions(info, shape.data(), rank));
-  return {type, std::move(shape)};
-}
-
 int64_t count_bytes(const Shape& shape, const Tensor& tensor) {
   int64_t bytes = tensor.item_bytes;
   for (int64_t size : shape) bytes = size < 0 ? kUndefined : apply(Term::kMultiply, bytes, size);
   if (bytes < 0 || bytes > kMaxBytes)
     throw GuardError(tensor.description + " can't have the shape " + spell(shape));
   return bytes;
-}
-
-Buffer buffer(const ort::OrtValue* value, int64_t bytes) {
-  void* data;
-  ort::check(ort::GetTensorMutableData(const_cast<ort::OrtValue*>(value), &data));
-  return {value, static_cast<char*>(data), bytes};
 }
 
 }  // namespace
@@ -94,12 +68,12 @@ Invocation::Invocation(const Program& program, ort::OrtKernelContext* context) :
     const ort::OrtValue* value;
     ort::check(ort::KernelContext_GetInput(context, i, &value));
     const Tensor& tensor = program.inputs[i];
-    auto [type, shape] = describe(value);
+    auto [type, shape] = ort::describe(value);
     if (type != tensor.type) refuse(i, "ONNX type " + std::to_string(type), tensor);
     if (shape.size() != tensor.shape.size()) refuse(i, "shape " + spell(shape), tensor);
     shapes[i] = std::move(shape);
     if (i + program.witnesses < shapes.size())
-      inputs.push_back(buffer(value, count_bytes(shapes[i], tensor)));
+      inputs.push_back({value, ort::data(value), count_bytes(shapes[i], tensor)});
   }
 
   values_.reserve(program.terms.size());
@@ -136,9 +110,9 @@ Invocation::Invocation(const Program& program, ort::OrtKernelContext* context) :
     ort::OrtValue* value;
     ort::check(
         ort::KernelContext_GetOutput(context, outputs.size(), shape.data(), shape.size(), &value));
-    if (describe(value).type != tensor.type)
+    if (ort::describe(value).type != tensor.type)
       throw KernelError("the graph gives an output another type than " + tensor.description);
-    outputs.push_back(buffer(value, bytes));
+    outputs.push_back({value, ort::data(value), bytes});
   }
 }
 

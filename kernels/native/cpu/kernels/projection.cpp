@@ -3,15 +3,21 @@
 namespace fuseline::cpu::FUSELINE_ISA {
 namespace {
 
-constexpr int64_t kDepthBlock = 256;
-constexpr int64_t kBlockFloats = 100000;
-constexpr int64_t kMinRows = 64;
+// On Zen 4, depth blocks of 128 to 1024 were within 3% of each other. Two of this size, the one in
+// use and the one being fetched, fit the smallest L2 that comes with AVX2.
+constexpr int64_t kDepthBlock = 384;
+// With few rows the weights' arrival sets the pace, and short blocks start fetching them sooner.
+constexpr int64_t kFewRows = 32, kShortDepthBlock = 128;
+// 400 KB of rows. Half and twice as many were 5 to 10% slower at a depth of 3072.
+constexpr int64_t kBlockFloats = 100'000, kMinRows = 64;
 
 // Multiplies a block of rows by one strip, while the weights that follow it are fetched.
 void multiply_strip(const float* x, int64_t x_stride, int64_t rows, int64_t depth,
                     const float* strip, int64_t columns, float* sums, float* result,
                     int64_t result_stride) {
-  const int64_t blocks = most(1, ceil_div(depth, kDepthBlock)), step = ceil_div(depth, blocks);
+  const int64_t blocks =
+                    most(1, ceil_div(depth, rows <= kFewRows ? kShortDepthBlock : kDepthBlock)),
+                step = ceil_div(depth, blocks);
   for (int64_t block = 0; block < blocks; ++block) {
     const int64_t first = block * step, count = least(step, depth - first);
     const float* weights = strip + (1 + first) * columns;

@@ -172,9 +172,12 @@ FUSELINE_INLINE void transpose(Vec (&rows)[kLanes], std::integer_sequence<int, l
 
 FUSELINE_INLINE void transpose(Vec (&rows)[kLanes]) { transpose<kLanes / 2>(rows, EachLane()); }
 
+enum Cache { kL2 = 2, kL1 = 3 };
+
 // A hint, so the address need not be valid.
+template <Cache cache = kL2>
 FUSELINE_INLINE void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, cache);
 }
 
 }  // namespace fuseline::cpu::FUSELINE_ISA

@@ -9,12 +9,18 @@
 namespace fuseline::cpu::FUSELINE_ISA {
 namespace {
 
-constexpr int kTileKeys = 96;
+constexpr int kTileKeys = 128;  // 3% faster than 64 or 96, on Zen 4; 256 spills from L1
 constexpr int kVectors = kStrip / kLanes;
 
 using Line = Vec[kVectors];  // one value for each query
 
 float* floats(Line* lines) { return reinterpret_cast<float*>(lines); }
+
+// Heads lie far apart in memory, where the processor does not foresee them.
+FUSELINE_INLINE void prefetch_head(const float* matrix, int64_t row, int64_t stride, int64_t size) {
+  const uintptr_t head = reinterpret_cast<uintptr_t>(matrix) + row * stride * sizeof(float);
+  for (size_t i = 0; i < size * sizeof(float); i += kLineBytes) prefetch(head + i);
+}
 
 // to[column][row] = factor * from[row][column]. Lanes past the last row repeat it.
 template <class T>
@@ -39,6 +45,11 @@ class BlockSoftmax {
       : head_(head), queries_(queries), vectors_(ceil_div(queries.count, kLanes)) {
     load_transposed(head.q + queries.first * head.q_stride, head.q_stride, 1, queries.count,
                     head.head_size, head.scale, q_);
+    // The output, and the queries of the block that this thread is likely to get next.
+    for (int64_t row = queries.first; row < queries.first + queries.count; ++row) {
+      prefetch_head(head.out, row, head.out_stride, head.value_size);
+      if (row >= kStrip) prefetch_head(head.q, row - kStrip, head.q_stride, head.head_size);
+    }
     for (int v = 0; v < kVectors; ++v) peak_[v] = splat(-kInfinity), total_[v] = Vec{};
   }
 
