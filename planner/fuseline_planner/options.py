@@ -46,9 +46,9 @@ class Options(BaseModel):
     def parse(cls, given: str | bytes | Mapping[str, Any] | None) -> Self:
         """Read a client's JSON, or raise `InvalidOptions`."""
         try:
-            if isinstance(given, str | bytes) and given.strip():
-                return cls.model_validate_json(given)
-            return cls.model_validate(given if isinstance(given, Mapping) else given or {})
+            if isinstance(given, str | bytes):
+                return cls.model_validate_json(given.strip() or "{}")
+            return cls.model_validate({} if given is None else given)
         except ValidationError as error:
             faults = [
                 ": ".join([*map(str, fault["loc"][:1]), fault["msg"].removeprefix("Value error, ")])

@@ -31,7 +31,7 @@ from fuseline_planner.tuning.scales import LARGE
 from fuseline_planner.verification.journal import Journal
 from fuseline_planner.verification.model import Verified, verify_model
 from fuseline_planner.verification.partitions import verify_partitions
-from fuseline_planner.verification.reference import take_reference
+from fuseline_planner.verification.reference import check_runnable, take_reference
 from fuseline_planner.verification.workbench import Workbench, placement_for
 
 
@@ -65,12 +65,14 @@ def build(
         signature, hashed = signature_of(source), graph_hash(source, options)
         feeds = [typed_sample(source, sample, n) for n, sample in enumerate(samples, 1)]
 
+        placement = placement_for(backend, options, threads)
+        check_runnable(model, placement, offline=backend.mode == "offline")
+
         say("recognising")
         graph = capture(source)
         found = partition(graph)
         sizer = Sizer(graph)
         policy = Policy(backend, options, sizer.assign(LARGE[backend.kind]))
-        placement = placement_for(backend, options, threads)
         bench = Workbench(model, graph, sizer, policy, placement, Journal(journal))
 
         say("compiling")

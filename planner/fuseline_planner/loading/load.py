@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from fuseline_kernels.operator import DOMAIN
 from fuseline_planner.errors import ModelError, UnsupportedModel
 from fuseline_planner.loading.normalise import normalise
 from fuseline_planner.loading.ports import CONTAINERS, detach_map_types
@@ -27,6 +28,7 @@ def load_model(path: Path | str) -> ir.Model:
         model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, ValueError, IndexError, TypeError) as error:
         raise ModelError(f"the model is malformed: {_root_cause(error)}") from error
+    _refuse_our_operators(model)
     model.meta[CONTAINERS] = containers
     map_weights(model, Path(path))
     try:
@@ -69,6 +71,16 @@ def _parse(path: Path) -> onnx.ModelProto:
     if not proto.graph.output:
         raise ModelError("the model has no outputs")
     return proto
+
+
+def _refuse_our_operators(model: ir.Model) -> None:
+    """Their attributes are machine code and addresses, which only we may write."""
+    bodies = (model.graph, *(function.graph for function in model.functions.values()))
+    if any(node.domain == DOMAIN for body in bodies for node in body.all_nodes()):
+        raise UnsupportedModel(
+            f"the model has operators of the domain '{DOMAIN}', so Fuseline has planned it "
+            "already; upload its source instead"
+        )
 
 
 def _densify(graph: onnx.GraphProto) -> None:

@@ -1,10 +1,9 @@
-"""Refuses IR versions and operator sets that can't run here."""
+"""Refuses IR versions and opsets that can't run here."""
 
 from collections.abc import Callable
 
 import onnx
 
-from fuseline_kernels.operator import DOMAIN
 from fuseline_planner.errors import ModelError, UnsupportedModel
 
 # Every ONNX Runtime that we support takes these. About newer ones, the installed one is asked.
@@ -16,11 +15,6 @@ def check_versions(proto: onnx.ModelProto) -> None:
     if not proto.opset_import:
         raise ModelError("the model imports no operator set; the file may be cut short")
     imports = [*proto.opset_import, *(i for f in proto.functions for i in f.opset_import)]
-    if any(entry.domain == DOMAIN for entry in imports):
-        raise UnsupportedModel(
-            f"the model uses the operator domain '{DOMAIN}', so Fuseline has planned it already; "
-            "upload its source instead"
-        )
     opset = max((entry.version for entry in imports if entry.domain in ("", "ai.onnx")), default=0)
     _check("IR version", proto.ir_version, _SAFE_IR_VERSION, lambda n: _loads(n, _SAFE_OPSET))
     _check("opset", opset, _SAFE_OPSET, lambda n: _loads(_SAFE_IR_VERSION, n))

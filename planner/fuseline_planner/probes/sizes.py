@@ -73,6 +73,8 @@ class Sizer:
                 if name not in symbols(extent - symbol(name)):
                     sizes[name] += size - evaluate(extent, sizes)
         for guard in self._graph.assumptions:
+            if guard.relation == "<=" and (bound := symbol_name(guard.right)):
+                sizes[bound] = max(sizes[bound], evaluate(guard.left, sizes))
             for side, other in ((guard.left, guard.right), (guard.right, guard.left)):
                 if guard.relation == "==" and (bare := symbol_name(side)):
                     sizes[bare] = evaluate(other, sizes)

@@ -1,12 +1,13 @@
 """Times several ways of doing one thing in turn, and tells a difference from noise."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 _SAMPLE_SECONDS = 1e-3  # a shorter run is repeated, for the clock and the wake-up of threads
 _FEWEST_ROUNDS, _ENOUGH_ROUNDS, _MOST_ROUNDS = 2, 6, 30
-_WINS = 0.8  # the share of rounds that a winner must take
+_CHANCE = 0.02  # of taking as many rounds as a winner must, by luck; six of six just do
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,10 @@ class Times:
 
     def beats(self, other: "Times", margin: float) -> bool:
         wins = sum(mine < theirs for mine, theirs in zip(self.rounds, other.rounds, strict=True))
-        return (
-            len(self.rounds) >= _ENOUGH_ROUNDS
-            and wins >= _WINS * len(self.rounds)
-            and self.best * (1 + margin + self.noise + other.noise) < other.best
-        )
+        rounds = len(self.rounds)
+        by_luck = sum(math.comb(rounds, n) for n in range(wins, rounds + 1)) / 2**rounds
+        needed = 1 + margin + self.noise + other.noise
+        return by_luck <= _CHANCE and self.best * needed < other.best
 
 
 def race(

@@ -1,8 +1,9 @@
 """The source model's answers, and how far it is from itself: the noise floor."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 
@@ -34,16 +35,21 @@ class Reference:
         return [request for group in self.groups for request in group]
 
 
-def open_source(bench: Workbench, placement: Placement) -> Session:
+def check_runnable(source: Path, placement: Placement, *, offline: bool) -> None:
+    """ONNX Runtime checks each node against its schema, so later stages need not."""
     try:
-        return Session(bench.source, placement)
+        Session(
+            source, replace(placement, provider="cpu" if offline else placement.provider).literal()
+        )
     except SessionFailure as failure:
-        raise UnsupportedModel(f"ONNX Runtime can't load the model: {failure}") from failure
+        # Without the device the CPU provider stands in, and it lacks some of CUDA's operators.
+        if not (offline and "Could not find an implementation" in str(failure)):
+            raise UnsupportedModel(f"ONNX Runtime can't load the model: {failure}") from failure
 
 
 def take_reference(bench: Workbench, samples: Sequence[Feeds]) -> Reference:
     traits = sensitivity(bench.graph)
-    source = open_source(bench, bench.placement.literal())
+    source = Session(bench.source, bench.placement.literal())
     answered = [_answer_sample(source, feeds, n) for n, feeds in enumerate(samples, 1)]
     groups = [[request] for request in answered if bench.sizer.admits(shapes_of(request.feeds))]
     notes = []

@@ -79,7 +79,7 @@ class Trial:
             return Decision.declined(refusal.code, str(refusal)), None
         except SessionFailure as failure:
             return Decision.declined("execution", f"the kernel failed: {failure}"), None
-        except OutOfMemory:
+        except (OutOfMemory, MemoryError):
             return decision, None
 
     def key(self, candidates: Candidates) -> str:

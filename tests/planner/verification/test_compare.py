@@ -1,0 +1,46 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from fuseline_planner.verification.compare import UNRELATED, nudged, relative_error
+
+NAN, INF, LOWEST = np.nan, np.inf, -3.4e38
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "error"),
+    [
+        ([3, 4.5], [3, 4], 0.1),
+        ([NAN, INF, -INF, 3, 4.5], [NAN, INF, -INF, 3, 4], 0.1),
+        ([LOWEST, 3, 4.5], [LOWEST, 3, 4], 0.1),
+        ([LOWEST / 2, 4], [LOWEST, 4], 0.5),
+        ([NAN, 1], [1, 1], UNRELATED),
+        ([1, 1], [NAN, 1], UNRELATED),
+        ([INF, 1], [-INF, 1], UNRELATED),
+        ([0, 0], [0, 0], 0),
+        ([1e-9, 0], [0, 0], UNRELATED),
+        ([], [], 0),
+        ([1], [1, 1], UNRELATED),
+    ],
+)
+def test_floats_are_compared_where_they_are_ordinary_and_must_coincide_elsewhere(
+    actual, expected, error
+):
+    assert relative_error(np.float32(actual), np.float32(expected)) == pytest.approx(error)
+
+
+def test_other_results_are_compared_in_their_own_way():
+    assert relative_error(np.int64([1, 2, 3, 1000]), np.int64([1, 2, 3, 1001])) == 0.25
+    assert relative_error(np.array(["a"], object), np.array(["a"], object)) == 0
+    assert relative_error([{3: 1.0, 4: 0.0}], [{4: 0.0, 3: 2.0}]) == 0.5
+    assert relative_error([np.ones(2)], [np.ones(2)] * 2) == UNRELATED
+    assert relative_error(np.ones(2, np.float16), np.ones(2, np.float32)) == UNRELATED
+    assert relative_error(*(np.array([x], ml_dtypes.bfloat16) for x in (1, 2))) == 0.5
+
+
+def test_a_nudge_moves_measurements_and_leaves_masks_and_indices():
+    feeds = {"x": np.float32([0.3, 0, 1, LOWEST]), "ids": np.int64([5])}
+    moved = nudged(feeds, np.random.default_rng(0), 0)
+    assert 0 < abs(moved["x"][0] - feeds["x"][0]) < 1e-7
+    assert (moved["x"][1:] == feeds["x"][1:]).all()
+    assert moved["ids"] == 5
