@@ -42,6 +42,7 @@ def load(program, packed=(), *, threads=2, attributes=None, providers=("CPUExecu
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
+    options.enable_cpu_mem_arena = False  # so that AddressSanitizer sees where each tensor ends
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.register_custom_ops_library(library_path())
     session = ort.InferenceSession(model.SerializeToString(), options, list(providers))

@@ -1,0 +1,55 @@
+#!/usr/bin/env bash
+# Runs the CPU kernel tests on another build of the library, made under build/:
+#
+#   asan   under AddressSanitizer and UndefinedBehaviorSanitizer; needs GCC
+#   neon   for Arm, under QEMU; on x86-64 Linux, with micromamba to fetch the tools and an Arm Python
+set -euo pipefail
+cd "$(dirname "$0")/../../.."
+export ORT_DISABLE_TELEMETRY=1
+kind=${1:?usage: other_build.sh asan|neon}
+python=$(command -v "${PYTHON:-$PWD/.venv/bin/python}")
+work=$PWD/build/$kind
+mkdir -p "$work"
+
+conda_environment() {
+    [ -d "$work/$1/conda-meta" ] || micromamba create --yes --quiet --prefix "$work/$1" \
+        --override-channels --channel conda-forge "${@:2}"
+}
+
+case $kind in
+asan)
+    options=(-DCMAKE_CXX_COMPILER=g++ -DCMAKE_BUILD_TYPE=None
+        "-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all")
+    preload="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
+    runner=(env ASAN_OPTIONS=detect_leaks=0 "LD_PRELOAD=$preload" "$python" -S)
+    packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+    ;;
+neon)
+    conda_environment tools gxx_linux-aarch64 qemu-execve-aarch64 'sysroot_linux-aarch64>=2.28'
+    conda_environment arm --platform linux-aarch64 python=3.12 libstdcxx
+    packages=$work/packages
+    [ -d "$packages" ] || "$python" -m pip install --quiet --no-compile --target "$packages" \
+        --python-version 3.12 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+        --only-binary :all: --constraint constraints.txt numpy onnx onnxruntime pytest
+    triple=aarch64-conda-linux-gnu
+    options=(-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64
+        "-DCMAKE_CXX_COMPILER=$work/tools/bin/$triple-g++")
+    runner=("$work/tools/bin/qemu-aarch64" -cpu neoverse-n1 -L "$work/tools/$triple/sysroot"
+        "$work/arm/bin/python3.12" -S)
+    ;;
+*)
+    echo "There is no build named $kind." >&2
+    exit 2
+    ;;
+esac
+
+cmake -S kernels/native -B "$work/native" -DFUSELINE_IN_TREE=OFF "-DPython_EXECUTABLE=$python" \
+    --log-level=WARNING "${options[@]}"
+cmake --build "$work/native" --parallel "$(nproc)"
+
+# With -S, Python sees no installed Fuseline, only this copy of the package.
+rm -rf "$work/fuseline_kernels"
+cp -R kernels/fuseline_kernels "$work"
+cp kernels/build.toml "$work/native/libfuseline.so" "$work/fuseline_kernels"
+PYTHONPATH=$work:$packages "${runner[@]}" -m pytest -q --capture=sys -p no:cacheprovider \
+    --confcutdir tests/kernels tests/kernels/test_operator.py tests/kernels/cpu
