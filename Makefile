@@ -10,6 +10,8 @@ NATIVE := kernels/build.toml $(shell find kernels/native)
 PYTEST := $(BIN)/python -m pytest
 
 export ORT_DISABLE_TELEMETRY := 1
+# The tests start many processes, and each would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve demo test test-slow test-all lint
 

@@ -14,9 +14,8 @@ from fuseline_service.store.folder import Folder
 
 
 def _build(job: Build) -> Built:
-    from fuseline_planner.pipeline import build
-
     from fuseline_kernels.targets import select
+    from fuseline_planner.pipeline import build
 
     try:
         backend = select(job.target)

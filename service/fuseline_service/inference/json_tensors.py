@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 
 from fuseline_service.errors import ServiceError
-from fuseline_service.inference.raw_tensors import DATATYPES, DTYPES, Array
+from fuseline_service.inference.raw_tensors import Array, datatype_of, dtype_of
 
 _MAX_RANK = 32
 _NON_FINITE = ("NaN", "Infinity", "-Infinity")
@@ -31,13 +31,13 @@ def parse_json(text: bytes | bytearray, subject: str) -> Any:
 
 def decode_tensor(name: str, given: Any, datatype: str) -> Array:
     """Read a nested list, a bare value, or {"shape": [...], "data": [...]}."""
-    if datatype not in DTYPES:
+    if datatype in ("SEQUENCE", "MAP"):
         raise _invalid(name, f"is a {datatype}, and only tensors can be sent")
     if isinstance(given, dict) and str(given.get("datatype", datatype)).upper() != datatype:
         raise _invalid(name, f"is {datatype} in the model, not {_shown(given['datatype'])}")
     shape, values = _shape_and_values(name, given)
     try:
-        return _reshape(name, _convert(values, DTYPES[datatype]), shape)
+        return _reshape(name, _convert(values, dtype_of(datatype)), shape)
     except _Misfit as misfit:
         raise _invalid(name, f"is {datatype}, which can't hold {misfit}") from None
 
@@ -57,7 +57,7 @@ def untyped_tensor(name: str, given: Any) -> Array:
 
 def encode_tensor(array: Array) -> dict[str, Any]:
     """For `orjson.dumps`. Each number has the fewest digits that give its bits back."""
-    datatype, flat = DATATYPES[array.dtype], array.ravel()
+    datatype, flat = datatype_of(array.dtype), array.ravel()
     if datatype == "BYTES":
         return {"datatype": datatype, "shape": array.shape, "data": flat.tolist()}
     if datatype in ("FP16", "BF16"):
@@ -87,7 +87,7 @@ def _shape_and_values(name: str, given: Any) -> tuple[tuple[int, ...], list[Any]
     try:
         if not isinstance(given["shape"], list):
             raise _Misfit(given["shape"])
-        shape = tuple(_convert(given["shape"], DTYPES["UINT64"]).tolist())
+        shape = tuple(_convert(given["shape"], dtype_of("UINT64")).tolist())
     except _Misfit:
         raise _invalid(
             name, f"has the shape {_shown(given['shape'])}, which is not a list of sizes"

@@ -2,25 +2,23 @@
 
 import struct
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import msgspec
 import numpy as np
 import numpy.typing as npt
 
 Array: TypeAlias = npt.NDArray[Any]
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    "BOOL": np.dtype(np.bool_),
-    **{f"INT{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"UINT{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "BYTES": np.dtype(object),  # of str
+_NUMPY_NAMES = {
+    "BOOL": "bool",
+    **{f"INT{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"UINT{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "BYTES": "object",  # of str
 }
-DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
-
 _LENGTH = struct.Struct("<I")
 
 
@@ -30,8 +28,22 @@ class Layout(msgspec.Struct, array_like=True, frozen=True):
     shape: tuple[int, ...]
 
 
+@cache
+def dtype_of(datatype: str) -> np.dtype[Any]:
+    if datatype == "BF16":
+        import ml_dtypes  # late, because it would double the time that a worker takes to start
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(_NUMPY_NAMES[datatype])
+
+
+@cache
+def datatype_of(dtype: np.dtype[Any]) -> str:
+    return {name: datatype for datatype, name in _NUMPY_NAMES.items()}[dtype.name]
+
+
 def pack(tensors: Mapping[str, Array]) -> tuple[list[Layout], list[memoryview]]:
-    layouts = [Layout(name, DATATYPES[array.dtype], array.shape) for name, array in tensors.items()]
+    layouts = [Layout(name, datatype_of(x.dtype), x.shape) for name, x in tensors.items()]
     return layouts, [_to_bytes(array) for array in tensors.values()]
 
 
@@ -42,7 +54,7 @@ def unpack(layouts: Sequence[Layout], buffers: Sequence[memoryview]) -> dict[str
         if layout.datatype == "BYTES":
             flat = np.fromiter(_strings(buffer), object)
         else:
-            flat = np.frombuffer(buffer, DTYPES[layout.datatype])
+            flat = np.frombuffer(buffer, dtype_of(layout.datatype))
         tensors[layout.name] = flat.reshape(layout.shape)
     return tensors
 
