@@ -10,7 +10,7 @@ from fuseline_kernels.problems.convolution import Convolution
 from fuseline_kernels.program import Bucket, Launch, Pointer
 from fuseline_kernels.support import Unavailable, Vectorization
 from fuseline_kernels.tensors import Tensor, View
-from tests.kernels.accuracy import start
+from tests.kernels.accuracy import EPSILON, assert_within, start
 from tests.kernels.cases import (
     Case,
     N,
@@ -96,6 +96,13 @@ def test_weights_of_any_float_type_and_strides_pack_alike(cpu):
         for each in (weight, np.asfortranarray(weight, np.float16))
     )
     np.testing.assert_array_equal(plain, other)
+
+
+def test_a_large_bias_costs_one_rounding(backend):
+    case = Case("", linear(1000, 20, has_bias=True), ())
+    weights, inputs = case.weights() | {"bias0": np.full(20, 3000.0)}, case.inputs({"n": 9})
+    (expected,) = case.problem.reference(inputs, weights, {"n": 9})
+    assert_within(start(backend, case.problem, weights)(*inputs)[0], expected, 3000 * EPSILON)
 
 
 def test_a_row_gives_the_same_bits_whatever_its_batch_mates(backend):

@@ -37,8 +37,7 @@ void tile(const Product& p, int64_t row, int64_t column, Stream& stream) {
   for (int r = 0; r < kRows; ++r)
 #pragma GCC unroll 12
     for (int v = 0; v < kVectors; ++v)
-      sums[r][v] =
-          p.start ? load(p.start + (row + r) * p.start_stride + column + v * kLanes) : Vec{};
+      sums[r][v] = p.start ? load(p.start + (row + r) * kStrip + column + v * kLanes) : Vec{};
 
   const int64_t a_stride = p.a_row_stride * 4, a_step = p.a_depth_stride * 4, b_step = p.b_stride;
   const auto* a = reinterpret_cast<const char*>(p.a + row * p.a_row_stride);
@@ -70,6 +69,11 @@ void tile(const Product& p, int64_t row, int64_t column, Stream& stream) {
   }
   stream.next = upcoming;
 
+  if (p.bias)
+#pragma GCC unroll 12
+    for (int v = 0; v < kVectors; ++v)
+#pragma GCC unroll 8
+      for (int r = 0; r < kRows; ++r) sums[r][v] += load(p.bias + column + v * kLanes);
   float* const c = p.c + row * p.c_stride + column;
   const int64_t c_stride = p.c_stride;
 #pragma GCC unroll 8

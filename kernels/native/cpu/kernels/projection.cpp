@@ -22,9 +22,10 @@ void multiply_strip(const float* x, int64_t x_stride, int64_t rows, int64_t dept
     const int64_t first = block * step, count = least(step, depth - first);
     const float* weights = strip + (1 + first) * columns;
     const bool last = block == blocks - 1;
-    multiply({rows, count, columns, x + first, x_stride, 1, weights, columns, block ? sums : strip,
-              block ? kStrip : 0, last ? result : sums, last ? result_stride : kStrip,
-              reinterpret_cast<uintptr_t>(weights + count * columns), step * columns * 4});
+    multiply({rows, count, columns, x + first, x_stride, 1, weights, columns,
+              block ? sums : nullptr, last ? result : sums, last ? result_stride : kStrip,
+              last ? strip : nullptr, reinterpret_cast<uintptr_t>(weights + count * columns),
+              step * columns * 4});
   }
 }
 

@@ -55,12 +55,12 @@ class BlockSoftmax {
 
   void absorb(Range keys, unsigned active_masks) {
     multiply({keys.count, head_.head_size, queries_.count, head_.k + keys.first * head_.k_stride,
-              head_.k_stride, 1, floats(q_), kStrip, nullptr, 0, floats(scores_), kStrip});
+              head_.k_stride, 1, floats(q_), kStrip, nullptr, floats(scores_), kStrip});
     for (int i = 0; i < head_.mask_count; ++i)
       if (active_masks >> i & 1) apply_mask(head_.masks[i], keys);
     for (int v = 0; v < vectors_; ++v) exponentiate(v, keys);
     multiply({head_.value_size, keys.count, queries_.count, head_.v + keys.first * head_.v_stride,
-              1, head_.v_stride, floats(scores_), kStrip, started_ ? floats(out_) : nullptr, kStrip,
+              1, head_.v_stride, floats(scores_), kStrip, started_ ? floats(out_) : nullptr,
               floats(out_), kStrip});
     started_ = true;
   }

@@ -40,7 +40,7 @@ class RowSoftmax {
     for (int64_t i = 0; i < size; i += kLanes) store(out_ + i, load(out_ + i) * shrink);
     for (int64_t i = 0; i < whole; i += kStrip)
       multiply({1, keys.count, least(kStrip, whole - i), weights, 0, 1, v + i, head_.v_stride,
-                out_ + i, 0, out_ + i, 0});
+                out_ + i, out_ + i, 0});
     if (whole == size) return;
     Vec rest = load(out_ + whole);
     for (int64_t key = 0; key < keys.count; ++key)
