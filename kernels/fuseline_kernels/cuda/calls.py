@@ -14,7 +14,7 @@ from fuseline_kernels.extents import Extent, Guard, product, terms
 from fuseline_kernels.program import Argument, DeviceCode, Launch, Pointer
 from fuseline_kernels.tensors import DType
 
-VECTOR_BYTES = 16
+_VECTOR_BYTES = 16
 DESCRIPTOR_BYTES = 128  # the size of a TMA descriptor, and its alignment
 
 ELEMENTS = {
@@ -30,7 +30,12 @@ ELEMENTS = {
 
 def multiple(extent: Extent) -> int:
     """The largest power of two, up to 16, that divides the extent whatever the sizes are."""
-    return math.gcd(VECTOR_BYTES, *(factor for _, factor in terms(extent)))
+    return math.gcd(_VECTOR_BYTES, *(factor for _, factor in terms(extent)))
+
+
+def aligned(dtype: DType, *extents: Extent) -> bool:
+    """Whether each of these numbers of elements is a whole number of vectors."""
+    return all(multiple(extent * dtype.itemsize) == _VECTOR_BYTES for extent in extents)
 
 
 @dataclass(frozen=True)
@@ -83,8 +88,8 @@ def _passed(value: Runtime) -> tuple[str, int, Argument]:
     match value:
         case Address(pointer, dtype):
             return "*" + ELEMENTS[dtype.name], multiple(pointer.offset), pointer
-        case Count(extent, aligned):
-            return "i32", multiple(extent) if aligned else 1, extent
+        case Count(extent):
+            return "i32", multiple(extent) if value.aligned else 1, extent
         case Offset(extent):
             return "i64", multiple(extent), extent
         case Real(number):

@@ -14,7 +14,7 @@ OPERANDS = {"fp32": np.float32, "auto": np.float16, "fp16": np.float16, "bf16": 
 
 
 def everywhere(candidate, bucket=-1):
-    """The candidate with one bucket's configuration in all of them, so that small tests reach it."""
+    """The candidate with one bucket's configuration in all of them, for small tests to reach."""
     return replace(candidate, configs=(candidate.configs[bucket],) * len(candidate.configs))
 
 

@@ -47,6 +47,7 @@ def convolution(
     steps = tl.cdiv(depth, tile.K)
     lane = tl.arange(0, tile.K)[None, :]
     total = tl.zeros((tile.M, tile.N), tl.float32)
+    tl.assume(steps > 0)  # as in `multiply`
     for step in range(steps):
         if NARROW is not None:
             tap = step * (tile.K // NARROW) + lane // NARROW

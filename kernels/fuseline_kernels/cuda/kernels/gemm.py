@@ -23,7 +23,7 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.
 
 @triton.jit
 def grouped_tile(row_tiles: tl.tensor, column_tiles: tl.tensor) -> tl.tuple:
-    """This block's tile. Blocks that run together share a few rows and columns, which stay in L2."""
+    """This block's tile. Blocks that run together share rows and columns, which stay in L2."""
     block = tl.program_id(0)
     first = block // column_tiles // _GROUP * _GROUP
     height = tl.minimum(row_tiles - first, _GROUP)
@@ -85,6 +85,8 @@ def multiply(
 ) -> tl.tensor:
     """One tile of the product over steps `start` to `stop`; the compiler pipelines the loads."""
     total = tl.zeros((tile.M, tile.N), tl.float32)
+    # With a path around the loop, ptxas would wait for each TF32 wgmma before starting the next.
+    tl.assume(start < stop)
     for step in range(start, stop):
         a = load_rows(x, first_row, step * tile.K, depth, tile.K, X_BY_TMA)
         b = load_rows(weights, first_weight, step * tile.K, None, tile.K, tile.TMA)

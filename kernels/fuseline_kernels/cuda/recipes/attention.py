@@ -81,7 +81,7 @@ class AttentionRecipe(Recipe[Attention]):
                     break
         return configs
 
-    def _masks(self, axes: Axes) -> Iterator[Value]:
+    def _masks(self, axes: Axes) -> Iterator[dict[str, Value]]:
         masks = self.problem.masks
         for position, mask in enumerate(masks):
             view = _tensor_of(mask)
@@ -91,15 +91,17 @@ class AttentionRecipe(Recipe[Attention]):
                 isinstance(later, Hide) and later.replaces and not later.fill <= DEAD_SCORE
                 for later in masks[position + 1 :]
             )
+            by_key = view is not None and view.strides[-2] == 0
+            kills = not revived and (hide is None or hide.fill <= DEAD_SCORE)
             yield {
                 "data": self.input(view.slot, view.offset) if view else None,
                 "batch": axes.strides(view) if view else None,
-                "row": offset(view.strides[-2]) if view and view.strides[-2] != 0 else None,
+                "row": offset(view.strides[-2]) if view and not by_key else None,
                 "column": offset(view.strides[-1]) if view else None,
                 "causal": None if causal is None else Count(causal),
                 "fill": Real(hide.fill) if hide else None,
                 "REPLACES": bool(hide and hide.replaces),
-                "KILLS": not revived and (hide is None or hide.fill <= DEAD_SCORE),
+                "KILLS": kills and (by_key or causal is not None),
             }
 
     def calls(self, config: Config, schedule: Schedule) -> Iterator[Call]:
@@ -116,10 +118,13 @@ class AttentionRecipe(Recipe[Attention]):
             name: matrix(view, self.input(view.slot, view.offset))
             for name, view in {"q": problem.q, "k": problem.k, "v": problem.v}.items()
         }
+        masks = tuple(self._masks(axes))
         arguments |= {
             "out": matrix(problem.out, self.output(0, problem.out.offset)),
-            "masks": tuple(self._masks(axes)),
-            "MASKS": len(problem.masks),
+            "masks": masks,
+            "MASKS": len(masks),
+            "SKIPS": any(mask["KILLS"] for mask in masks),
+            "DENSE": any(mask["row"] is not None for mask in masks),
             "batch": axes.sizes,
             "queries": Count(problem.queries),
             "keys": Count(problem.keys, aligned=True),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fuseline_kernels.cuda.calls import Call, Count, Value
+from fuseline_kernels.cuda.calls import Call, Count, Value, aligned
 from fuseline_kernels.cuda.recipes import products
 from fuseline_kernels.cuda.recipes.recipe import (
     FP32,
@@ -53,6 +53,7 @@ class ConvolutionRecipe(Recipe[Convolution]):
         return matrix, np.ascontiguousarray(weights["bias"], FP32)
 
     def configs(self, rows: int | None) -> list[Config]:
+        vectors = aligned(self.dtype, self.problem.channels)
         return products.tile_configs(
             self.limits,
             self.dtype,
@@ -60,6 +61,9 @@ class ConvolutionRecipe(Recipe[Convolution]):
             rows,
             self.problem.filters,
             most_k=max(math.gcd(self.padded, products.DEPTH_STEP), _CHANNEL_STEP),
+            most_results=products.TILE_BESIDE_EPILOGUE
+            if vectors
+            else products.TILE_OF_SCALAR_LOADS,
         )
 
     def calls(self, config: Config, schedule: Schedule) -> Iterator[Call]:

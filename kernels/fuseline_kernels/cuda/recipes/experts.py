@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fuseline_kernels.cuda.calls import Address, Call, Count, Value
+from fuseline_kernels.cuda.calls import Address, Call, Count, Value, aligned
 from fuseline_kernels.cuda.recipes import products
 from fuseline_kernels.cuda.recipes.recipe import (
     FP32,
@@ -102,8 +102,17 @@ class ExpertsRecipe(Recipe[Experts]):
         problem = self.problem
         each = None if rows is None else -(-rows * problem.chosen // problem.experts)
         arithmetic = self.arithmetic(self.dtype)
+        vectors = aligned(self.dtype, problem.depth, problem.hidden)
         return products.tile_configs(
-            self.limits, self.dtype, arithmetic, each, problem.width, groups=problem.experts
+            self.limits,
+            self.dtype,
+            arithmetic,
+            each,
+            problem.width,
+            groups=problem.experts,
+            most_results=products.TILE_BESIDE_EPILOGUE
+            if vectors
+            else products.TILE_OF_SCALAR_LOADS,
         )
 
     def calls(self, config: Config, schedule: Schedule) -> Iterator[Call]:

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from fuseline_kernels.cuda.calls import VECTOR_BYTES, Call, Count, Offset, Value, multiple
+from fuseline_kernels.cuda.calls import Call, Count, Offset, Value, aligned
 from fuseline_kernels.cuda.recipes import products
 from fuseline_kernels.cuda.recipes.recipe import (
     FP32,
@@ -21,7 +21,7 @@ from fuseline_kernels.problems.problem import Weights
 from fuseline_kernels.tensors import Array, Tensor
 
 _LEAST_SPLIT_DEPTH = 512  # a shorter run saves less than the second launch costs
-_MOST_SPLITS = 8
+_MOST_SPLITS = 8  # with this least depth, none of them is ever left without a step
 
 
 class LinearRecipe(Recipe[Linear]):
@@ -53,13 +53,20 @@ class LinearRecipe(Recipe[Linear]):
         return (matrix, bias)[: len(self.weights)]
 
     def configs(self, rows: int | None) -> list[Config]:
-        arithmetic = self.arithmetic(self.dtype)
-        tiles = products.tile_configs(self.limits, self.dtype, arithmetic, rows, self.columns)
+        problem, arithmetic = self.problem, self.arithmetic(self.dtype)
+        most = products.LARGEST_TILE
+        if not aligned(self.dtype, problem.x.offset, problem.x.strides[0], problem.depth):
+            most = products.TILE_OF_SCALAR_LOADS
+        elif problem.activation == "gelu" or problem.saves_preactivation:
+            most = products.TILE_BESIDE_EPILOGUE
+        tiles = products.tile_configs(
+            self.limits, self.dtype, arithmetic, rows, self.columns, most_results=most
+        )
         configs = [tile | {"splits": 1} for tile in tiles]
         if rows and tiles[0]["block_m"] < 64:
             blocks = -(-rows // tiles[0]["block_m"]) * -(-self.columns // tiles[0]["block_n"])
             spare = 2 * self.limits.multiprocessors // max(blocks, 1)
-            splits = min(spare, self.problem.depth // _LEAST_SPLIT_DEPTH, _MOST_SPLITS)
+            splits = min(spare, problem.depth // _LEAST_SPLIT_DEPTH, _MOST_SPLITS)
             if splits > 1:
                 configs.insert(0, tiles[0] | {"splits": splits})
         return configs
@@ -67,9 +74,8 @@ class LinearRecipe(Recipe[Linear]):
     def _x_suits_tma(self) -> bool:
         """A descriptor's rows start on 16 bytes, and do not overlap."""
         x = self.problem.x
-        starts = (extent * self.dtype.itemsize for extent in (x.offset, x.strides[0]))
-        aligned = all(multiple(start) == VECTOR_BYTES for start in starts)
-        return aligned and never_negative(x.strides[0] - self.problem.depth)
+        apart = never_negative(x.strides[0] - self.problem.depth)
+        return apart and aligned(self.dtype, x.offset, x.strides[0])
 
     def calls(self, config: Config, schedule: Schedule) -> Iterator[Call]:
         problem, splits = self.problem, config["splits"]

@@ -7,9 +7,13 @@ import numpy as np
 from fuseline_kernels.cuda.calls import Value
 from fuseline_kernels.cuda.limits import Limits
 from fuseline_kernels.cuda.recipes.recipe import Arithmetic, Config
+from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import Array, DType
 
 DEPTH_STEP = 64  # packed rows are padded to this, which every block_k divides
+LARGEST_TILE = 128 * 256
+TILE_BESIDE_EPILOGUE = 128 * 128  # the largest that leaves room for erf, or for a residual
+TILE_OF_SCALAR_LOADS = 64 * 64  # the largest where each element of x needs an address of its own
 _MANY_ROWS = 16384  # stands for a bucket without a limit
 _BARRIER_BYTES = 1024  # shared memory beside the tiles
 
@@ -18,7 +22,9 @@ _LADDER = ((16, 32, 2), (32, 32, 4), (64, 64, 4), (128, 64, 4), (128, 128, 8), (
 
 
 def padded_depth(depth: int) -> int:
-    return max(-(-depth // DEPTH_STEP), 1) * DEPTH_STEP
+    if depth < 1:
+        raise Unavailable("there is no CUDA kernel for a product over no elements")
+    return -(-depth // DEPTH_STEP) * DEPTH_STEP
 
 
 def round_to_tf32(values: Array) -> None:
@@ -64,10 +70,14 @@ def tile_configs(
     *,
     groups: int = 1,
     most_k: int = DEPTH_STEP,
+    most_results: int = LARGEST_TILE,
 ) -> list[Config]:
-    """For `groups` products of this size: the largest tile that fills the card, then others."""
+    """For `groups` products of this size: the largest tile that fills the card, then others.
+
+    `most_results` bounds the tile of a kernel that needs its registers for more than the product.
+    """
     rows = _MANY_ROWS if rows is None else rows
-    ladder = _ladder(limits, arithmetic)
+    ladder = [tile for tile in _ladder(limits, arithmetic) if tile[0] * tile[1] <= most_results]
 
     def suits(block_m: int, block_n: int) -> bool:
         blocks = groups * -(-rows // block_m) * -(-columns // block_n)

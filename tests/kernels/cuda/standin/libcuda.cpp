@@ -47,8 +47,10 @@ CUresult forward(const char* name, Arguments... arguments) {
 
 }  // namespace
 
-#define FORWARD(...) \
-  { return forward(__func__, __VA_ARGS__); }
+#define FORWARD(...)                       \
+  {                                        \
+    return forward(__func__, __VA_ARGS__); \
+  }
 
 // clang-format off
 CUresult cuInit(unsigned a) FORWARD(a)
@@ -78,4 +80,4 @@ CUresult cuMemcpyDtoH(void* a, CUdeviceptr b, size_t c) FORWARD(a, b, c)
 CUresult cuLaunchKernel(CUfunction a, unsigned b, unsigned c, unsigned d, unsigned e, unsigned f,
                         unsigned g, unsigned h, CUstream i, void** j, void** k)
     FORWARD(a, b, c, d, e, f, g, h, i, j, k)
-// clang-format on
+    // clang-format on

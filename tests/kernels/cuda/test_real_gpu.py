@@ -1,0 +1,57 @@
+"""The same checks on a real card: under the test host, and on ORT's own CUDA provider."""
+
+import os
+from functools import partial
+
+import pytest
+
+from fuseline_kernels import targets
+from fuseline_kernels.cuda.device import DRIVER_VARIABLE
+from fuseline_kernels.support import Unavailable
+from fuseline_planner.runtime.sessions import cuda_provider_problem
+from tests.kernels.cuda.cases import CASES
+from tests.kernels.cuda.checking import check, load_in_ort
+from tests.kernels.cuda.test_models import FIXTURES, feeds_for
+from tests.planner.building import Workshop, outcomes
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def card():
+    if "cuda-tests" in os.environ.get(DRIVER_VARIABLE, ""):
+        pytest.skip("no GPU: the driver is the stand-in")
+    try:
+        return targets.select("cuda")
+    except Unavailable as error:
+        pytest.skip(f"no GPU: {error}")
+
+
+@pytest.fixture
+def provider(card):
+    """With a card there, a provider that does not start is a failure."""
+    assert cuda_provider_problem() is None
+    return ("CUDAExecutionProvider",)
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp32", "fp16", "bf16"])
+def test_every_kernel_matches_its_reference_on_the_cuda_provider(card, provider, precision):
+    work = [(case, card.candidates(case.problem, precision)[0]) for case in CASES.values()]
+    card.prepare((case.problem, candidate) for case, candidate in work)
+    for case, candidate in work:
+        check(card, case, precision, candidate, partial(load_in_ort, providers=provider))
+
+
+@pytest.mark.parametrize("name", ["linear-aligned", "linear-split", "experts-spread"])
+def test_every_candidate_matches_its_reference_under_the_test_host(card, host, name):
+    for candidate in card.candidates(CASES[name].problem, "auto"):
+        check(card, CASES[name], "auto", candidate, host)
+
+
+@pytest.mark.parametrize("name", ["minilm", "smollm_cache", "mixtral", "preprocessed_resnet18"])
+def test_a_model_serves_on_the_cuda_provider(card, provider, tmp_path, name):
+    workshop = Workshop(tmp_path, FIXTURES / f"{name}.dynamo.onnx")
+    plan = workshop.build(backend=card).plan
+    assert plan.runtime.provider == "cuda"
+    assert set(outcomes(plan)) <= {"applied", "inherited"}
+    assert workshop.error(feeds_for(workshop.source)) <= plan.verification.tolerance
