@@ -65,11 +65,12 @@ def pixels(side: int) -> dict[str, tuple[Tensor, Axes]]:
     return {"pixel_values": (torch.randn(2, 3, side, side), {0: "batch"})}
 
 
-def text_model(model: nn.Module, **keywords: Any) -> Subject:
+def text_model(model: nn.Module, length: int = 9, **keywords: Any) -> Subject:
     def call(model: nn.Module, ids: Tensor, mask: Tensor) -> Tensor:
         return model(input_ids=ids, attention_mask=mask, **keywords)[0]
 
-    return Subject(Forward(model, call), {"input_ids": tokens(), "attention_mask": padding()})
+    inputs = {"input_ids": tokens(length), "attention_mask": padding(length)}
+    return Subject(Forward(model, call), inputs)
 
 
 def image_model(model: nn.Module, side: int) -> Subject:
@@ -133,7 +134,10 @@ def mixtral(tiny: bool, experts: str = "batched_mm") -> Subject:
         **sizes, num_local_experts=4 if tiny else 8, num_experts_per_tok=2
     )
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=experts)
-    return text_model(randomised(model), use_cache=False)
+    # A trace keeps only the experts that its example reaches.
+    return text_model(
+        randomised(model), length=9 if experts == "batched_mm" else 64, use_cache=False
+    )
 
 
 def preprocessed_resnet18(tiny: bool) -> Subject:
@@ -171,6 +175,8 @@ def t5(tiny: bool) -> Subject:
     small = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_heads": 4, "vocab_size": 64}
     layers = {"num_layers": 1, "num_decoder_layers": 1}
     model = load(transformers.AutoModel, "google/flan-t5-small", tiny, **small, **layers)
+    for stack in (model, model.encoder, model.decoder):
+        stack.config._attn_implementation = "eager"  # the dynamo exporter fails on the other
 
     def call(model: nn.Module, ids: Tensor, mask: Tensor, targets: Tensor) -> Tensor:
         return model(ids, mask, decoder_input_ids=targets, use_cache=False)[0]
@@ -195,7 +201,8 @@ def swin(tiny: bool) -> Subject:
     config = transformers.SwinConfig(
         **({**small, "depths": [2, 1], "num_heads": [2, 4]} if tiny else {})
     )
-    return image_model(randomised(transformers.SwinModel(config)), config.image_size)
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager")
+    return image_model(randomised(model), config.image_size)
 
 
 def gpt_neox(tiny: bool) -> Subject:

@@ -53,8 +53,8 @@ class Symbolic:
 
     def __repr__(self) -> str:
         def spell(monomial: Monomial, factor: int) -> str:
-            shown = [str(factor)] if factor != 1 or not monomial else []
-            return "*".join([*shown, *(atom.text for atom in monomial)])
+            shown = [str(abs(factor))] if abs(factor) != 1 or not monomial else []
+            return "-" * (factor < 0) + "*".join([*shown, *(atom.text for atom in monomial)])
 
         return " + ".join(spell(*term) for term in self.terms).replace("+ -", "- ")
 
@@ -140,6 +140,12 @@ def floor_div(dividend: Extent, divisor: Extent) -> Extent:
 
 def ceil_div(dividend: Extent, divisor: Extent) -> Extent:
     return floor_div(dividend + divisor - 1, divisor)
+
+
+def sides(extent: Extent) -> tuple[Extent, Extent]:
+    """(a, b) with a - b equal to the extent, and no minus sign in either."""
+    gains = _collect(term for term in terms(extent) if term[1] > 0)
+    return gains, gains - extent
 
 
 def never_negative(extent: Extent) -> bool:

@@ -1,5 +1,6 @@
 """The symbols of a graph, and what capture assumes about them."""
 
+import math
 from collections.abc import Mapping
 from typing import Literal
 
@@ -9,11 +10,15 @@ from fuseline_kernels.extents import (
     Extent,
     Guard,
     Shape,
+    exact_div,
+    floor_div,
     never_negative,
+    sides,
     substitute,
     symbol,
     symbol_name,
     symbols,
+    terms,
 )
 
 
@@ -58,7 +63,14 @@ class Sizes:
             return
         if not self.can_assume(right - left) or never_negative(left - right - 1):
             raise Unreadable
-        self.assumptions[Guard(left, relation, right)] = None
+        right, left = sides(right - left)
+        for factor in map(symbol, symbols(left) & symbols(right) if relation == "==" else ()):
+            # Equal products of sizes: a shared factor says nothing, and would hide the rest.
+            if (a := exact_div(left, factor)) and (b := exact_div(right, factor)):
+                left, right = a, b
+        shared = math.gcd(*(factor for _, factor in (*terms(left), *terms(right))))
+        guard = Guard(floor_div(left, shared), relation, floor_div(right, shared))
+        self.assumptions[guard] = None
 
     def can_assume(self, *extents: Extent) -> bool:
         named = symbols(*extents)

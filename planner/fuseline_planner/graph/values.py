@@ -60,9 +60,8 @@ class Value:
     ramp: Layout | None = None  # each element equals its own address under this layout
     from_data: bool = False  # it depends on a request's elements, not only on its sizes
 
-    @cached_property
-    def root(self) -> Value:
-        return self.base.root if self.base else self
+    def __post_init__(self) -> None:
+        self.root: Value = self.base.root if self.base else self
 
     @property
     def shape(self) -> Shape:

@@ -47,12 +47,6 @@ class Writer:
         attributes = {
             k: ir.tensor(v) if isinstance(v, np.ndarray) else v for k, v in attributes.items()
         }
-        attributes = {  # onnx-ir would take bytes for a list of integers
-            name: ir.Attr(name, ir.AttributeType.STRING, given)
-            if isinstance(given, bytes)
-            else given
-            for name, given in attributes.items()
-        }
         self.nodes.append(
             ir.node(
                 op_type, [*inputs], attributes, domain=domain, outputs=outputs, name=self.name()

@@ -1,7 +1,9 @@
 """ONNX's own Attention operator."""
 
 import math
+from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
 from fuseline_kernels.extents import Extent, exact_div
@@ -30,10 +32,22 @@ def _appended(operation: Operation, past: Value, given: Value, new: Value) -> Va
     """The cache with the new keys or values after it; `new` is `given` by head."""
     batch, heads, length, size = new.shape
     if given is not new:
-        target = ir.tensor([0, 0, fixed(heads, operation, "the number of heads"), -1]).numpy()
+        target = np.array([0, 0, fixed(heads, operation, "the number of heads"), -1])
         split = given.derive("Reshape", target, shape=(batch, length, heads, size))
         new = split.transposed([0, 2, 1, 3])
     return past.derive("Concat", new, shape=(batch, heads, past.shape[2] + length, size), axis=2)
+
+
+def _hiding_at_lowest(operation: Operation, mask: Value) -> Value | Visibility:
+    """ORT takes the lowest float for -inf, so that a row of them gives zeros, not the mean."""
+    lowest = np.nextafter(np.array(-np.inf, mask.dtype), np.array(0, mask.dtype))
+    if found := masks.additive(mask):
+        return replace(found, fill=-math.inf) if found.fill <= float(lowest) else found
+    hidden = mask.root.derive("Equal", np.asarray(lowest))
+    bias = replace(hidden, dtype=mask.dtype).derive(
+        "Where", np.array(-np.inf, mask.dtype), mask.root
+    )
+    return require(mask.rebased(bias), operation, MISFIT)
 
 
 def _masks(
@@ -48,7 +62,7 @@ def _masks(
         flat = mask.broadcast(shape).reshaped((shape[0] * shape[1], *shape[2:]))
         flat = require(flat, operation, MISFIT)
         if mask.dtype in FLOATS:
-            found.append(masks.additive(flat) or flat)
+            found.append(_hiding_at_lowest(operation, flat))
         else:
             require(mask.dtype == bool, operation, "its mask is neither boolean nor float")
             found.append(require(masks.visibility(flat, True, -math.inf, False), operation, MISFIT))
@@ -102,6 +116,6 @@ def read(operation: Operation) -> Block:
         flat(out),
         operation.attributes.get("scale") or default_scale,
         _masks(operation, given.get(3), (batch, heads, queries, keys), keys - new_keys),
-        zeroes_nan=True,
+        zeroes_nan=given.get(3) is not None,
         rewrites=rewrites,
     )

@@ -124,8 +124,21 @@ def _as_it_is(kind: str, site: Site) -> list[Value]:
     return results
 
 
+def attention(site: Site) -> list[Value]:
+    mask, past = site.optional(3), site.optional(4)
+    if len(site[1].shape) not in (3, 4):
+        raise Unreadable
+    keys = site[1].shape[-2] + (past.shape[-2] if past else 0)
+    if mask:
+        wanted = (site[0].shape[0], 1, site[0].shape[-2], keys)
+        for ours, theirs in zip(mask.shape[::-1], wanted[::-1], strict=False):
+            if 1 not in (ours, theirs) and site.sizes.can_assume(ours - theirs):
+                site.sizes.assume(ours, "==", theirs)
+    return _as_it_is("attention", site)
+
+
 RULES: dict[str, Rule] = {
-    "Attention": partial(_as_it_is, "attention"),
+    "Attention": attention,
     "BatchNormalization": batch_norm,
     "Conv": convolution,
     "LayerNormalization": partial(_norm, True),

@@ -33,6 +33,12 @@ def dropout(site: Site) -> Value:
     return identity(site)
 
 
+def pad(site: Site) -> Value:
+    if any(width != 0 for width in site.extents(1)):
+        raise Unreadable
+    return identity(site)
+
+
 def _reshaped(site: Site, shape: Shape) -> Value:
     return site.view(lambda layout: layout.reshaped(shape), shape)
 
@@ -49,6 +55,8 @@ def reshape(site: Site) -> Value:
     if -1 in shape:
         others = -product(shape)
         shape[shape.index(-1)] = floor_div(site[0].size, need(others or None))
+    if site.sizes.can_assume(product(shape) - site[0].size):
+        site.sizes.assume(product(shape), "==", site[0].size)  # or the source fails
     return _reshaped(site, tuple(shape))
 
 
@@ -205,6 +213,7 @@ RULES: dict[str, Rule] = {
     "Expand": expand,
     "Flatten": flatten,
     "Identity": identity,
+    "Pad": pad,
     "Reshape": reshape,
     "Slice": slice_,
     "Split": split,

@@ -1,0 +1,102 @@
+"""Chains of views, against what ORT makes of them."""
+
+import pytest
+
+from fuseline_kernels.extents import evaluate, symbol
+from fuseline_planner.graph.layout import Layout
+from fuseline_planner.runtime.failures import SessionFailure
+from tests.planner.nets import END, Net
+from tests.planner.unverified import Unverified, checked
+
+
+def random_view(net, x, rank):
+    """One more view of a tensor of this rank, and the new rank."""
+    rng = net.rng
+    axis, other = (int(n) for n in rng.integers(rank, size=2))
+    bounds = [0, 1, 2, 5, -1, -2, -5, END, -END]
+    extents = [x.extent(n) for n in range(rank)]
+    match int(rng.integers(10)):
+        case 0:
+            return x.transpose(*rng.permutation(rank).tolist()), rank
+        case 1 if rank > 1:
+            axis = min(axis, rank - 2)
+            return x.reshape(*extents[:axis], -1, *extents[axis + 2 :]), rank - 1
+        case 2:
+            return x.reshape(*extents[:axis], -1, 2, *extents[axis + 1 :]), rank + 1
+        case 3:
+            target = net.Concat(*extents[:axis], [3], *extents[axis:], axis=0)
+            return net.Expand(x.unsqueeze(axis), target), rank + 1
+        case 4:
+            start, end = (int(n) for n in rng.choice(bounds, 2))
+            return x.cut(axis, start, end, int(rng.choice([1, 1, 2, -1, -3]))), rank
+        case 5:
+            return x.cut(axis, 0, extents[other] / 2), rank
+        case 6 if rank > 1:
+            return net.Gather(x, int(rng.choice([0, 1, -1])), axis=axis), rank - 1
+        case 7:
+            return net.Gather(x, net.positions(extents[axis] - 1, 1), axis=axis), rank
+        case 8:
+            return net.Split(x, axis=axis, outputs=2, num_outputs=2)[other % 2], rank
+    return net.Concat(x, x, axis=axis), rank
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 60)) for n in range(600)]
+)
+def test_a_chain_of_views_has_orts_shape_and_elements_wherever_the_assumptions_hold(seed):
+    net = Net(seed=seed)
+    x, rank = net.input("x", "batch", "seq", 12), 3
+    for _ in range(4):
+        x, rank = random_view(net, x, rank)
+    y = net.Relu(x * 2.0)
+    try:
+        plan = Unverified(net.model(y, net.Cast(net.Shape(y), to=1)))
+    except SessionFailure as refusal:  # ORT's own shape inference knows that it can't run
+        assert "ShapeInferenceError" in str(refusal)
+        return
+    for sizes in ({"batch": 4, "seq": 6}, {"batch": 1, "seq": 7}, {"batch": 2, "seq": 1}):
+        try:
+            plan.source.run(plan.feeds(**sizes))
+        except SessionFailure:
+            continue
+        declared = plan.graph.tensor(plan.graph.model.graph.inputs[0]).shape[:2]
+        holds = [evaluate(extent, sizes) for extent in declared] == list(sizes.values())
+        if holds and all(guard.holds(sizes) for guard in plan.graph.assumptions):
+            plan.agrees(**sizes)
+
+
+def test_every_way_of_splitting_heads_has_one_layout():
+    net = Net()
+    x = net.input("x", "batch", "seq", 32)
+    direct = x.reshape(0, 0, 4, 8).transpose(0, 2, 3, 1)
+    folded = x.reshape(0, 0, -1, 8).transpose(0, 2, 1, 3).reshape(-1, x.extent(1), 8)
+    roundabout = folded.transpose(0, 2, 1).reshape(x.extent(0), 4, 8, -1)
+    graph = checked(net, direct, roundabout).graph
+    batch, seq = symbol("batch"), symbol("seq")
+    expected = Layout.of((batch, 4, 8, seq), (32 * seq, 8, 1, 32))
+    assert [graph.values[value].layout for value in graph.model.graph.outputs] == [expected] * 2
+    assert graph.operations == []
+
+
+def test_a_gather_at_a_range_is_a_view_that_assumes_the_table_is_long_enough():
+    net = Net()
+    x = net.input("x", "seq", 4)
+    graph = checked(net, net.Gather(net.weight(16, 4), net.positions(x.extent(0), 2))).graph
+    assert graph.operations == []
+    assert [str(guard) for guard in graph.assumptions] == ["seq <= 14"]
+
+
+def test_axes_that_must_be_equal_become_one_symbol():
+    net = Net()
+    y = net.input("a", None, 4) * net.input("b", "seq", 4) + net.input("c", "other", 4)
+    graph = Unverified(net.model(y)).agrees().graph
+    assert len(graph.symbols) == 1
+
+
+def test_an_extent_that_depends_on_data_is_a_symbol_of_its_own():
+    net = Net()
+    x = net.input("x", "seq", 4)
+    picked = net.Compress(x, net.Greater(x.sum(1, keepdims=0), 0.0), axis=0)
+    plan = checked(net, net.linear(picked, 4, 6).reshape(picked.extent(0), 2, 3))
+    assert plan.engines == {"linear_epilogue": 1}
+    assert len(plan.graph.symbols) == 2

@@ -1,0 +1,103 @@
+"""Recognises and lowers a model with no verification, so that a matcher has to be right alone."""
+
+import tempfile
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from fuseline_kernels import operator, targets
+from fuseline_kernels.extents import evaluate
+from fuseline_kernels.support import SupportError
+from fuseline_planner.graph.capture import capture
+from fuseline_planner.loading.load import load_model
+from fuseline_planner.loading.weights import save_model
+from fuseline_planner.lowering.lower import lower
+from fuseline_planner.partition.partitioner import partition
+from fuseline_planner.runtime.sessions import Placement, Session
+
+TOLERANCE = 1e-5  # relative L2: a tenth of the contract's, as for one partition
+SIZES = {"batch": 2, "seq": 11, "past": 5, "total": 16, "height": 21, "width": 34}
+
+
+class Unverified:
+    def __init__(self, model, like=None):
+        """With `like`, another plan's source gives the expected results."""
+        self._folder = tempfile.TemporaryDirectory()
+        folder = Path(self._folder.name)
+        self.path = model if isinstance(model, Path) else folder / "source.onnx"
+        if model is not self.path:
+            onnx.save(model, self.path)
+        self.graph = capture(load_model(self.path))
+        found = partition(self.graph)
+        self.partitions, self.near_misses = found.partitions, found.near_misses
+        backend, choices = targets.select("cpu"), {}
+        self.applied = []
+        for part in self.partitions:
+            if part.calls and "cpu" not in part.inherited_on:
+                with suppress(SupportError):
+                    choices |= {c: backend.candidates(c.problem, "auto")[0] for c in part.calls}
+                    self.applied.append(part)
+        self.lowered = lower(self.graph, backend, choices)
+        save_model(self.lowered, folder / "lowered.onnx")
+        alone = Placement(threads=1)
+        self.source = like.source if like else Session(self.path, alone.literal())
+        self.planned = Session(folder / "lowered.onnx", alone.literal(), our_kernels=True)
+
+    @property
+    def engines(self):
+        """How many partitions of each engine are applied."""
+        return dict(Counter(part.engine for part in self.applied))
+
+    @property
+    def left(self):
+        """The operators that ORT still runs."""
+        return {node.op_type for node in self.lowered.graph if node.domain != operator.DOMAIN}
+
+    def only(self, engine):
+        (found,) = (part for part in self.partitions if part.engine == engine)
+        return found
+
+    def problem(self, engine):
+        return self.only(engine).calls[-1].problem
+
+    def misses(self, engine):
+        return " ".join(miss.message for miss in self.near_misses if miss.engine == engine)
+
+    def feeds(self, **sizes):
+        """Masks have left padding in one row and right padding in another."""
+        sizes = dict.fromkeys(self.graph.symbols, 7) | SIZES | sizes
+        rng, feeds = np.random.default_rng(1), {}
+        for value in self.graph.model.graph.inputs:
+            tensor = self.graph.tensor(value)
+            shape = [evaluate(extent, sizes) for extent in tensor.shape]
+            if "mask" in value.name and tensor.dtype.kind != "f":
+                array = np.ones(shape)
+                array[:1, ..., :3] = array[1:, ..., -2:] = 0
+            elif tensor.dtype.kind in "iu":
+                array = rng.integers(0, 256 if tensor.dtype == np.uint8 else 60, shape)
+            else:
+                array = rng.normal(size=shape) if tensor.dtype != bool else rng.random(shape) < 0.7
+            feeds[value.name] = np.asarray(array, tensor.dtype)
+        return feeds
+
+    def agrees(self, feeds=None, tolerance=TOLERANCE, **sizes):
+        feeds = self.feeds(**sizes) | (feeds or {})
+        expected, actual = self.source.run(feeds), self.planned.run(feeds)
+        assert list(actual) == list(expected)
+        for name, wanted in expected.items():
+            got = actual[name]
+            assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), name
+            got, wanted = got.astype(float), wanted.astype(float)
+            finite = np.isfinite(wanted)
+            np.testing.assert_array_equal(got[~finite], wanted[~finite], name)
+            error = np.linalg.norm(got[finite] - wanted[finite])
+            assert error <= tolerance * np.linalg.norm(wanted[finite]), name
+        return self
+
+
+def checked(net, *outputs, **sizes):
+    """The net's plan, once it has given the source's results."""
+    return Unverified(net.model(*outputs)).agrees(**sizes)
