@@ -8,13 +8,14 @@ from tests.service.harness import expect, parse, refused
 
 ECHO = parse("""
     g (int64[rows, 2] ids, float[n] real, uint64[k] big, string[s] text, bool[b] flag,
-       float16[h] half, int8 small, float scale)
+       float16[h] half, bfloat16[w] brain, int8 small, float scale)
     => (int64[rows, 2] ids_out, float[n] real_out, uint64[k] big_out, string[s] text_out,
-        bool[b] flag_out, float16[h] half_out, int8 small_out, seq(int64[rows, 2]) pair)
+        bool[b] flag_out, float16[h] half_out, int8 small_out,
+        bfloat16[w] brain_out, seq(int64[rows, 2]) pair)
     <float scale = {1}> {
         ids_out = Identity(ids)    real_out = Mul(real, scale)    big_out = Identity(big)
         text_out = Identity(text)  flag_out = Identity(flag)      half_out = Identity(half)
-        small_out = Identity(small)
+        small_out = Identity(small)  brain_out = Identity(brain)
         pair = SequenceConstruct(ids, ids)
     }
 """)
@@ -25,6 +26,7 @@ CLEAN = {
     "text": ["a"],
     "flag": [True],
     "half": [0.25],
+    "brain": [2],
     "small": -3,
 }
 
@@ -67,6 +69,7 @@ def test_an_answer_has_flat_typed_outputs_and_timings(echo):
         ("text", ["", "naïve 🙂", "null"], [3], ["", "naïve 🙂", "null"]),
         ("flag", [1, 0, True], [3], [True, False, True]),
         ("half", [65504, -0.5], [2], [65504, -0.5]),
+        ("brain", [1.5, -256], [2], [1.5, -256]),
         ("small", {"shape": [], "data": [127]}, [], [127]),
     ],
     ids=lambda value: str(value)[:24],

@@ -67,6 +67,19 @@ def test_a_killed_service_takes_its_children_along_and_resumes_what_it_accepted(
 
 
 @pytest.mark.slow
+def test_a_request_in_progress_outlasts_sigterm(folder):
+    with running(folder) as service, ThreadPoolExecutor(1) as pool:
+        workers = service.children()
+        idle = sum(worker.cpu_times().user for worker in workers)
+        busy = pool.submit(service.infer, "counter", FOR_EVER, timeout_ms=5000)
+        eventually(lambda: sum(worker.cpu_times().user for worker in workers) > idle + 0.1)
+        service.process.terminate()
+        refused(busy.result(), 504, "deadline_exceeded")
+        service.process.wait(30)
+        assert all(map(ended, workers))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["missing", "damaged"])
 def test_cache_entries_are_rebuilt(folder, fault):
     cache = folder / "data/store/cache"

@@ -87,6 +87,15 @@ def test_without_waiting_a_version_builds_then_serves_until_deleted_with_its_fil
     assert service.children() <= before
 
 
+def test_deleting_a_version_that_is_building_ends_its_build(service):
+    before, stored = service.children(), service.stored()
+    expect(service.upload("abandoned", adder(11), wait=False), 202)
+    eventually(lambda: service.children() - before)
+    expect(service.http.delete("/models/abandoned"), 204)
+    assert service.children() <= before
+    assert len(service.stored()) == len(stored) + 1  # the record that keeps its last number
+
+
 def test_without_waiting_a_failure_is_reported_and_the_old_version_goes_on(service):
     service.serve("steady", ONE)
     expect(service.upload("steady", b"not a model", wait=False), 202)

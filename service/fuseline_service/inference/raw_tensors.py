@@ -31,9 +31,8 @@ class Layout(msgspec.Struct, array_like=True, frozen=True):
 @cache
 def dtype_of(datatype: str) -> np.dtype[Any]:
     if datatype == "BF16":
-        import ml_dtypes  # late, because it would double the time that a worker takes to start
-
-        return np.dtype(ml_dtypes.bfloat16)
+        # This teaches NumPy the name. It is late, because it would double a worker's start.
+        import ml_dtypes  # noqa: F401
     return np.dtype(_NUMPY_NAMES[datatype])
 
 

@@ -84,11 +84,14 @@ class Scheduler:
             self._resident, self._wanted_until = resident, 0.0
             self._attend()
 
-    async def close(self, reason: ServiceError) -> None:
-        """Let a loaded worker answer what is queued; anything else fails with `reason`."""
+    async def close(self, reason: ServiceError, *, drain: bool = True) -> None:
+        """With `drain`, a loaded worker answers what is queued. The rest fails with `reason`."""
         self._resident, self._wanted_until, self._closed = False, 0.0, reason
         if task := self._task:
-            self._wake.set() if self.loaded else task.cancel()
+            if drain and self.loaded:
+                self._wake.set()
+            else:
+                task.cancel()
             await asyncio.wait([task])
         self._fail_waiting(reason)
 

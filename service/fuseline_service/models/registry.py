@@ -86,11 +86,13 @@ class Registry:
         task.add_done_callback(self._tasks.discard)
 
     async def close(self) -> None:
+        """The server has given requests their time by now, so nobody waits for what still runs."""
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         stopping = ServiceError("not_ready", "the service is stopping")
-        await asyncio.gather(*(each.scheduler.close(stopping) for *_, each in self.deployments()))
+        schedulers = [deployment.scheduler for *_, deployment in self.deployments()]
+        await asyncio.gather(*(each.close(stopping, drain=False) for each in schedulers))
 
     def _follow(self, model: Model, newcomer: Deployment | None = None) -> list[Deployment]:
         """Serve what the record says, in one step. Returns the deployments that it drops."""

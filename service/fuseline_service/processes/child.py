@@ -112,5 +112,8 @@ async def spawn(module: str, environment: Mapping[str, str] = {}) -> AsyncIterat
                 os.killpg(process.pid, signal.SIGKILL)
         assert process.stdin
         process.stdin.close()
-        ours.close() if transport is None else transport.abort()
+        if transport is None:
+            ours.close()
+        else:
+            transport.abort()
         await asyncio.to_thread(process.wait)
