@@ -34,7 +34,8 @@ neon)
     triple=aarch64-conda-linux-gnu
     options=(-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64
         "-DCMAKE_CXX_COMPILER=$work/tools/bin/$triple-g++")
-    runner=("$work/tools/bin/qemu-aarch64" -cpu neoverse-n1 -L "$work/tools/$triple/sysroot"
+    runner=("$work/tools/bin/qemu-execve-aarch64" -cpu neoverse-n1
+        -L "$work/tools/$triple/sysroot"
         "$work/arm/bin/python3.12" -S)
     ;;
 *)

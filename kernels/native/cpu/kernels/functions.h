@@ -32,7 +32,7 @@ FUSELINE_INLINE Vec log(Vec x) {
   const Vec s = (mantissa - 1) / (mantissa + 1);  // log(mantissa) is 2 atanh(s)
   const Vec rest = s * polynomial(s * s, 2.f, 0.666667759f, 0.399775267f, 0.298721552f);  // 2e-9
   const Vec special = x == 0 ? splat(-kInfinity) : x < 0 ? splat(__builtin_nanf("")) : x;
-  return (x > 0) & (x < kInfinity) ? whole * kLn2High + (whole * kLn2Low + rest) : special;
+  return ((x > 0) & (x < kInfinity)) ? whole * kLn2High + (whole * kLn2Low + rest) : special;
 }
 
 // Unlike the epilogues' sigmoid, it keeps its relative accuracy all along the lower tail.

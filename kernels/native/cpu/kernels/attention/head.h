@@ -82,7 +82,7 @@ FUSELINE_INLINE Vec weighted_mean(const Head& head, Vec values, Vec total, Vec r
 FUSELINE_INLINE Vec apply(const Mask& mask, Vec scores, Vec values, Ints future) {
   if (mask.kind == Mask::kBias) return scores + values;
   const Vec hidden = mask.kind == Mask::kReplaces ? splat(mask.fill) : scores + mask.fill;
-  return (values == 0) | future ? hidden : scores;
+  return ((values == 0) | future) ? hidden : scores;
 }
 
 // Calls `body` with the mask's values at a query and a key, as floats or as bytes.
