@@ -12,7 +12,7 @@ from fuseline_planner.caching.keys import digest, target_key
 from fuseline_planner.caching.plans import PlanCache
 from fuseline_planner.caching.protocol import Cache
 from fuseline_planner.decisions import report
-from fuseline_planner.decisions.decision import Decisions, all_declined, applied, work
+from fuseline_planner.decisions.decision import Decisions, all_declined, applied, choices, work
 from fuseline_planner.decisions.policy import Policy, compiled
 from fuseline_planner.errors import InvalidOptions
 from fuseline_planner.graph.capture import capture
@@ -81,13 +81,14 @@ def build(
         recalled = plans.recall(defaults)
         decisions = compiled(recalled.decisions if recalled else defaults, backend)
 
+        settled = recalled if recalled and recalled.complete else None
         # Staged kernels wait on copies to and from the device, so their timings mean nothing.
-        tune = options.tuning == "measure" and backend.mode == "direct" and not recalled
+        tune = options.tuning == "measure" and backend.mode == "direct" and not settled
         verified, speedup = _settle(bench, decisions, feeds, output / "model.onnx", tune, say)
-        if recalled is None:
+        if settled is None:
             plans.keep(verified.decisions, speedup)
-        elif applied(verified.decisions).keys() == applied(recalled.decisions).keys():
-            speedup = recalled.speedup
+        elif choices(verified.decisions) == choices(settled.decisions):
+            speedup = settled.speedup
 
     described = [report.describe(part, made, policy) for part, made in verified.decisions.items()]
     plan = Plan(

@@ -64,4 +64,4 @@ def test_the_server_and_its_workers_import_nothing_that_they_do_not_need(modules
     loaded = subprocess.check_output(
         [sys.executable, "-c", f"{imports}import sys; print(*sys.modules)"], text=True
     )
-    assert not {heavy, "onnx", "sympy", "triton"} & set(loaded.split())
+    assert not {heavy, "ml_dtypes", "onnx", "sympy", "triton"} & set(loaded.split())

@@ -25,12 +25,14 @@ class _Entry(Record):
     engines: tuple[str, ...]
     choices: dict[int, _Choice]  # a partition that is not here gets its default
     speedup: tuple[Speedup, ...]
+    complete: bool
 
 
 @dataclass(frozen=True)
 class Recalled:
     decisions: Decisions
     speedup: tuple[Speedup, ...]
+    complete: bool  # if not, some partitions are yet to be tuned, and the whole model to be timed
 
 
 @dataclass(frozen=True)
@@ -59,12 +61,12 @@ class PlanCache:
                 continue
             if default.state != "applied" or not (choice.slower or self._fits(part, choice)):
                 return None
-            chosen = Decision("applied", choice.candidates)
+            chosen = replace(default, candidates=choice.candidates)
             if choice.slower:
                 chosen = Decision.declined("slower", choice.slower)
             decisions[part] = replace(chosen, timing=choice.timing)
         self.policy.backend.preload_code(code)
-        return Recalled(decisions, entry.speedup)
+        return Recalled(decisions, entry.speedup, entry.complete)
 
     def keep(self, decisions: Decisions, speedup: tuple[Speedup, ...]) -> None:
         if self.store is None:
@@ -79,7 +81,8 @@ class PlanCache:
         entry = _Entry(
             engines=tuple(part.engine for part in decisions),
             choices=choices,
-            speedup=speedup if len(shared) == len(decisions) else (),
+            speedup=speedup,
+            complete=len(shared) == len(decisions),
         )
         code = self.policy.backend.export_code(work(shared))
         packed = zlib.compress(entry.model_dump_json().encode() + b"\n" + code, level=1)

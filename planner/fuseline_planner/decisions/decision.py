@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Self, TypeAlias
 
-from fuseline_kernels.backend import Candidate
+from fuseline_kernels.backend import Candidate, Precision
 from fuseline_kernels.problems.problem import Problem
 from fuseline_planner.partition.partitions import Call, Partition
 from fuseline_planner.plan import Fallback, FallbackCode, State
@@ -16,6 +16,7 @@ Candidates: TypeAlias = tuple[Candidate, ...]  # one for each of a partition's c
 class Decision:
     state: State
     candidates: Candidates = ()
+    precision: Precision = "auto"  # what the candidates were asked for
     fallback: Fallback | None = None
     note: str | None = None
     timing: Mapping[str, float] = field(default_factory=dict)

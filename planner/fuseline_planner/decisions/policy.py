@@ -44,7 +44,7 @@ class Policy:
             return Decision.declined(refusal.code, str(refusal))
         except _RuledOut as refusal:
             return Decision.declined("policy", str(refusal))
-        return Decision("applied", defaults)
+        return Decision("applied", defaults, wanted)
 
     def allowed(self, problem: Problem, precision: Precision) -> list[Candidate]:
         """The back end's candidates that the options allow, the default first."""

@@ -1,7 +1,8 @@
 """Finds requests that the source model can run."""
 
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -10,7 +11,8 @@ import numpy as np
 from fuseline_kernels.tensors import Sizes
 from fuseline_planner.errors import OutOfMemory, Terminated
 from fuseline_planner.graph.semantic import SemanticGraph
-from fuseline_planner.probes.model_inputs import model_inputs
+from fuseline_planner.plan import Shapes
+from fuseline_planner.probes.model_inputs import model_inputs, shapes_of
 from fuseline_planner.probes.sizes import Scale, Sizer
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Outputs, Session, Stop
@@ -23,14 +25,15 @@ _ATTEMPTS = 24
 class Answered:
     feeds: Feeds
     outputs: Outputs
+    seconds: float
 
 
-def answer(session: Session, feeds: Feeds) -> Answered:
-    stop = Stop()
-    timer = threading.Timer(_PATIENCE_SECONDS, stop.set)
+def answer(session: Session, feeds: Feeds, patience: float = _PATIENCE_SECONDS) -> Answered:
+    stop, start = Stop(), time.perf_counter()
+    timer = threading.Timer(patience, stop.set)
     timer.start()
     try:
-        return Answered(feeds, session.run(feeds, stop=stop))
+        return Answered(feeds, session.run(feeds, stop=stop), time.perf_counter() - start)
     finally:
         timer.cancel()
 
@@ -42,18 +45,31 @@ class Requests:
         self._too_slow = False
         self.last_failure = "the shape of an input is unknown"
 
-    def near(self, scale: Scale) -> Iterator[Answered]:
-        """Any number of draws at the nearest sizes that the source can run; none if it can't."""
-        for sizes in islice(self._sizer.attempts(scale, self._graph.model.graph), _ATTEMPTS):
-            drawn = False
-            while (answered := self._draw(sizes)) is not None:
-                drawn = True
-                yield answered
-            if drawn:
-                return
+    def near(self, scale: Scale) -> Answered | None:
+        """One at the nearest sizes that the source can run."""
+        attempts = islice(self._sizer.attempts(scale, self._graph.model.graph), _ATTEMPTS)
+        return next(filter(None, map(self._draw, attempts)), None)
 
-    def _draw(self, sizes: Sizes) -> Answered | None:
-        feeds = None if self._too_slow else model_inputs(self._graph, sizes, self._rng)
+    def across(self, scales: Sequence[Scale], seconds: float) -> list[Answered]:
+        """One near the first scale, and near each other one that is likely to fit in `seconds`."""
+        found: dict[str, Answered] = {}
+        seconds_per_token = 0.0
+        for scale in scales:
+            tokens = scale.batch * scale.length
+            if seconds_per_token * tokens <= seconds and (request := self.near(scale)):
+                found.setdefault(repr(shapes_of(request.feeds)), request)
+                seconds_per_token = request.seconds / tokens
+                seconds -= request.seconds
+        return list(found.values())
+
+    def like(self, feeds: Feeds) -> Iterator[Answered]:
+        """More of the same shapes, for as long as the source runs them."""
+        shapes = shapes_of(feeds)
+        while request := self._draw(self._sizer.read(shapes), shapes):
+            yield request
+
+    def _draw(self, sizes: Sizes, shapes: Shapes | None = None) -> Answered | None:
+        feeds = None if self._too_slow else model_inputs(self._graph, sizes, self._rng, shapes)
         try:
             return None if feeds is None else answer(self._source, feeds)
         except (SessionFailure, OutOfMemory) as failure:

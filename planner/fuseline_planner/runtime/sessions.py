@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 import fuseline_kernels
@@ -194,7 +193,7 @@ def _load_cuda_libraries() -> None:
 
 def _to_ort(array: Array) -> Any:
     dense = np.require(array, requirements="C")
-    if dense.dtype == ml_dtypes.bfloat16:
+    if dense.dtype.name == "bfloat16":
         return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(dense.view(np.uint16), _BFLOAT16)
     return ort.OrtValue.ortvalue_from_numpy(dense)
 
@@ -202,5 +201,7 @@ def _to_ort(array: Array) -> Any:
 def _from_ort(value: Any) -> Any:
     if value.element_type() != _BFLOAT16:
         return value.numpy()
+    import ml_dtypes  # late: it would double the time that a worker takes to start
+
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
     return np.frombuffer(data, ml_dtypes.bfloat16).reshape(value.shape())

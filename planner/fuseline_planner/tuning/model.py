@@ -17,6 +17,7 @@ from fuseline_planner.verification.model import Verified, journal_key
 from fuseline_planner.verification.workbench import Workbench
 
 _RACE_SECONDS = 1.0
+_LONGEST_SECONDS = 3.0  # for one large request, as guessed from the small one
 _MARGIN = 0.03
 
 
@@ -40,8 +41,7 @@ def lap(planned: Session, stock: Session, feeds: Feeds, seconds: float) -> Lap:
 
 
 def small_and_large(requests: Requests, kind: str) -> list[Feeds]:
-    drawn = (next(requests.near(scale), None) for scale in (SMALL, LARGE[kind]))
-    return list({repr(shapes_of(r.feeds)): r.feeds for r in drawn if r}.values())
+    return [request.feeds for request in requests.across((SMALL, LARGE[kind]), _LONGEST_SECONDS)]
 
 
 def race_stock(

@@ -35,7 +35,7 @@ def tune_partitions(bench: Workbench, decisions: Decisions) -> Decisions:
     result = dict(decisions)
     for group in sorted(by_signature(decisions), key=len, reverse=True):
         default = decisions[group[0]]
-        if time.monotonic() < deadline and not default.depends_on_weights:
+        if time.monotonic() < deadline and not (default.timing or default.depends_on_weights):
             try:
                 result |= dict.fromkeys(group, _tune(Trial(bench, group[0]), default, deadline))
             except (OutOfMemory, SessionFailure):
@@ -50,13 +50,18 @@ def _tune(trial: Trial, default: Decision, deadline: float) -> Decision:
         return default
     for index in range(len(default.candidates)):
         best = _tune_call(trial, best, index, deadline)
-    return _against_stock(trial, best)
+    decision = _against_stock(trial, best)
+    if trial.defects:
+        return replace(decision, note=f"another configuration was left out: {trial.defects[0]}")
+    return decision
 
 
 def _enter(trial: Trial, candidates: Candidates) -> _Entrant | None:
     """Only what agrees with the source nodes may race."""
     precision = trial.bench.policy.options.precision
-    verdict, session = trial.judge(Decision("applied", candidates), precision)
+    verdict, session = trial.judge(Decision("applied", candidates, precision))
+    if verdict.fallback and verdict.fallback.unexpected:
+        trial.defects.append(verdict.fallback.message)
     return _Entrant(verdict, session) if session and verdict.error is not None else None
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 _SAMPLE_SECONDS = 1e-3  # a shorter run is repeated, for the clock and the wake-up of threads
 _FEWEST_ROUNDS, _ENOUGH_ROUNDS, _MOST_ROUNDS = 2, 6, 30
+_LEAD = 1.03  # over the default, that is worth going past the time for
 _CHANCE = 0.02  # of taking as many rounds as a winner must, by luck; six of six just do
 
 
@@ -59,7 +60,7 @@ def race(
     repeats = max(1, min(50, int(_SAMPLE_SECONDS / max(quickest, 1e-9))))
     rounds: list[list[float]] = [[] for _ in runs]
     for number in range(_MOST_ROUNDS):
-        challenged = number > 0 and min(map(min, rounds)) < min(rounds[0])
+        challenged = number > 0 and min(map(min, rounds)) * _LEAD < min(rounds[0])
         if number >= (_ENOUGH_ROUNDS if challenged else _FEWEST_ROUNDS) and clock() > deadline:
             break
         for turn in range(len(runs)):

@@ -19,7 +19,7 @@ from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Placement, Session
 from fuseline_planner.verification.judgement import Judgement, judge, suspects_fusions
-from fuseline_planner.verification.partitions import REDUCED, refine
+from fuseline_planner.verification.partitions import finer_precision, refine
 from fuseline_planner.verification.reference import Reference
 from fuseline_planner.verification.trial import Trial
 from fuseline_planner.verification.workbench import Workbench
@@ -83,7 +83,7 @@ def _best_placement(
 
 def _retreat(bench: Workbench, decisions: Decisions, judgement: Judgement) -> Decisions:
     """The decisions to try next; the same ones if these will do, or nothing is left to give up."""
-    reason, options = judgement.reason, bench.policy.options
+    reason = judgement.reason
     if judgement.verdict == "agrees":
         return decisions
     if judgement.verdict == "unsure":
@@ -95,17 +95,19 @@ def _retreat(bench: Workbench, decisions: Decisions, judgement: Judgement) -> De
     if judgement.verdict == "fails":
         return all_declined(decisions, "execution", f"the planned model failed: {reason}")
 
-    reduced = [
-        group
+    # Each kernel agrees with its own source nodes, so rounding is the first suspect.
+    finer = {
+        group[0]: (group, step)
         for group in by_signature(decisions)
-        if options.precision in REDUCED and not decisions[group[0]].depends_on_weights
-    ]
-    if reduced:
-        reduced.sort(key=lambda group: decisions[group[0]].error or 0)
+        if (step := finer_precision(bench, decisions[group[0]], only_inexact=True))
+    }
+    if finer:
         result = dict(decisions)
-        for group in reduced[len(reduced) // 2 :]:
-            finer = refine(Trial(bench, group[0]), "auto", f"in {options.precision} {reason}")
-            result |= dict.fromkeys(group, finer)
+        by_error = sorted(finer, key=lambda part: decisions[part].error or 0)
+        for part in by_error[len(by_error) // 2 :]:
+            group, step = finer[part]
+            refined = refine(Trial(bench, part), decisions[part], step, f"the model's {reason}")
+            result |= dict.fromkeys(group, refined)
         return result
     if (judgement.error or 0) <= bench.rounding.tolerance:
         return all_declined(decisions, "accuracy", f"in the planned model {reason}")
@@ -126,7 +128,7 @@ def _report(
     if placement.ort_fusions:
         floors += reference.fused_floor.values()
     else:
-        notes.append("ONNX Runtime's own fusions are off, because they change the result")
+        notes.append("ONNX Runtime's own fusions are off, because the model agrees without them")
     errors = [made.error for made in applied(decisions).values() if made.error is not None]
     whole = judgement.verdict == "agrees"
     shapes = {repr(shapes): shapes for shapes in (shapes_of(r.feeds) for r in reference.requests)}

@@ -1,5 +1,6 @@
 """The source model's answers, and how far it is from itself: the noise floor."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -18,7 +19,8 @@ from fuseline_planner.verification.sensitivity import Sensitivity, sensitivity
 from fuseline_planner.verification.workbench import Workbench
 
 _SCALES = (Scale(1, 7), Scale(3, 37), Scale(2, 13, past=6))
-_DRAWS = 3  # of each scale, where a near tie could spoil one
+_SECONDS = 20.0  # for the source to run them all
+_REDRAWS = 2  # more requests like each, where a near tie could spoil it
 
 
 @dataclass(frozen=True)
@@ -50,43 +52,40 @@ def check_runnable(source: Path, placement: Placement, *, offline: bool) -> None
 def take_reference(bench: Workbench, samples: Sequence[Feeds]) -> Reference:
     traits = sensitivity(bench.graph)
     source = Session(bench.source, bench.placement.literal())
+    generated = Requests(bench.graph, bench.sizer, source)
     answered = [_answer_sample(source, feeds, n) for n, feeds in enumerate(samples, 1)]
-    groups = [[request] for request in answered if bench.sizer.admits(shapes_of(request.feeds))]
+    admitted = [request for request in answered if bench.sizer.admits(shapes_of(request.feeds))]
+    firsts = admitted or generated.across(_SCALES, _SECONDS)
     notes = []
-    if len(groups) < len(samples):
+    if len(admitted) < len(samples):
         notes.append(
-            f"{len(samples) - len(groups)} of the samples break what the plan assumes; "
+            f"{len(samples) - len(admitted)} of the samples break what the plan assumes; "
             "the source model serves such requests"
         )
-    draws = _DRAWS if traits.stepped - traits.erratic else 1
-    generated = Requests(bench.graph, bench.sizer, source)
-    if not groups:
-        drawn = [list(islice(generated.near(scale), draws)) for scale in _SCALES]
-        groups = list({repr(shapes_of(g[0].feeds)): g for g in drawn if g}.values())
-    elif draws > 1:
-        together = [request for group in groups for request in group]
-        groups = [together + list(islice(generated.near(_SCALES[1]), draws - 1))]
-    if not groups:
+    if not firsts:
         notes.append(
             f"the source ran on no generated input ({generated.last_failure}); "
             "send a sample to have the whole model verified"
         )
 
-    requests = [request for group in groups for request in group]
     rng = np.random.default_rng(0)
-    nudged_floor = _floor(source, requests, [nudged(r.feeds, rng, 0) for r in requests])
-    del source
+    nudged_floor = _floor(source, firsts, [nudged(request.feeds, rng, 0) for request in firsts])
+    groups = [[request] for request in firsts]
+    if any(nudged_floor.get(name, 0) < bench.tolerance for name in traits.stepped - traits.erratic):
+        for group in groups:
+            group += islice(generated.like(group[0].feeds), _REDRAWS)
+    del source, generated
     try:
-        stock = Session(bench.source, bench.placement) if requests else None
+        stock = Session(bench.source, bench.placement) if firsts else None
     except SessionFailure:
         stock = None
-    fused_floor = _floor(stock, requests, [request.feeds for request in requests])
+    fused_floor = _floor(stock, firsts, [request.feeds for request in firsts])
     return Reference(groups, traits, nudged_floor, fused_floor, "; ".join(notes) or None)
 
 
 def _answer_sample(source: Session, feeds: Feeds, number: int) -> Answered:
     try:
-        return Answered(feeds, source.run(feeds))
+        return answer(source, feeds, patience=threading.TIMEOUT_MAX)
     except (SessionFailure, OutOfMemory) as failure:
         raise InvalidSample(f"the model can't run sample {number}: {failure}") from failure
 

@@ -20,7 +20,7 @@ class Rounding:
 
 
 FP32 = Rounding(2.0**-23, 1e-4)
-_FP16 = _TF32 = Rounding(2.0**-10, 1e-2)
+_FP16 = TF32 = Rounding(2.0**-10, 1e-2)
 _BF16 = Rounding(2.0**-7, 3e-2)
 
 _BY_PRECISION = {"fp16": _FP16, "bf16": _BF16}
@@ -34,7 +34,7 @@ def rounding(
     values = {value for node in nodes for value in (*node.inputs, *node.outputs) if value}
     types = {tensor.dtype.name for tensor in map(graph.tensor, values) if tensor}
     types |= {value.dtype.name.lower() for value in values if value.dtype}
-    on_device = _TF32 if backend.kind == "cuda" and precision == "auto" else FP32
+    on_device = TF32 if backend.kind == "cuda" and precision == "auto" else FP32
     return max(
         _BY_PRECISION.get(precision, on_device), *(_BY_TYPE.get(t, FP32) for t in types), FP32
     )

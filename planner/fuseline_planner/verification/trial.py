@@ -1,5 +1,6 @@
 """Runs one partition's kernels beside its own source nodes."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,7 +9,6 @@ from itertools import islice
 import numpy as np
 import onnx_ir as ir
 
-from fuseline_kernels.backend import Precision
 from fuseline_kernels.extents import evaluate
 from fuseline_kernels.program import Program
 from fuseline_kernels.support import SupportError
@@ -21,12 +21,14 @@ from fuseline_planner.partition.partitions import Partition
 from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.probes.partition_inputs import partition_inputs
 from fuseline_planner.probes.sizes import Scale
-from fuseline_planner.runtime.failures import SessionFailure
+from fuseline_planner.runtime.failures import DeviceLost, SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Outputs, Session
 from fuseline_planner.verification.compare import nudged, output_errors
 from fuseline_planner.verification.sensitivity import is_step
 from fuseline_planner.verification.tolerance import rounding
 from fuseline_planner.verification.workbench import Workbench
+
+_log = logging.getLogger(__name__)
 
 # One row, several sequences, and more than a tile of each; no length is a multiple of a tile.
 _SCALES = (Scale(1, 1), Scale(3, 19, past=5, spread=2), Scale(1, 277))
@@ -51,13 +53,14 @@ def fed(session: Session, feeds: Feeds) -> Feeds:
 class Trial:
     def __init__(self, bench: Workbench, partition: Partition) -> None:
         self.bench, self.partition = bench, partition
+        self.defects: list[str] = []  # of candidates that lost their place to another
         self._backend = bench.policy.backend
         self._rng = np.random.default_rng(partition.id)
         self.source = lower(bench.graph, self._backend, {}, only=partition)
         self._names = {value.name for value in self.source.graph.inputs}
         self._cases: dict[object, Case | None] = {}
 
-    def judge(self, decision: Decision, precision: Precision) -> tuple[Decision, Session | None]:
+    def judge(self, decision: Decision) -> tuple[Decision, Session | None]:
         """The decision with its error, and the session that ran it; or the fallback in its place.
 
         Where nothing could be run there is no verdict, and the decision comes back as it was.
@@ -74,13 +77,18 @@ class Trial:
                 return decision, None
             with self.bench.journal.running(key):
                 session = self.bench.open(model, replace(self.bench.placement, tf32=False))
-            return self._compare(session, cases, decision, precision), session
+            return self._compare(session, cases, decision), session
         except SupportError as refusal:
             return Decision.declined(refusal.code, str(refusal)), None
         except SessionFailure as failure:
             return Decision.declined("execution", f"the kernel failed: {failure}"), None
         except (OutOfMemory, MemoryError):
             return decision, None
+        except (DeviceLost, OSError):
+            raise
+        except Exception as defect:  # in lowering or packing; it need cost no more than the kernel
+            _log.exception("partition %d could not be tried", self.partition.id)
+            return Decision.declined("execution", f"it could not be built: {defect!r}"), None
 
     def key(self, candidates: Candidates) -> str:
         return digest([call.problem for call in self.partition.calls], candidates)
@@ -152,11 +160,9 @@ class Trial:
         except (SessionFailure, OutOfMemory):
             return None
 
-    def _compare(
-        self, session: Session, cases: list[Case], decision: Decision, precision: Precision
-    ) -> Decision:
+    def _compare(self, session: Session, cases: list[Case], decision: Decision) -> Decision:
         graph, nodes = self.bench.graph, self.partition.nodes
-        rounds = rounding(graph, nodes, self._backend, precision)
+        rounds = rounding(graph, nodes, self._backend, decision.precision)
         allowed = rounds.of_partition(self.bench.policy.options.tolerance)
         redraws = _REDRAWS if any(is_step(graph, node) for node in nodes) else 0
 

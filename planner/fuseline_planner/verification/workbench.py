@@ -17,16 +17,18 @@ from fuseline_planner.options import Options
 from fuseline_planner.probes.sizes import Sizer
 from fuseline_planner.runtime.sessions import Placement, Session
 from fuseline_planner.verification.journal import Journal
-from fuseline_planner.verification.tolerance import Rounding, rounding
+from fuseline_planner.verification.tolerance import TF32, Rounding, rounding
 
 
 def placement_for(backend: Backend, options: Options, threads: int) -> Placement:
     on_device = backend.kind == "cuda" and backend.mode != "staged"
+    # With TF32 on, its error would pass for the source's own noise and excuse the tolerance.
+    is_strict = options.tolerance is not None and options.tolerance < TF32.tolerance
     return Placement(
         provider="cuda" if on_device else "cpu",
         device=backend.device,
         threads=threads,
-        tf32=on_device and options.precision != "fp32",
+        tf32=on_device and options.precision != "fp32" and not is_strict,
         shares_cores=True,
     )
 

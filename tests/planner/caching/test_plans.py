@@ -63,6 +63,14 @@ def test_a_verdict_on_one_models_weights_is_not_handed_on(tmp_path):
     assert set(outcomes(built.plan)) == {"applied"}
 
 
+def test_what_a_verdict_kept_from_being_tuned_is_tuned_on_the_next_hit(tmp_path):
+    settings = {"cache": MemoryCache(), "tuning": "measure"}
+    Workshop(tmp_path, layers()).build(backend=Wrong(), **settings)
+    built = Workshop(tmp_path, layers(seed=1)).build(backend=Slow(), **settings)
+    assert built.plan_cached
+    assert outcomes(built.plan)[1:3] == ["slower", "slower"]
+
+
 @pytest.mark.parametrize(
     "damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:40] + b"?" + b[40:]]
 )

@@ -14,7 +14,7 @@ from tests.planner.building import FIXTURES, normal, parse, save
 def draw(path, scale):
     graph = capture(load_model(path))
     source = Session(path, Placement(threads=1).literal())
-    return next(Requests(graph, Sizer(graph), source).near(scale)).feeds
+    return Requests(graph, Sizer(graph), source).near(scale).feeds
 
 
 @pytest.mark.parametrize("exporter", ["dynamo", "script"])

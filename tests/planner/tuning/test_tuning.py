@@ -82,6 +82,7 @@ def test_each_bucket_gets_its_fastest_right_configuration(tmp_path, monkeypatch)
     shop = Workshop(tmp_path, layers())
     plan = shop.build(backend=Bucketed(), tuning="measure").plan
     assert tuned[1].candidates[0].configs == ((("runs", 1),), (("runs", 1),))
+    assert "left out" in tuned[1].note
     assert plan.counts.unexpected_fallback == 0
     assert shop.error(X) < 1e-5
 

@@ -22,7 +22,12 @@ def middle(code):
 
 @pytest.mark.parametrize(
     ("backend", "code"),
-    [(Wrong(1.0001), "mismatch"), (Wrong(np.nan), "mismatch"), (Unlaunchable(), "execution")],
+    [
+        (Wrong(1.0001), "mismatch"),
+        (Wrong(np.nan), "mismatch"),
+        (Unlaunchable(), "execution"),
+        (Wrong("no number"), "execution"),
+    ],
 )
 def test_a_faulty_kernel_costs_its_signature_and_the_answers_stay_right(tmp_path, backend, code):
     shop = Workshop(tmp_path, layers())
