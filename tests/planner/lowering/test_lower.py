@@ -62,7 +62,8 @@ def test_a_local_function_is_fused_like_its_body():
     )
     model.functions.append(
         onnx.parser.parse_function(
-            '<domain: "local", opset_import: ["" : 18]> Layer (a, b) => (c) { p = MatMul(a, b) c = Relu(p) }'
+            '<domain: "local", opset_import: ["" : 18]>'
+            "Layer (a, b) => (c) { p = MatMul(a, b) c = Relu(p) }"
         )
     )
     assert Unverified(model).agrees().left == set()

@@ -1,0 +1,1 @@
+"""Fuseline beside its peers on the CPU: `python -m benchmarks.cpu`."""

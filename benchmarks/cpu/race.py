@@ -1,0 +1,123 @@
+"""Runs the contenders in turn, round after round, so that the machine's moods hit them alike."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from benchmarks.cpu.rows import Model, feeds_for
+from fuseline_kernels.targets import select
+from fuseline_planner import pipeline
+from fuseline_planner.options import Options
+
+OURS, STOCK, CONTROL = "Fuseline", "stock ORT", "stock ORT again"
+TUNED, OPENVINO = "ORT tuned", "OpenVINO"
+PEERS = (STOCK, TUNED, OPENVINO)
+TURN_SECONDS = 0.25
+REST_SECONDS = 0.06  # an idle pool spins for a while, and would slow the next contender
+TOLERANCE = 1e-4
+
+
+class Contender(Protocol):
+    def __call__(self, **order: Any) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    headline: bool
+    best_ms: dict[str, float]
+    median_ms: dict[str, float]
+
+    def speedup(self, over: str) -> float:
+        return self.best_ms[over] / self.best_ms[OURS]
+
+    @property
+    def best_peer(self) -> str:
+        return min((name for name in PEERS if name in self.best_ms), key=self.best_ms.__getitem__)
+
+
+@contextmanager
+def contender(
+    kind: str, path: Path, threads: int, python: str = sys.executable, family: str = ""
+) -> Iterator[Contender]:
+    script = str(Path(__file__).with_name("contender.py"))
+    command = [python, "-P", script, kind, str(path), str(threads), family]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as child:
+
+        def reply() -> dict[str, Any]:
+            assert child.stdout
+            if not (line := child.stdout.readline()):
+                raise ChildProcessError(f"{kind} could not run {path.name}")
+            return dict(json.loads(line))
+
+        def ask(**order: Any) -> dict[str, Any]:
+            print(json.dumps(order, default=str), file=child.stdin, flush=True)
+            return reply()
+
+        reply()
+        yield ask
+
+
+def built(source: Path, folder: Path, threads: int, tuning: Any = "measure") -> Path:
+    """Planned as an upload is, without knowing the shapes that it will be raced on."""
+    options = Options(tuning=tuning)
+    plan = pipeline.build(
+        source, folder, backend=select("cpu"), options=options, threads=threads
+    ).plan
+    for fallback in {part.fallback for part in plan.partitions if part.fallback}:
+        print(f"{source.name}: fallback, {fallback.message}", file=sys.stderr)
+    return folder
+
+
+def _check(field: dict[str, Contender], feeds: Path, scratch: Path) -> None:
+    outputs = {}
+    for name, ask in field.items():
+        ask(feeds=feeds, save=scratch / "output.npy")
+        outputs[name] = np.load(scratch / "output.npy")
+    for name, output in outputs.items():
+        error = np.linalg.norm(output - outputs[STOCK]) / np.linalg.norm(outputs[STOCK])
+        if not error < TOLERANCE:
+            raise SystemExit(f"{name} differs from stock ORT by {error:.1e}")
+
+
+def race(
+    model: Model, scratch: Path, threads: int, rounds: int, peers: str | None
+) -> Iterator[Row]:
+    source = model.locate(scratch)
+    entries = {
+        OURS: contender("fuseline", built(source, scratch / "built", threads), threads),
+        STOCK: contender("stock", source, threads),
+        CONTROL: contender("stock", source, threads),
+    }
+    if peers:
+        entries[OPENVINO] = contender("openvino", source, threads, peers)
+    if peers and model.family:
+        entries[TUNED] = contender("tuned", source, threads, peers, model.family)
+    with ExitStack() as stack:
+        field = {name: stack.enter_context(entry) for name, entry in entries.items()}
+        for shape in model.shapes:
+            feeds = scratch / "feeds.npz"
+            np.savez(feeds, allow_pickle=False, **feeds_for(source, shape))
+            _check(field, feeds, scratch)
+            times: dict[str, list[float]] = {name: [] for name in field}
+            for _ in range(rounds):
+                for name, ask in field.items():
+                    time.sleep(REST_SECONDS)
+                    times[name] += ask(feeds=feeds, seconds=TURN_SECONDS)["times"]
+            yield Row(
+                f"{model.name} {'x'.join(map(str, shape))}",
+                model.headline,
+                {name: 1e3 * min(laps) for name, laps in times.items()},
+                {name: 1e3 * statistics.median(laps) for name, laps in times.items()},
+            )
