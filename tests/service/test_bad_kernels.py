@@ -5,7 +5,10 @@ import pytest
 from tests.service.harness import encoder, error_against_source, running, tokens
 
 
-@pytest.mark.parametrize(("fault", "code"), [("wrong", "mismatch"), ("crash", "execution")])
+@pytest.mark.parametrize(
+    ("fault", "code"),
+    [("wrong", "mismatch"), pytest.param("crash", "execution", marks=pytest.mark.slow)],
+)
 def test_a_bad_kernel_is_an_unexpected_fallback_and_the_answers_are_right(tmp_path, fault, code):
     sabotage = {"PYTHONPATH": str(Path(__file__).with_name("sabotage")), "KERNEL_FAULT": fault}
     with running(tmp_path, environment=sabotage) as service:

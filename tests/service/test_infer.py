@@ -8,14 +8,13 @@ from tests.service.harness import expect, parse, refused
 
 ECHO = parse("""
     g (int64[rows, 2] ids, float[n] real, uint64[k] big, string[s] text, bool[b] flag,
-       float16[h] half, bfloat16[w] brain, int8 small, float scale)
+       float16[h] half, int8 small, float scale)
     => (int64[rows, 2] ids_out, float[n] real_out, uint64[k] big_out, string[s] text_out,
-        bool[b] flag_out, float16[h] half_out, int8 small_out,
-        bfloat16[w] brain_out, seq(int64[rows, 2]) pair)
+        bool[b] flag_out, float16[h] half_out, int8 small_out, seq(int64[rows, 2]) pair)
     <float scale = {1}> {
         ids_out = Identity(ids)    real_out = Mul(real, scale)    big_out = Identity(big)
         text_out = Identity(text)  flag_out = Identity(flag)      half_out = Identity(half)
-        small_out = Identity(small)  brain_out = Identity(brain)
+        small_out = Identity(small)
         pair = SequenceConstruct(ids, ids)
     }
 """)
@@ -26,7 +25,6 @@ CLEAN = {
     "text": ["a"],
     "flag": [True],
     "half": [0.25],
-    "brain": [2],
     "small": -3,
 }
 
@@ -69,7 +67,6 @@ def test_an_answer_has_flat_typed_outputs_and_timings(echo):
         ("text", ["", "naïve 🙂", "null"], [3], ["", "naïve 🙂", "null"]),
         ("flag", [1, 0, True], [3], [True, False, True]),
         ("half", [65504, -0.5], [2], [65504, -0.5]),
-        ("brain", [1.5, -256], [2], [1.5, -256]),
         ("small", {"shape": [], "data": [127]}, [], [127]),
     ],
     ids=lambda value: str(value)[:24],
@@ -82,6 +79,11 @@ def test_values_come_back_exactly(echo, name, given, shape, data):
 def test_nan_and_infinities_travel_both_ways(echo):
     body = expect(echo(real=[math.nan, 1.5, -math.inf, "Infinity"]), 200)
     assert json.dumps(body["outputs"]["real_out"]["data"]) == "[NaN, 1.5, -Infinity, Infinity]"
+
+
+def test_bfloat16_is_rounded_to_and_read_back(service):
+    service.serve("brain", parse("g (bfloat16[n] x) => (bfloat16[n] y) { y = Identity(x) }"))
+    assert service.answer("brain", {"x": [1.5, -256, 1.001]}).tolist() == [1.5, -256, 1]
 
 
 def test_an_input_with_a_default_may_be_given_or_left_out(echo):
