@@ -32,7 +32,7 @@ class Tensor:
 
     def reshape(self, *extents):
         if all(isinstance(extent, int) for extent in extents):
-            return self.net.Reshape(self, list(extents))
+            return self.net.Reshape(self, np.array(extents, np.int64))
         parts = [[extent] if isinstance(extent, int) else extent for extent in extents]
         return self.net.Reshape(self, self.net.Concat(*parts, axis=0))
 
@@ -144,5 +144,5 @@ class Net:
         return self.weight(width) * (x * (1.0 / self.Sqrt((x**2.0).mean(-1) + 1e-6)))
 
     def positions(self, length, start=0):
-        first, count = (self.Reshape(n, np.array([], np.int64)) for n in (start, length))
+        first, count = (self.Identity(n).reshape() for n in (start, length))
         return self.Range(first, first + count, 1)

@@ -64,6 +64,11 @@ class Sizes:
         if not self.can_assume(right - left) or never_negative(left - right - 1):
             raise Unreadable
         right, left = sides(right - left)
+        if (left, relation) == (1, "<=") and len(parts := terms(right)) == 1:
+            atoms, _ = parts[0]
+            if all(atom.kind == "symbol" for atom in atoms):  # no factor is 0
+                self.assumptions.update({Guard(1, "<=", symbol(a.text)): None for a in atoms})
+                return
         for factor in map(symbol, symbols(left) & symbols(right) if relation == "==" else ()):
             # Equal products of sizes: a shared factor says nothing, and would hide the rest.
             if (a := exact_div(left, factor)) and (b := exact_div(right, factor)):

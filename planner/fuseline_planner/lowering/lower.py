@@ -78,6 +78,7 @@ class _Lowering:
         self.writer = Writer(graph.names)
         self.inputs: list[ir.Value] = []
         self.written: dict[Wanted, ir.Value] = {}  # in the model's own form
+        self.packed: dict[object, list[ir.Value]] = {}
         self.formats = Formats(self.writer)
         self.arithmetic = Arithmetic(self.writer, self._witness)
         self.calls = {value: call for call in choices for value in call.outputs}
@@ -174,6 +175,16 @@ class _Lowering:
         attributes = dict(recipe.attributes)
         self.written[key] = self.writer.apply(recipe.op_type, *operands, name=name, **attributes)
 
+    def _weights(self, call: Call, program: Program) -> list[ir.Value]:
+        problem, candidate = call.problem, self.choices[call]
+        key = (problem, candidate, call.weight_key or call)
+        if key not in self.packed:
+            lazy = lazy_weights(
+                program, lambda: self.backend.pack(problem, candidate, call.weights())
+            )
+            self.packed[key] = [self.writer.constant(tensor) for tensor in lazy]
+        return self.packed[key]
+
     def _call(self, call: Call) -> Task:
         """Adds the call's outputs to `formats`, in the forms that its kernel writes."""
         if self.formats.has(call.outputs[0]):
@@ -193,10 +204,7 @@ class _Lowering:
             operands.append(self.formats.get(key, tensor))
         yield from map(self.native, witnesses)
 
-        weights = lazy_weights(
-            program, lambda: self.backend.pack(call.problem, candidate, call.weights())
-        )
-        operands += [*map(self.writer.constant, weights), *(self.written[w] for w in witnesses)]
+        operands += [*self._weights(call, program), *(self.written[w] for w in witnesses)]
         outputs = [describe(ir.Value(name=self.writer.name()), t) for t in program.outputs]
         op_type, attributes = operator.encode(program)
         self.writer.node(op_type, operands, outputs, attributes, operator.DOMAIN)

@@ -1,6 +1,6 @@
 """Binds the values of a match to the inputs and outputs of one kernel call."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -88,6 +88,7 @@ class Operands:
         self,
         problem: Problem,
         weights: Callable[[], Weights] = dict,
+        weight_key: Hashable = None,
         rewrites: Mapping[ir.Value, Derived] | None = None,
     ) -> Call:
         inputs: list[ir.Value] = []
@@ -97,7 +98,8 @@ class Operands:
                 derived[slot], source = source, next(source.leaves())
             assert source is not None
             inputs.append(source)
-        return Call(problem, tuple(inputs), tuple(self._outputs), weights, derived, rewrites or {})
+        outputs = tuple(self._outputs)
+        return Call(problem, tuple(inputs), outputs, weights, weight_key, derived, rewrites or {})
 
 
 def _strides(layout: Layout, start: int = 0) -> Shape:

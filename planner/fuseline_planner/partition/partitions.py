@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -33,6 +33,7 @@ class Call:
     inputs: tuple[ir.Value, ...]
     outputs: tuple[ir.Value, ...]
     weights: Callable[[], Weights] = dict  # read on demand: a model may not fit in memory twice
+    weight_key: Hashable = None  # if given, equal for calls with the same weights
     # By slot: what the kernel gets in place of an input, such as its transpose.
     derived: Mapping[int, Derived] = field(default_factory=dict)
     # Outputs of the replaced node that the kernel does not write, and how else to make them.

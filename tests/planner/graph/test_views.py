@@ -1,5 +1,6 @@
 """Chains of views, against what ORT makes of them."""
 
+import numpy as np
 import pytest
 
 from fuseline_kernels.extents import evaluate, symbol
@@ -91,6 +92,14 @@ def test_axes_that_must_be_equal_become_one_symbol():
     y = net.input("a", None, 4) * net.input("b", "seq", 4) + net.input("c", "other", 4)
     graph = Unverified(net.model(y)).agrees().graph
     assert len(graph.symbols) == 1
+
+
+def test_sizes_are_followed_through_float_ranges_and_opaque_operators():
+    net = Net()
+    x = net.input("x", "seq")
+    length = (x.extent(0) + 2).reshape().cast(np.float32)
+    plan = checked(net, net.Pad(x, [1, 1]) * net.Range(0.0, length, 1.0) + 1.0)
+    assert (plan.engines, list(plan.graph.symbols)) == ({"elementwise": 1}, ["seq"])
 
 
 def test_an_extent_that_depends_on_data_is_a_symbol_of_its_own():

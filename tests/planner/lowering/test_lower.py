@@ -23,6 +23,13 @@ def test_a_type_taken_from_a_fused_away_tensor_does_not_bring_it_back():
     assert plan.left == {"Cast"}
 
 
+def test_layers_that_share_a_weight_share_its_packed_copy():
+    net = Net()
+    weight = net.weight(4, 4)
+    plan = checked(net, net.Relu(net.Relu(net.input("x", "seq", 4) @ weight) @ weight))
+    assert (plan.engines, len(plan.lowered.graph.initializers)) == ({"linear_epilogue": 2}, 1)
+
+
 def test_axes_that_were_declared_equal_are_checked():
     net = Net()
     x, y = net.input("x", "seq", 4), net.input("y", "seq", 4)

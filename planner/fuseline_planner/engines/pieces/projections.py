@@ -160,4 +160,7 @@ def linear_call(
             found |= {f"bias{i}": projection.bias() for i, projection in enumerate(projections)}
         return found
 
-    return operands.call(problem, weights)
+    # Layers may share their weights, as ALBERT's do, and should then share the packed copy.
+    terms = (term for p in projections for term in ((p.weight, p.factor), *p.biases))
+    key = tuple((value.root, value.layout, factor) for value, factor in terms)
+    return operands.call(problem, weights, key)

@@ -38,7 +38,7 @@ def constant_of_shape(site: Site) -> Value:
 
 
 def range_(site: Site) -> Value:
-    if site[0].dtype.kind != "i":
+    if any(value.size != 1 for value in site.operands):
         raise Unreadable
     (start,), (limit,), (step,) = site.extents(0), site.extents(1), need(site.integers(2))
     span = limit - start if need(step or None) > 0 else start - limit
@@ -47,6 +47,8 @@ def range_(site: Site) -> Value:
     else:
         span = maximum(span, 0)
     extents = (ceil_div(span, abs(step)),)
+    if site[0].dtype.kind != "i":
+        return site.operation("opaque", site.operands, site[0].dtype, extents)
     ramp = Layout.of(extents, [step], start)
     return Value(None, site[0].dtype, Layout.dense(extents), ramp=ramp)
 

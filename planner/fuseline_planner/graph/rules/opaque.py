@@ -1,5 +1,6 @@
 """Nodes that no rule reads. ORT runs them; all that we learn is their types and shapes."""
 
+import ast
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +19,7 @@ from fuseline_planner.loading.normalise import subgraphs
 OPTIMISTIC = {*pointwise.RULES, "Einsum", "Expand", "MatMul", "MatMulInteger", "Slice", "Split"}
 # Exporters spell shape arithmetic with these too. None makes much more than it is given.
 EVALUATED = {"CumSum", "GatherElements", "OneHot", "Pad", "ScatterElements", "ScatterND", "Sum"}
+_SIGNS = {ast.Add: 1, ast.Sub: -1}
 
 
 def reads(node: ir.Node) -> list[ir.Value]:
@@ -49,7 +51,7 @@ def _stand_in(site: Site, names: dict[Extent, str]) -> tuple[ShapeInferenceConte
             copy.shape = ir.Shape([dimension(extent) for extent in value.shape])
         if is_small(value) and value.is_constant:
             copy.const_value = ir.tensor(np.array(value.array()))
-        elif is_small(value) and len(value.shape) <= 1:
+        elif is_small(value) and len(value.shape) <= 1 and value.dtype.kind == "i":
             context.set_symbolic_value(copy, [dimension(e) for e in site.extents(position)])
         return copy
 
@@ -72,8 +74,22 @@ def _infer(site: Site, names: dict[Extent, str]) -> ir.Node:
     return copy
 
 
+def _polynomial(tree: ast.expr, extents: dict[str, Extent]) -> Extent | None:
+    """Inference is followed through sums and products, but not where it rounds: ORT may differ."""
+    match tree:
+        case ast.Constant(int(number)):
+            return number
+        case ast.Name(name):
+            return extents.get(name)
+        case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() as sign, right):
+            a, b = _polynomial(left, extents), _polynomial(right, extents)
+            if a is not None and b is not None:
+                return a * b if isinstance(sign, ast.Mult) else a + b * _SIGNS[type(sign)]
+    return None
+
+
 def inferred(site: Site) -> list[Value]:
-    """The node's results. An extent that is neither a number nor an input's is a new symbol."""
+    """The node's results. An extent that can't be told for sure is a new symbol."""
     names: dict[Extent, str] = {}
     copy = _infer(site, names)
     trusted = not names or site.node.op_type not in OPTIMISTIC
@@ -87,7 +103,7 @@ def inferred(site: Site) -> list[Value]:
             continue
         shape = []
         for axis, guessed in enumerate(guess.shape):
-            extent = guessed if isinstance(guessed, int) else extents.get(str(guessed.value))
+            extent = _polynomial(ast.parse(str(guessed), mode="eval").body, extents)
             sure = extent is not None and (trusted or _beyond_doubt(site, axis, extent))
             shape.append(extent if extent is not None and sure else site.sizes.fresh(output, axis))
         results.append(Value(None, dtype, Layout.dense(tuple(shape))))

@@ -138,11 +138,10 @@ def _cast(site: Site, dtype: DType) -> Value:
         raise Unreadable
     if x.is_constant:
         return deferred(x.array, dtype, x.shape)
-    if dtype.kind == "i" and dtype.itemsize >= 4:
-        if is_small(x):
-            return known(x.array(), dtype)
-        if x.root.ramp and (ramp := ramps.ramp_of(x)):
-            return Value(None, dtype, Layout.dense(x.shape), ramp=ramp)
+    if is_small(x) and dtype.kind in "if" and dtype.itemsize >= 4:
+        return known(x.array(), dtype)
+    if dtype.kind == "i" and dtype.itemsize >= 4 and x.root.ramp and (ramp := ramps.ramp_of(x)):
+        return Value(None, dtype, Layout.dense(x.shape), ramp=ramp)
     return site.operation("cast", [x], dtype, x.shape)
 
 

@@ -82,7 +82,10 @@ class Site:
     def extents(self, position: int) -> list[Extent]:
         if not is_small(self[position]):
             raise Unreadable
-        return list(self[position].array().reshape(-1).tolist())
+        elements = self[position].array().reshape(-1).tolist()
+        if not all(isinstance(e, int | Symbolic) or float(e).is_integer() for e in elements):
+            raise Unreadable
+        return [e if isinstance(e, Symbolic) else int(e) for e in elements]
 
     def integers(self, position: int, attribute: str = "") -> list[int] | None:
         """A list that is an input in newer opsets and an attribute in older ones."""
@@ -95,9 +98,9 @@ class Site:
     def uses_only_first_output(self) -> bool:
         return not any(value.uses() or value.is_graph_output() for value in self.node.outputs[1:])
 
-    def view(self, step: Step, shape: Shape, of: Value | None = None) -> Value:
+    def view(self, step: Step, shape: Shape) -> Value:
         """A view of the first input, or a copy where strides can't express it."""
-        base = of or self[0]
+        base = self[0]
         return base.view(step) or self.operation("opaque", self.operands, base.dtype, shape)
 
     def operation(

@@ -23,7 +23,7 @@ FAR = 2**31 - 2  # exporters spell "to the end" with any bound past this
 
 
 def identity(site: Site) -> Value:
-    return site.view(lambda layout: layout, site[0].shape)
+    return site[0]
 
 
 def dropout(site: Site) -> Value:
@@ -185,10 +185,11 @@ def _rejoined(parts: list[Value], axis: int) -> Value | None:
 
 def concat(site: Site) -> Value:
     parts, axis, dtype = site.operands, site.axis(0), site[0].dtype
-    if len(parts) == 1:
-        return identity(site)
     if any(len(part.shape) != len(parts[0].shape) for part in parts):
         raise Unreadable
+    parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
     # ORT overlooks the other extents of an empty part, so a part that is surely filled leads.
     shape = list(max(parts, key=lambda part: never_negative(part.shape[axis] - 1)).shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
