@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import signal
 import sys
 from typing import Any
 
@@ -10,6 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from fuseline_kernels.cuda.cuobjdump import resources
 from fuseline_kernels.cuda.specialization import Cubin, Parameter, Path, Specialization
 
 
@@ -30,17 +32,20 @@ def compile_cubin(source: Specialization) -> Cubin:
     signature = source.bind(declare)
     if list(signature) != function.arg_names:
         raise TypeError(f"it takes {function.arg_names}, not {list(signature)}")
-    compiled = triton.compile(
-        ASTSource(function, signature, constants, promises),
-        target=GPUTarget("cuda", source.capability, 32),
-        options={
-            "num_warps": source.warps,
-            "num_stages": source.stages,
-            "enable_fp_fusion": source.contracts,
-            "enable_reflect_ftz": False,
-            "sanitize_overflow": False,
-        },
-    )
+    tree = ASTSource(function, signature, constants, promises)
+    target = GPUTarget("cuda", source.capability, 32)
+    options = {
+        "num_warps": source.warps,
+        "num_stages": source.stages,
+        "enable_fp_fusion": source.contracts,
+        "enable_reflect_ftz": False,
+        "sanitize_overflow": False,
+    }
+    compiled = triton.compile(tree, target, options)
+    # Left to itself, ptxas will spill a few registers to fit one more block on a multiprocessor.
+    used, most = resources(compiled.kernel), min(65536 // (32 * source.warps), 255)
+    if used["STACK"] and used["REG"] < most:
+        compiled = triton.compile(tree, target, options | {"maxnreg": most})
     facts = compiled.metadata
     return Cubin(
         source, 32 * facts.num_warps, facts.shared, facts.global_scratch_size, compiled.kernel
@@ -54,6 +59,9 @@ def _cause(error: BaseException) -> str:
 
 
 def main() -> None:
+    # When the parent goes, so does this process, and without a word.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     # Triton prints its diagnostics to standard output, which is where the replies go.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)

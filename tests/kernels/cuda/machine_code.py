@@ -1,17 +1,15 @@
 """Problems at the sizes of real models, and what NVIDIA's cuobjdump says of their cubins."""
 
 import re
-import subprocess
-import tempfile
 
 import numpy as np
 
+from fuseline_kernels.cuda import cuobjdump
 from fuseline_kernels.problems.attention import Bias, Hide
 from fuseline_kernels.tensors import Tensor, View
 from tests.kernels import cases
 from tests.kernels.cases import BOOL, LOWEST, B, M, N, floats, linear
 from tests.kernels.cuda.cases import convolution
-from tests.kernels.cuda.standin import triton_file
 
 _KEYS, _SQUARE = View(3, (M, 0, 0, 0, 1)), View(3, (N * M, 0, 0, M, 1))
 _SHAPE = (B, N, 768)
@@ -51,18 +49,56 @@ def launches(backend, problem, candidates):
     return list({launch.code.cubin: launch for launch in found}.values())
 
 
-def _dump(launch, option):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(launch.code.cubin)
-        file.flush()
-        command = [triton_file("bin", "cuobjdump"), option, file.name]
-        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
-
-
 def resources(launch):
-    """REG, STACK (where registers spill to), SHARED and LOCAL."""
-    return {name: int(n) for name, n in re.findall(r"(\w+):(\d+)", _dump(launch, "-res-usage"))}
+    return cuobjdump.resources(launch.code.cubin)
+
+
+def listing(launch):
+    """By address: each instruction's predicate, name and operands."""
+    pattern = r"/\*([0-9a-f]{4,})\*/\s+(@!?\w+)?\s*([A-Z][\w.]*)([^;]*);"
+    found = re.findall(pattern, cuobjdump.dump(launch.code.cubin, "-sass"))
+    return {
+        int(at, 16): (guard, name, re.split(r",\s*", rest.strip()))
+        for at, guard, name, rest in found
+    }
 
 
 def instructions(launch):
-    return set(re.findall(r"\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]+)", _dump(launch, "-sass")))
+    return {name for _, name, _ in listing(launch).values()}
+
+
+def _registers(operand, count):
+    found = re.fullmatch(r"R(\d+)", operand)
+    return frozenset(range(int(found[1]), int(found[1]) + count) if found else ())
+
+
+def _written(name, operands):
+    parts = name.split(".")
+    if "128" in parts or name.startswith("LDSM") and parts[-1] == "4":  # noqa: RUF021
+        return _registers(operands[0], 4)
+    pair = {"64", "WIDE", "CS2R"} & set(parts) or name.startswith("LDSM") and parts[-1] == "2"  # noqa: RUF021
+    return _registers(operands[parts[0] == "SHFL"], 2 if pair else 1)
+
+
+def wgmma_races(code):
+    """Where, on some path, a register is written while a wgmma in flight has it as an operand."""
+    races, seen, pending = set(), set(), [(0, (frozenset(),))]
+    while pending:
+        state = pending.pop()
+        if state in seen or state[0] not in code:
+            continue
+        seen.add(state)
+        at, groups = state  # the last group is not yet committed
+        guard, name, operands = code[at]
+        if name.startswith("HGMMA"):
+            groups = (*groups[:-1], groups[-1] | _registers(operands[1], 4))
+            groups = (*groups[-16:], frozenset()) if operands[-1] == "gsb0" else groups
+        elif name.startswith("WARPGROUP.DEPBAR"):
+            groups = groups[-1 - int(operands[1], 16) :]
+        elif _written(name, operands) & frozenset().union(*groups):
+            races.add(at)
+        if name.startswith("BRA"):
+            pending.append((int(operands[-1], 16), groups))
+        if guard or len(operands) > 1 or not name.startswith(("BRA", "EXIT")):
+            pending.append((at + 16, groups))
+    return races

@@ -7,6 +7,8 @@ from fuseline_kernels.cuda.kernels.gemm import dot, rounded
 from fuseline_kernels.cuda.kernels.indexing import locate
 from fuseline_kernels.cuda.kernels.masks import DEAD, NEVER, apply_masks, survey_keys
 
+_CHUNK = tl.constexpr(16)
+
 
 @triton.jit
 def _rows(
@@ -24,6 +26,25 @@ def _rows(
     if WIDTH < BLOCK:
         inside = inside & (column < WIDTH)
     return data + first.to(tl.int64) * stride + (row.to(tl.int64) * stride + column), inside
+
+
+@triton.jit
+def _scores_in_chunks(q: tl.tuple, k: tl.tuple, tile: tl.tuple) -> tl.tensor:
+    """Plain FMAs keep an operand's whole row in each thread's registers, so they take it in parts.
+
+    Each operand is its data, its stride, the tile's first row, and its rows.
+    """
+    scores = tl.zeros((tile.M, tile.N), tl.float32)
+    for start in range(0, tile.HEAD, _CHUNK):
+        q_at, q_inside = _rows(q[0] + start, q[1], q[2], q[3], tile.M, _CHUNK, _CHUNK)
+        k_at, k_inside = _rows(k[0] + start, k[1], k[2], k[3], tile.N, _CHUNK, _CHUNK)
+        within = start + tl.arange(0, _CHUNK)[None, :] < tile.HEAD
+        q_part, k_part = (
+            tl.load(q_at, q_inside & within, 0.0),
+            tl.load(k_at, k_inside & within, 0.0),
+        )
+        scores = dot(q_part, tl.trans(k_part), scores, tile)
+    return scores
 
 
 @triton.jit
@@ -53,7 +74,7 @@ def attention(
     k_data = k.data + locate(head, batch, k.batch)
     v_data = v.data + locate(head, batch, v.batch)
     q_at, q_inside = _rows(q_data, q.row, first_query, queries, tile.M, tile.HEAD, tile.HEAD_BLOCK)
-    q_tile = rounded(tl.load(q_at, q_inside, 0.0), tile.TF32)
+    q_tile = rounded(tl.load(q_at, q_inside, 0.0), tile)
 
     block = first_query, queries, keys
     low, high, clear_low, clear_high = survey_keys(masks, MASKS, head, batch, block, tile.M)
@@ -71,11 +92,19 @@ def attention(
         # The second round is rare, and a pipeline there would cost the first one registers.
         for step in tl.range(start, stop, num_stages=1 if late else None):
             first_key = ((first_tile + step) % key_tiles if late else first_tile + step) * tile.N
-            k_at, k_inside = _rows(
-                k_data, k.row, first_key, keys, tile.N, tile.HEAD, tile.HEAD_BLOCK
-            )
-            k_tile = rounded(tl.load(k_at, k_inside, 0.0), tile.TF32)
-            scores = dot(q_tile, tl.trans(k_tile), None, tile.TF32) * scale
+            if tile.EXACT:
+                q_rows, k_rows = (
+                    (q_data, q.row, first_query, queries),
+                    (k_data, k.row, first_key, keys),
+                )
+                scores = _scores_in_chunks(q_rows, k_rows, tile)
+            else:
+                k_at, k_inside = _rows(
+                    k_data, k.row, first_key, keys, tile.N, tile.HEAD, tile.HEAD_BLOCK
+                )
+                k_tile = rounded(tl.load(k_at, k_inside, 0.0), tile)
+                scores = dot(q_tile, tl.trans(k_tile), None, tile)
+            scores *= scale
             if DENSE:  # noqa: SIM114 - without a branch, the masks' loads are pipelined too
                 scores = apply_masks(scores, masks, MASKS, head, batch, block, first_key)
             elif (first_key < clear_low) | (first_key + tile.N > clear_high):
@@ -90,9 +119,9 @@ def attention(
             v_at, v_inside = _rows(
                 v_data, v.row, first_key, keys, tile.N, tile.VALUE, tile.VALUE_BLOCK
             )
-            v_tile = rounded(tl.load(v_at, v_inside, 0.0), tile.TF32)
-            shares = rounded(shares.to(v_tile.dtype), tile.TF32)
-            total = dot(shares, v_tile, total * decay[:, None], tile.TF32)
+            v_tile = rounded(tl.load(v_at, v_inside, 0.0), tile)
+            shares = rounded(shares.to(v_tile.dtype), tile)
+            total = dot(shares, v_tile, total * decay[:, None], tile)
         starved = tl.max(((top <= DEAD / 2) & (query < queries)).to(tl.int32))
         start, stop = stop, tl.where(starved != 0, key_tiles, stop)
 

@@ -5,11 +5,10 @@ import triton.language as tl
 
 from fuseline_kernels.cuda.kernels.functions import unary
 from fuseline_kernels.cuda.kernels.gemm import (
-    dot,
+    accumulate,
     grouped_tile,
     load_rows,
     open_rows,
-    rounded,
     store_tile,
 )
 
@@ -67,7 +66,7 @@ def convolution(
         shift = (down.to(tl.int64) * axes[1].source + across) * channels + channel
         a = tl.load(corner[:, None] + shift, inside, 0.0)
         b = load_rows(packed, first_filter, step * tile.K, None, tile.K, tile.TMA)
-        total = dot(rounded(a, tile.TF32), tl.trans(b), total, tile.TF32)
+        total = accumulate(total, a, b, tile)
 
     column = first_filter + tl.arange(0, tile.N)
     total += tl.load(bias + column, column < filters, 0.0)[None, :]

@@ -9,16 +9,28 @@ _GROUP = tl.constexpr(8)
 
 
 @triton.jit
-def rounded(x: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+def rounded(x: tl.tensor, tile: tl.tuple) -> tl.tensor:
     """Tensor cores truncate fp32 operands, which gives three times the error of rounding them."""
-    if TF32:
+    if tile.TF32 and tile.CAPABILITY >= 90:  # one instruction, where the other takes three
+        x = tl.inline_asm_elementwise("cvt.rn.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    elif tile.TF32:
         x = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
     return x
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
-    return tl.dot(a, b, total, input_precision="tf32" if TF32 else "ieee")
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, tile: tl.tuple) -> tl.tensor:
+    return tl.dot(a, b, total, input_precision="tf32" if tile.TF32 else "ieee")
+
+
+@triton.jit
+def accumulate(total: tl.tensor, x: tl.tensor, weights: tl.tensor, tile: tl.tuple) -> tl.tensor:
+    total = dot(rounded(x, tile), tl.trans(weights), total, tile)
+    if tile.TF32 and tile.CAPABILITY == 90:
+        # The rounded operand is in registers, and ptxas before 13.3 lets the next step overwrite
+        # them while a wgmma still reads them. Using the sum makes this step wait, and emits no code.
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
+    return total
 
 
 @triton.jit
@@ -90,7 +102,7 @@ def multiply(
     for step in range(start, stop):
         a = load_rows(x, first_row, step * tile.K, depth, tile.K, X_BY_TMA)
         b = load_rows(weights, first_weight, step * tile.K, None, tile.K, tile.TMA)
-        total = dot(rounded(a, tile.TF32), tl.trans(b), total, tile.TF32)
+        total = accumulate(total, a, b, tile)
     return total
 
 

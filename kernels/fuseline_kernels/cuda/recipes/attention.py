@@ -29,9 +29,9 @@ _TILES = {
     ("tf32", 64): ((64, 32, 4), (128, 32, 8)),
     ("tf32", 128): ((64, 16, 8), (32, 32, 4)),
     ("tf32", 256): ((16, 16, 4),),
-    ("exact", 64): ((32, 16, 4),),
-    ("exact", 128): ((16, 16, 4),),
-    ("exact", 256): ((16, 16, 8),),
+    ("exact", 64): ((32, 32, 4),),
+    ("exact", 128): ((32, 16, 4),),
+    ("exact", 256): ((32, 16, 8),),
 }
 
 
@@ -139,6 +139,8 @@ class AttentionRecipe(Recipe[Attention]):
                 "VALUE": problem.value_size,
                 "VALUE_BLOCK": self.value_block,
                 "TF32": self.arithmetic(self.dtype) == "tf32",
+                "EXACT": self.arithmetic(self.dtype) == "exact",
+                "CAPABILITY": self.limits.capability,
             },
         }
         grid = (product(problem.batch) * ceil_div(problem.queries, config["block_m"]),)

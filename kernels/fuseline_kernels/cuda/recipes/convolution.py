@@ -93,7 +93,7 @@ class ConvolutionRecipe(Recipe[Convolution]):
             "pitch": Count(self.pitch, aligned=True),
             "NARROW": self.padded if self.padded < config["block_k"] else None,
             "ACTIVATION": problem.activation,
-            "tile": products.tile_constants(config, self.arithmetic(self.dtype)),
+            "tile": products.tile_constants(config, self.arithmetic(self.dtype), self.limits),
         }
         blocks = ceil_div(self.rows, config["block_m"]) * -(-problem.filters // config["block_n"])
         yield Call(

@@ -140,7 +140,7 @@ class ExpertsRecipe(Recipe[Experts]):
                 "EXPERT_BLOCK": power_of_two(problem.experts),
                 "CHOSEN": problem.chosen,
                 "GATE": None if stage else problem.activation,
-                "tile": products.tile_constants(config, self.arithmetic(self.dtype)),
+                "tile": products.tile_constants(config, self.arithmetic(self.dtype), self.limits),
             }
             grid = (row_tiles * -(-columns // config["block_n"]),)
             warps, stages = config["warps"], config["stages"]

@@ -106,7 +106,7 @@ class LinearRecipe(Recipe[Linear]):
                 "ACTIVATION": problem.activation,
                 "GATED": problem.gated,
             },
-            "tile": products.tile_constants(config, self.arithmetic(self.dtype)),
+            "tile": products.tile_constants(config, self.arithmetic(self.dtype), self.limits),
         }
         x_by_tma = bool(config["tma"]) and self._x_suits_tma()
         operands: dict[str, Value] = {

@@ -45,13 +45,14 @@ def pack_matrix(packed: Array, matrix: Array, arithmetic: Arithmetic) -> None:
         round_to_tf32(packed)
 
 
-def tile_constants(config: Config, arithmetic: Arithmetic) -> Mapping[str, Value]:
+def tile_constants(config: Config, arithmetic: Arithmetic, limits: Limits) -> Mapping[str, Value]:
     return {
         "M": config["block_m"],
         "N": config["block_n"],
         "K": config["block_k"],
         "TMA": bool(config["tma"]),
         "TF32": arithmetic == "tf32",
+        "CAPABILITY": limits.capability,
     }
 
 

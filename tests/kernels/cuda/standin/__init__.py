@@ -21,11 +21,6 @@ ROOT = Path(__file__).parents[4]
 BUILD = ROOT / "build" / "cuda-tests"
 
 
-def triton_file(*parts):
-    """One of NVIDIA's tools or headers, which Triton ships."""
-    return Path(find_spec("triton").origin).parent.joinpath("backends", "nvidia", *parts)
-
-
 def library():
     """The path of the stand-in libcuda, which is built when its sources change."""
     source = Path(__file__).with_name("libcuda.cpp")
@@ -36,7 +31,8 @@ def library():
         BUILD.mkdir(parents=True, exist_ok=True)
         partial = built.with_suffix(f".{os.getpid()}")
         flags = ["-std=c++17", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]
-        paths = [f'-DROOT="{ROOT}"', f"-I{native}", "-isystem", triton_file("include")]
+        headers = Path(find_spec("triton").origin).with_name("backends") / "nvidia" / "include"
+        paths = [f'-DROOT="{ROOT}"', f"-I{native}", "-isystem", headers]
         compiler = os.environ.get("CXX", "c++")
         subprocess.run([compiler, *flags, *paths, source, "-o", partial], check=True)
         partial.replace(built)

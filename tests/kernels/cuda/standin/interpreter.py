@@ -99,9 +99,12 @@ class _Card:
 
 
 def _assembly(text, constraints, operands, *_):
-    assert text.startswith("cvt.rna.tf32.f32"), f"the stand-in can't run {text!r}"
-    x = operands[0].handle.data
-    rounded = ((x.view(np.uint32) + np.uint32(0x1000)) & _TF32_BITS).view(np.float32)
+    x, instruction = operands[0].handle.data, text.split()[0]
+    if instruction == "mov.b32":
+        return operands[0]
+    bits = x.view(np.uint32)
+    half = {"cvt.rna.tf32.f32": np.uint32(0x1000), "cvt.rn.tf32.f32": 0xFFF + (bits >> 13 & 1)}
+    rounded = ((bits + half[instruction]) & _TF32_BITS).view(np.float32)
     return tl.tensor(TensorHandle(np.where(np.isnan(x), x, rounded), tl.float32), operands[0].type)
 
 
