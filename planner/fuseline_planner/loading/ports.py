@@ -28,13 +28,20 @@ _DATATYPES: dict[ir.DataType, Datatype] = {
 
 def signature_of(model: ir.Model) -> Signature:
     containers = model.meta.get(CONTAINERS, {})
-    return Signature(
+    signature = Signature(
         inputs=tuple(_port(value, is_input=True) for value in model.graph.inputs),
         outputs=tuple(
             containers.get(value.name) or _port(value, is_input=False)
             for value in model.graph.outputs
         ),
     )
+    datatypes = {port.datatype for port in (*signature.inputs, *signature.outputs)}
+    if "BF16" in datatypes and datatypes & {"BYTES", "SEQUENCE", "MAP"}:
+        raise UnsupportedModel(
+            "ONNX Runtime can't pass bfloat16 tensors in one request with strings, sequences or "
+            "maps; cast them to float inside the model"
+        )
+    return signature
 
 
 def detach_map_types(graph: onnx.GraphProto) -> dict[str, Port]:

@@ -53,12 +53,15 @@ class Requests:
     def across(self, scales: Sequence[Scale], seconds: float) -> list[Answered]:
         """One near the first scale, and near each other one that is likely to fit in `seconds`."""
         found: dict[str, Answered] = {}
-        seconds_per_token = 0.0
+        pace = 0.0
         for scale in scales:
-            tokens = scale.batch * scale.length
-            if seconds_per_token * tokens <= seconds and (request := self.near(scale)):
-                found.setdefault(repr(shapes_of(request.feeds)), request)
-                seconds_per_token = request.seconds / tokens
+            sizes = next(self._sizer.attempts(scale, self._graph.model.graph), None)
+            if found and sizes is not None and pace * self._sizer.volume(sizes) > seconds:
+                continue
+            if request := self.near(scale):
+                shapes = shapes_of(request.feeds)
+                found.setdefault(repr(shapes), request)
+                pace = request.seconds / self._sizer.volume(self._sizer.read(shapes))
                 seconds -= request.seconds
         return list(found.values())
 

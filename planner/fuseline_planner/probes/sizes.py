@@ -1,5 +1,6 @@
 """Chooses sizes for a graph's symbols: ones that it assumes, and that fit in memory."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -109,6 +110,13 @@ class Sizer:
             for value in self._graph.model.graph.inputs
             if value.name in shapes and (tensor := self._graph.tensor(value))
         )
+
+    def volume(self, sizes: Sizes) -> int:
+        """Elements that the model computes, which its time roughly follows."""
+        results = (value for node in self._graph.model.graph for value in node.outputs)
+        counts = Counter(product(t.shape) for t in map(self._graph.tensor, results) if t)
+        varying = [n * evaluate(count, sizes) for count, n in counts.items() if symbols(count)]
+        return max(1, sum(varying))
 
     def _footprints(self, nodes: Iterable[ir.Node]) -> set[Extent]:
         distinct = {

@@ -181,3 +181,17 @@ def test_the_signature_has_the_protocols_types_and_the_declared_axes(tmp_path):
     signature = signature_of(load_model(save(tmp_path, parse(text))))
     ports = [(p.datatype, p.shape) for p in (*signature.inputs, *signature.outputs)]
     assert ports == [("FP32", ("n", 2)), ("BYTES", (-1,)), ("SEQUENCE", None), ("BYTES", None)]
+
+
+@pytest.mark.parametrize(
+    ("ports", "said"),
+    [
+        ("map(int64, float) x", "is a map"),
+        ("float8e4m3fn[n] x", "FLOAT8E4M3FN"),
+        ("bfloat16[n] x, string[n] s", "bfloat16 tensors in one request with strings"),
+    ],
+)
+def test_inputs_that_no_request_can_carry_are_refused(tmp_path, ports, said):
+    path = save(tmp_path, parse(f"({ports}) => (float[n] y) {{ y = Cast<to = 1>(x) }}"))
+    with pytest.raises(UnsupportedModel, match=said):
+        signature_of(load_model(path))
