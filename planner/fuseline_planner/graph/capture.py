@@ -67,7 +67,8 @@ def _by_rule(site: Site) -> Sequence[Value]:
     rule = None if site.node.domain or site.opset < OLDEST_OPSET else RULES.get(site.node.op_type)
     if rule and all(value.ranked for value in site.operands):
         assumed, witnessed = dict(site.sizes.assumptions), len(site.sizes.witnesses)
-        with suppress(Unreadable):
+        # The others come from a node that breaks its schema, which is for ORT to report.
+        with suppress(Unreadable, ArithmeticError, LookupError, TypeError, ValueError):
             results = rule(site)
             return [results] if isinstance(results, Value) else results
         site.sizes.forget(assumed, witnessed)
