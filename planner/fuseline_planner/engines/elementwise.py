@@ -4,6 +4,8 @@ import heapq
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from fuseline_kernels.problems.elementwise import Elementwise, Step
 from fuseline_kernels.problems.functions import FUNCTIONS
 from fuseline_planner.engines.pieces import rotation
@@ -16,6 +18,7 @@ Term = int | float  # a register or a constant
 Emit = Callable[..., int]
 LONGEST_CHAIN = 24  # operations; a longer one is cut, so that its registers stay in cache
 MOST_OPERANDS = 8
+HELD_EXACTLY = (FLOATS - {np.dtype(np.float64)}) | {np.dtype(bool)}
 EVERYWHERE = frozenset({"cpu", "cuda"})
 
 
@@ -25,6 +28,11 @@ def _ramp(emit: Emit, x: Term, alpha: float, beta: float) -> int:
 
 def _leaky(emit: Emit, x: Term, slope: Term) -> int:
     return emit("where", emit("less", x, 0.0), emit("mul", x, slope), x)
+
+
+def _sign(emit: Emit, x: Term) -> int:
+    not_positive = emit("where", emit("less", x, 0.0), -1.0, x)
+    return emit("where", emit("less", 0.0, x), 1.0, not_positive)
 
 
 def _folded(function: str) -> Callable[..., Term]:
@@ -44,6 +52,7 @@ COMPOUND: dict[str, Callable[..., Term]] = {
     "hardswish": lambda emit, given, x: emit("mul", x, _ramp(emit, x, 1 / 6, 0.5)),
     "leakyrelu": lambda emit, given, x: _leaky(emit, x, given["alpha"]),
     "prelu": lambda emit, given, x, slope: _leaky(emit, x, slope),
+    "sign": lambda emit, given, x: _sign(emit, x),
     **{f"{name}_of_many": _folded(name) for name in ("add", "max", "min")},
 }
 KINDS = frozenset({*FUNCTIONS, *COMPOUND})
@@ -55,7 +64,7 @@ def _is_computable(operation: Operation) -> bool:
     varying = [value for value in (*operation.inputs, result) if value.scalar is None]
     if operation.kind == "cast" and result.dtype.itemsize <= operation.inputs[0].dtype.itemsize:
         return False
-    return result.from_data and all(x.dtype in FLOATS or x.dtype == bool for x in varying)
+    return result.from_data and all(x.dtype in HELD_EXACTLY for x in varying)
 
 
 def _chain(claims: Claims, last: Operation) -> list[Operation]:

@@ -25,7 +25,8 @@ def match(claims: Claims, product: Operation) -> Match | None:
     first = _member(claims, product)
     if first is None:
         return None
-    readers = {use.operation for use in claims.graph.uses(first.x) if use.operation}
+    uses = claims.graph.uses(first.x)
+    readers = {reader for reader, view in uses if reader and view.same_elements(first.x)}
     members = (_member(claims, reader) for reader in sorted(readers, key=lambda op: op.index))
     group = [p for p in members if p and p.x.shape == first.x.shape and p.x.same_elements(first.x)]
     if len(group) == 1 and not _is_split(claims, first):

@@ -42,6 +42,12 @@ def _residual(
     return None
 
 
+def _narrows(cast: Operation) -> bool:
+    return (
+        cast.result.dtype in FLOATS and cast.result.dtype.itemsize < cast.inputs[0].dtype.itemsize
+    )
+
+
 def match(claims: Claims, norm: Operation) -> Match | None:
     x, *given = norm.inputs
     width = fixed(norm.attributes["width"], norm, "the width of a row")
@@ -57,8 +63,8 @@ def match(claims: Claims, norm: Operation) -> Match | None:
             if longer is None:
                 break
             affine = longer
-        elif step[0].result.dtype not in FLOATS:
-            break
+        elif not _narrows(step[0]):
+            break  # a wider result would have to show the rounding before it
         operations.append(step[0])
     result = operations[-1].result
 

@@ -11,13 +11,13 @@ from fuseline_planner.graph.rules import indices, layers, opaque, pointwise, pro
 from fuseline_planner.graph.rules.site import Rule, Site, is_small, known
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.sizes import Sizes, Unreadable
-from fuseline_planner.graph.spellings import activations, norms, rotary
+from fuseline_planner.graph.spellings import activations, norms, rotary, softmax
 from fuseline_planner.graph.spellings.raising import raised
 from fuseline_planner.graph.values import FLOATS, UNKNOWN, Value
 
 RULES: dict[str, Rule] = views.RULES | indices.RULES | pointwise.RULES | products.RULES
 RULES |= layers.RULES
-SPELLINGS = (norms.read, activations.read, rotary.read, rotary.widen)
+SPELLINGS = (norms.read, activations.read, softmax.read, rotary.read, rotary.widen)
 OLDEST_OPSET = 11
 PASSES = 4  # a pass may find that two symbols are one; the next then reads with that known
 

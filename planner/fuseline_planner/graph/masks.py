@@ -79,6 +79,8 @@ def _triangular(value: Value) -> Layout | None:
         return None
     (batch, queries, keys), width = value.shape, root.shape[-1]
     first_row = exact_div(value.layout.offset, width)
+    if never_negative(keys - width - 1):  # its rows were laid end to end
+        return None
     if first_row is None or value.layout.axes != Layout.of(value.shape, [0, width, 1]).axes:
         return None
     return ramps.times(Layout.of((batch, queries, keys), [0, 1, -1], first_row + diagonal), sign)
@@ -103,8 +105,8 @@ def visibility(condition: Value, holds: bool, fill: float, replaces: bool) -> Vi
             unread.append((value, wanted))
             continue
         parts += filter(None, [value.root.producer])
-    if len(unread) > 1:
-        unread, parts = [(condition, holds)], []
+    if len(unread) > 1:  # a kernel reads one tensor, so it gets the whole mask
+        unread, parts, causal_offset = [(condition, holds)], [], None
     keep = _as_kept(*unread[0]) if unread else None
     if unread and keep is None:
         return None

@@ -21,9 +21,21 @@ from fuseline_kernels.extents import (
     terms,
 )
 
+SHORT_AXIS = 8  # a request may be expected to reach this length, and no more
+
 
 class Unreadable(Exception):
     """A rule can't tell what its node does here, so the node is opaque."""
+
+
+def is_usual(slack: Extent) -> bool:
+    """Whether ordinary requests leave this at 0 or more, as they do 512 - seq but not seq - 512."""
+    varying = [(atoms, factor) for atoms, factor in terms(slack) if atoms]
+    signs = {factor > 0 for _, factor in varying}
+    if len(signs) != 1 or any(atom.kind != "symbol" for atoms, _ in varying for atom in atoms):
+        return not (varying and never_negative(-slack))
+    size = SHORT_AXIS if signs == {True} else 2
+    return never_negative(substitute(slack, dict.fromkeys(symbols(slack), size)))
 
 
 class Sizes:
@@ -76,6 +88,12 @@ class Sizes:
         shared = math.gcd(*(factor for _, factor in (*terms(left), *terms(right))))
         guard = Guard(floor_div(left, shared), relation, floor_div(right, shared))
         self.assumptions[guard] = None
+
+    def expect(self, low: Extent, high: Extent) -> None:
+        """Assumes low <= high where the model runs without it, so only if that is usual."""
+        if not is_usual(high - low):
+            raise Unreadable
+        self.assume(low, "<=", high)
 
     def can_assume(self, *extents: Extent) -> bool:
         named = symbols(*extents)

@@ -1,6 +1,6 @@
 """Describes a match in the model's own terms: its nodes, and the values that cross its edge."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -15,7 +15,7 @@ class Boundaries:
     """Takes the matches in order: a view or a shared mask goes to the first that reads it."""
 
     def __init__(self, claims: Claims) -> None:
-        self._graph = claims.graph
+        self._claims, self._graph = claims, claims.graph
         self._position = {node: index for index, node in enumerate(claims.graph.model.graph)}
         self._placed = {node for operation in claims.graph.operations for node in operation.nodes}
         self._adopted: set[Operation] = set(claims.owners)
@@ -60,21 +60,23 @@ class Boundaries:
         )
 
     def _inputs(self, match: Match) -> tuple[ir.Value, ...]:
-        def read_by(operations: Sequence[Operation]) -> Iterator[ir.Value]:
-            for operand in (x for operation in operations for x in operation.inputs):
-                sources = (view.source for view in reversed(operand.lineage()))
-                yield from [source for source in sources if isinstance(source, ir.Value)][:1]
+        """One tensor for each root, however many views of it the nodes and the kernels read.
 
-        reads = list(read_by(match.kept if match.calls else match.operations))
+        Two views of one root would be filled independently when the partition is verified.
+        """
+        run_by_ort = match.kept if match.calls else match.operations
+        reads = [operand for operation in run_by_ort for operand in operation.inputs]
         for call in match.calls:
             recipes = (*call.derived.values(), *call.rewrites.values())
-            reads += [*call.inputs, *(leaf for recipe in recipes for leaf in recipe.leaves())]
-        inside, values = set(match.operations), self._graph.values
-        return tuple(
-            value
-            for value in dict.fromkeys(reads)
-            if values[value].root.producer not in inside and not values[value].root.load
-        )
+            tensors = (*call.inputs, *(leaf for recipe in recipes for leaf in recipe.leaves()))
+            reads += [self._graph.values[tensor] for tensor in tensors]
+        inside = set(match.operations)
+        found: list[ir.Value] = []
+        for value in reads:
+            if not (value.root.producer in inside or value.root.load or value.root.ramp):
+                sources = (view.source for view in self._claims.in_memory(value))
+                found += [source for source in sources if isinstance(source, ir.Value)][:1]
+        return tuple(dict.fromkeys(found))
 
     def _nodes(
         self, operations: Sequence[Operation], outputs: list[ir.Value]

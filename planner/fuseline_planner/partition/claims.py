@@ -74,15 +74,18 @@ class Claims:
         """The one of `readers`, where nothing else reads that result."""
         return next(self.readers(result, *kinds), None) if self.graph.sole_use(result) else None
 
+    def in_memory(self, value: Value) -> list[Value]:
+        """The views that lead to `value`, less those behind a tensor that a kernel writes."""
+        line = value.lineage()
+        start = max((i for i, view in enumerate(line) if view.source in self.written), default=0)
+        return line[start:]
+
     def placements(self, value: Value) -> Iterator[tuple[Value, Layout]]:
         """The tensors that a kernel could read `value` from, with its layout in each.
 
-        The farthest comes first, because ORT has to make each nearer one. What lies behind a
-        tensor that a kernel writes is not in memory.
+        The farthest comes first, because ORT has to make each nearer one.
         """
-        line = value.lineage()
-        start = max((i for i, view in enumerate(line) if view.source in self.written), default=0)
-        for tensor in line[start:]:
+        for tensor in self.in_memory(value):
             if tensor.source is not None and (layout := value.layout_over(tensor)):
                 yield tensor, layout
 

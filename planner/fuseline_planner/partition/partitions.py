@@ -47,7 +47,7 @@ class Partition:
     id: int  # its place in the canonical order
     engine: EngineName
     nodes: tuple[ir.Node, ...]
-    inputs: tuple[ir.Value, ...]  # all that it reads, but for constants
+    inputs: tuple[ir.Value, ...]  # all that it reads, but for constants and what counts positions
     outputs: tuple[ir.Value, ...]
     calls: tuple[Call, ...] = ()
     saved: tuple[ir.Value, ...] = ()  # intermediates among the outputs

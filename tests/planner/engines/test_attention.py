@@ -320,3 +320,49 @@ def test_extents_of_0_and_1_work(batch, seq):
     q, k, v = qkv(net)
     plan = checked(net, net.Softmax(scores(q, k)) @ v, batch=batch, seq=seq)
     assert plan.engines == FUSED
+
+
+def shifted(net, logits, axis=-1):
+    return logits - net.ReduceMax(logits, [axis])
+
+
+def normalised(weights, axis=-1):
+    return weights / weights.sum(axis)
+
+
+SOFTMAXES = {
+    "less its maximum": (True, lambda net, s: net.Softmax(shifted(net, s))),
+    "by exp and sum": (True, lambda net, s: normalised(net.Exp(shifted(net, s)))),
+    "with no maximum": (False, lambda net, s: normalised(net.Exp(s))),
+    "less the maximum of a column": (False, lambda net, s: net.Softmax(shifted(net, s, 2))),
+    "summed by columns": (False, lambda net, s: normalised(net.Exp(shifted(net, s)), 2)),
+    "rounded": (False, lambda net, s: net.Softmax(s).cast(np.float16).cast(np.float32)),
+}
+
+
+@pytest.mark.parametrize(("fuses", "spell"), SOFTMAXES.values(), ids=SOFTMAXES)
+def test_a_spelled_softmax_is_read_only_where_it_is_one(fuses, spell):
+    net = Net()
+    q, k, v = qkv(net)
+    assert ("attention" in checked(net, spell(net, scores(q, k)) @ v).engines) == fuses
+
+
+@pytest.mark.parametrize("mask", ["one", "the sum of two", "two, apart"])
+def test_scores_may_be_clamped_at_the_lowest_float(mask):
+    net = Net()
+    q, k, v = qkv(net)
+    future, padded = (
+        net.Where(seen, 0.0, -math.inf) for seen in (causal(net, q, k), padding(net).cast(bool))
+    )
+    logits = scores(q, k) + (future + padded if mask == "the sum of two" else padded)
+    logits = logits + future if mask == "two, apart" else logits
+    plan = checked(net, attend(net, net.Max(logits, LOWEST), v))
+    assert ("attention" in plan.engines) == (mask != "two, apart")
+
+
+def test_a_triangle_whose_rows_are_laid_end_to_end_is_not_causal():
+    net = Net()
+    q, k = net.input("q", 1, 1, SIZE), net.input("k", 1, 600, SIZE)
+    seen = net.constant(np.tri(20, 30, dtype=bool)).reshape(1, 600)
+    shares = net.Softmax(net.Where(seen, q @ k.transpose(0, 2, 1), LOWEST))
+    assert checked(net, shares @ k).engines == FUSED

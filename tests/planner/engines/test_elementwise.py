@@ -23,6 +23,9 @@ CHAINS = {
     "atan2 by half angle": lambda net, y, x, _: (
         2.0 * net.Atan(y / (net.Sqrt(x * x + y * y) + x + 1.0))
     ),
+    "atan2 by sign": lambda net, y, x, _: (
+        net.Atan(y / x) + net.Sign(y) * net.Less(x, 0.0).cast(np.float32) * math.pi
+    ),
     "max and min": lambda net, a, b, c: net.Min(net.Max(a, b, c), 1.0) - c,
     "powers": lambda net, a, b, c: net.Abs(a) ** b + c**2.0 + a**3.0,
     "unary": lambda net, a, b, c: net.Exp(-net.Abs(a)) * net.Tanh(b) + net.Log(net.Sigmoid(c)),
@@ -60,7 +63,9 @@ def test_operands_broadcast(net, chain):
     assert "elementwise" in checked(net, chain(net, *operands(net))).engines
 
 
-@pytest.mark.parametrize("name", ["a*b+c", "max and min", "atan2 by quadrant", "powers"])
+@pytest.mark.parametrize(
+    "name", ["a*b+c", "max and min", "atan2 by quadrant", "atan2 by sign", "powers"]
+)
 def test_nan_and_infinity_come_out_as_onnx_has_them(net, name):
     special = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, 1.5, -2.0], np.float32)
     grids = (grid.ravel() for grid in np.meshgrid(special, special, special))
@@ -102,3 +107,9 @@ def test_a_cast_that_rounds_is_kept(net):
 def test_integers_are_left_to_ort(net):
     n = net.input("n", "seq", dtype=np.int64)
     assert checked(net, (n + 2**40) / 7 * n).engines == {}
+
+
+def test_steps_in_double_precision_keep_it(net):
+    a, b, _ = dense(net)
+    negative = net.Less(a.cast(np.float64) + np.float64(1e9), np.float64(1e9))
+    assert "Less" in checked(net, net.Where(negative, a, a * b)).left

@@ -16,7 +16,23 @@ def by_sums(net, x):
     )
 
 
+def as_flax(net, x, other=None):
+    mean = x.mean(-1)
+    moment = (other or x).mean(-1)
+    variance = net.Max(0.0, (x * x).mean(-1) - moment * moment)
+    return (x - mean) * (1.0 / net.Sqrt(variance + 1e-6) * net.weight(WIDTH)) + net.weight(WIDTH)
+
+
+def as_keras(net, x, other=None):
+    centred = x - x.mean(-1)
+    factor = net.Reciprocal(net.Sqrt((centred * centred).mean(-1) + 1e-3)) * net.weight(WIDTH)
+    return x * factor + (net.weight(WIDTH) - (other or x).mean(-1) * factor)
+
+
 NORMS = {
+    "flax": as_flax,
+    "flax rms": lambda net, x: x * (((x * x).mean(-1) + 1e-6) ** -0.5 * net.weight(WIDTH)),
+    "keras": as_keras,
     "whole": lambda net, x: net.LayerNormalization(x, net.weight(WIDTH), net.weight(WIDTH)),
     "whole, no bias": lambda net, x: net.LayerNormalization(x, net.weight(WIDTH), epsilon=0.1),
     "whole rms": lambda net, x: net.RMSNormalization(x, net.weight(WIDTH)),
@@ -109,3 +125,14 @@ def test_a_large_mean_with_a_small_variance_loses_nothing(net):
     steps = net.rng.integers(-8, 8, (11, 16)).astype(np.float32) / 8
     plan.agrees({"x": np.full((11, 16), 4096, np.float32), "y": steps})
     assert plan.engines == FUSED
+
+
+@pytest.mark.parametrize("spell", [as_flax, as_keras])
+def test_the_mean_of_another_tensor_makes_no_norm(net, spell):
+    plan = checked(net, spell(net, rows(net, "x"), rows(net, "y") * 0.1))
+    assert "residual_norm" not in plan.engines
+
+
+def test_rounding_that_a_wider_result_would_show_is_kept(net):
+    y = net.layer_norm(rows(net, "x"), WIDTH).cast(np.float16).cast(np.float32)
+    assert "Cast" in checked(net, y).left

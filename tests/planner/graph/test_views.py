@@ -109,3 +109,38 @@ def test_an_extent_that_depends_on_data_is_a_symbol_of_its_own():
     plan = checked(net, net.linear(picked, 4, 6).reshape(picked.extent(0), 2, 3))
     assert plan.engines == {"linear_epilogue": 1}
     assert len(plan.graph.symbols) == 2
+
+
+def relative_positions(net, x):
+    at = net.positions(x.extent(0))
+    return net.Gather(net.weight(64, 4), at - at.unsqueeze(1)) + x
+
+
+OUT_OF_RANGE = {
+    "a slice past the end": lambda net, x: x.cut(0, 0, x.extent(0) * 2),
+    "a window longer than the input": lambda net, x: x.cut(0, x.extent(0) - 64),
+    "an empty range": lambda net, x: net.Range(64, x.extent(0).reshape(), 1).cast(np.float32),
+    "indices of both signs": relative_positions,
+}
+
+
+@pytest.mark.parametrize("spell", OUT_OF_RANGE.values(), ids=OUT_OF_RANGE)
+def test_nothing_is_assumed_that_ordinary_requests_break(spell):
+    net = Net()
+    x = net.input("x", "seq", 4)
+    checked(net, net.linear(x, 4, 4), net.Relu(spell(net, x) * 2.0)).agrees(seq=3)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_squeeze_of_any_axis_has_no_rank_to_rely_on(batch):
+    net = Net()
+    x = net.input("x", "batch", 3, 4)
+    y = net.Relu(net.Squeeze(x) * 2.0)
+    checked(net, net.linear(x, 4, 4), y, net.Shape(y), batch=batch)
+
+
+def test_numbers_beside_extents_are_rounded_by_a_cast():
+    net = Net()
+    x = net.input("x", "seq", 4)
+    shape = net.Concat([2.5], x.extent(0).cast(np.float32), axis=0).cast(np.int64)
+    checked(net, net.linear(x, 4, 4), net.ConstantOfShape(shape))

@@ -13,6 +13,8 @@ from fuseline_planner.partition.claims import Claims, Declined, require
 from fuseline_planner.partition.operands import in_rows
 
 LONGEST_CHAIN = 12  # operations between the first product and the Softmax
+LOWEST = float(np.finfo(np.float32).min)
+STEPS = ("matmul", "mul", "div", "add", "sub", "where", "max", "cast")
 MISFIT = "its mask or one of its operands does not line up with the scores"
 
 
@@ -33,6 +35,20 @@ class Scores:
         scaled_masks = tuple(_times(mask, factor, operation) for mask in self.masks)
         return Scores((*self.operations, operation), self.scale * factor, scaled_masks)
 
+    def clamped(self, operation: Operation) -> "Scores | None":
+        """Kept from falling below LOWEST. That number swamps a score, so the mask is clamped."""
+        if len(self.masks) > 1:
+            return None
+        clamped_masks = tuple(_clamped(mask, operation) for mask in self.masks)
+        return Scores((*self.operations, operation), self.scale, clamped_masks)
+
+
+def _clamped(mask: Value | Visibility, at: Operation) -> Value | Visibility:
+    if isinstance(mask, Visibility):
+        return replace(mask, fill=max(mask.fill, LOWEST))
+    bias = mask.root.derive("Max", np.array(LOWEST, mask.dtype))
+    return require(mask.rebased(bias) if mask.dtype == np.float32 else None, at, MISFIT)
+
 
 def _times(mask: Value | Visibility, factor: float, at: Operation) -> Value | Visibility:
     if isinstance(mask, Visibility):
@@ -42,7 +58,7 @@ def _times(mask: Value | Visibility, factor: float, at: Operation) -> Value | Vi
 
 
 def _scores(claims: Claims, value: Value, shape: Shape, depth: int = 0) -> Scores | None:
-    operation = claims.made_by(value, "matmul", "mul", "div", "add", "sub", "where", "cast")
+    operation = claims.made_by(value, *STEPS)
     if operation is None or depth > LONGEST_CHAIN or value.dtype not in FLOATS:
         return None
 
@@ -73,6 +89,10 @@ def _scores(claims: Claims, value: Value, shape: Shape, depth: int = 0) -> Score
             return added(*ways[0]) if ways else None
         case "sub", (operand, other) if scores := behind(operand):
             return added(scores, other, -1)
+        case "max", _:
+            for ours, floor in operation.orders():
+                if floor.scalar == LOWEST and (scores := behind(ours)):
+                    return scores.clamped(operation)
         case "where", (condition, if_true, if_false):
             for ours, other, holds in ((if_true, if_false, True), (if_false, if_true, False)):
                 if other.scalar is not None and (scores := behind(ours)):
@@ -136,6 +156,9 @@ def read(claims: Claims, second: Operation) -> Block | None:
 
     first = scores.operations[0]
     operations = [second, *operations, *scores.operations]
+    for cast in (operation for operation in operations if operation.kind == "cast"):
+        fine = cast.result.dtype.itemsize >= second.result.dtype.itemsize
+        require(fine, cast, "it rounds to a narrower type than the result has")
     q, q_factor = _unscaled(claims, flat(first.inputs[0]), operations)
     k, k_factor = _unscaled(claims, flat(first.inputs[1].swapped()), operations)
     scale = scores.scale * q_factor * k_factor

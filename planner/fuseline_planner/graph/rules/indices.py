@@ -9,7 +9,7 @@ from fuseline_kernels.extents import Extent, ceil_div, maximum, never_negative, 
 from fuseline_planner.graph import ramps
 from fuseline_planner.graph.layout import Layout, stride_of
 from fuseline_planner.graph.rules.site import Rule, Site, is_small, known, need
-from fuseline_planner.graph.sizes import Unreadable
+from fuseline_planner.graph.sizes import Unreadable, is_usual
 from fuseline_planner.graph.values import Value, made_by
 
 INT64 = np.dtype(np.int64)
@@ -42,7 +42,7 @@ def range_(site: Site) -> Value:
         raise Unreadable
     (start,), (limit,), (step,) = site.extents(0), site.extents(1), need(site.integers(2))
     span = limit - start if need(step or None) > 0 else start - limit
-    if site.sizes.can_assume(span):
+    if site.sizes.can_assume(span) and is_usual(span):
         site.sizes.assume(0, "<=", span)
     else:
         span = maximum(span, 0)
@@ -59,7 +59,7 @@ def _positions(site: Site, indices: Value, extent: Extent) -> Layout:
     low, high = need(ramps.bounds(ramp))
     if never_negative(-high - 1):
         ramp, low, high = Layout(ramp.axes, ramp.offset + extent), low + extent, high + extent
-    site.sizes.assume(0, "<=", low)
+    site.sizes.expect(0, low)
     site.sizes.assume(high + 1, "<=", extent)
     return ramp
 

@@ -143,6 +143,7 @@ RULES: dict[str, Rule] = {
     "Conv": convolution,
     "LayerNormalization": partial(_norm, True),
     "RMSNormalization": partial(_norm, False),
+    "ReduceMax": partial(_reduction, "max_over"),
     "ReduceMean": partial(_reduction, "mean_over"),
     "ReduceSum": partial(_reduction, "sum_over"),
     "Resize": resize,

@@ -93,12 +93,14 @@ def inferred(site: Site) -> list[Value]:
     names: dict[Extent, str] = {}
     copy = _infer(site, names)
     trusted = not names or site.node.op_type not in OPTIMISTIC
+    # Whether Squeeze drops an axis that varies is for each request to decide.
+    rank_varies = bool(names) and site.node.op_type == "Squeeze"
     extents = {name: extent for extent, name in names.items()}
     results = []
     for output, guess in zip(site.node.outputs, copy.outputs, strict=True):
         numeric = isinstance(guess.type, ir.TensorType) and guess.dtype != ir.DataType.STRING
         dtype = guess.dtype.numpy() if numeric and guess.dtype else UNKNOWN
-        if dtype == UNKNOWN or guess.shape is None or not output.name:
+        if dtype == UNKNOWN or guess.shape is None or rank_varies or not output.name:
             results.append(Value(None, dtype, Layout(()), ranked=False))
             continue
         shape = []

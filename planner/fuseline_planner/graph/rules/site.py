@@ -28,11 +28,19 @@ def is_small(value: Value) -> bool:
     return value.is_known and isinstance(value.size, int) and value.size <= SMALL
 
 
+def _as(number: float, dtype: DType) -> Any:
+    return np.array(number).astype(dtype).item()
+
+
 def known(elements: Any, dtype: DType) -> Value:
     """A root with these elements, which are numbers or extents."""
     array = np.asarray(elements)
     symbolic = array.dtype == object and any(isinstance(e, Symbolic) for e in array.flat)
-    array = array if symbolic else array.astype(dtype)
+    if symbolic:
+        typed = np.frompyfunc(lambda e: e if isinstance(e, Symbolic) else _as(e, dtype), 1, 1)
+        array = np.asarray(typed(array), object)
+    else:
+        array = array.astype(dtype)
     return Value(None, dtype, Layout.dense(array.shape), load=lambda: array, symbolic=symbolic)
 
 

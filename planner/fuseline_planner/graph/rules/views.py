@@ -16,7 +16,7 @@ from fuseline_kernels.extents import (
 )
 from fuseline_planner.graph.layout import Layout, merged
 from fuseline_planner.graph.rules.site import Rule, Site, deferred, is_small, known, need
-from fuseline_planner.graph.sizes import Unreadable
+from fuseline_planner.graph.sizes import Unreadable, is_usual
 from fuseline_planner.graph.values import Value
 
 FAR = 2**31 - 2  # exporters spell "to the end" with any bound past this
@@ -122,11 +122,12 @@ def _bound(site: Site, bound: Extent, extent: Extent, low: int, high: Extent) ->
         site.sizes.assume(1, "<=", -bound)
         position = bound + extent
     else:
-        site.sizes.assume(0, "<=", bound)
+        site.sizes.expect(0, bound)
         position = bound
     # A fixed bound on an axis that varies is a truncation; any other is meant to be in range.
     truncates = isinstance(bound, int) and abs(bound) > 1
-    if truncates or not site.sizes.can_assume(position, extent):
+    in_range = is_usual(position - low) and is_usual(high - position)
+    if truncates or not (in_range and site.sizes.can_assume(position, extent)):
         return maximum(low, minimum(position, high))
     site.sizes.assume(low, "<=", position)
     site.sizes.assume(position, "<=", high)
@@ -148,7 +149,7 @@ def slice_(site: Site) -> Value:
         start = _bound(site, start, extent, 0, last)
         end = _bound(site, end, extent, 0 if step > 0 else -1, last)
         span = end - start if step > 0 else start - end
-        if site.sizes.can_assume(span) and not isinstance(end, int):
+        if site.sizes.can_assume(span) and is_usual(span) and not isinstance(end, int):
             site.sizes.assume(0, "<=", span)
         else:
             span = maximum(span, 0)

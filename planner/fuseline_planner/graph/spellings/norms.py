@@ -1,6 +1,12 @@
-"""The core of a decomposed LayerNorm or RMSNorm: d / sqrt(mean(d * d) + epsilon)."""
+"""The core of a decomposed LayerNorm or RMSNorm: d / sqrt(mean(d * d) + epsilon).
+
+Flax and Keras multiply the scale into the reciprocal first. Flax takes the variance as
+mean(x * x) - mean(x) ** 2, and Keras multiplies x and its mean apart.
+"""
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from fuseline_kernels.extents import Extent, exact_div, product
 from fuseline_planner.graph.layout import merged
@@ -63,19 +69,49 @@ class _Reading:
             factor = factor * count if isinstance(count, int) else 0
         return (reduction, count) if math.isclose(factor, 1, rel_tol=1e-6) else None
 
+    def less_square(self, value: Value) -> tuple[Value, Value | None]:
+        """(a, b) where `value` is a - b * b, perhaps kept from falling below 0."""
+        floor = made_by(value, "max")
+        floored = [a for a, zero in floor.orders() if zero.scalar == 0] if floor else []
+        difference = made_by(floored[0] if floored else value, "sub")
+        square = difference and made_by(difference.inputs[1], "pow", "mul")
+        if not difference or not square or not _squares(square):
+            return value, None
+        self.parts += filter(None, [floor, difference, square])
+        return difference.inputs[0], square.inputs[0]
+
+    def is_mean(self, value: Value, x: Value, width: Extent) -> bool:
+        """Whether `value` holds the mean of each row of x."""
+        found = self.mean(value)
+        if not found or found[1] != width or not _over_rows(found[0]):
+            return False
+        return self.uncast(found[0].inputs[0]).same_elements(x)
+
+    def centres(self, x: Value, mean: Value, width: Extent) -> bool:
+        return _per_row(mean, width) and self.is_mean(mean.root, x, width)
+
     def uncentred(self, value: Value, width: Extent) -> Value | None:
         """The x of which `value` is x - mean(x)."""
-        difference = made_by(value, "sub")
-        if difference is None or not _per_row(difference.inputs[1], width):
-            return None
-        inner = _Reading()
-        x, found = inner.uncast(difference.inputs[0]), inner.mean(difference.inputs[1].root)
-        if not found or found[1] != width or not _over_rows(found[0]):
-            return None
-        if not inner.uncast(found[0].inputs[0]).same_elements(x):
-            return None
-        self.parts += [difference, *inner.parts]
-        return x
+        difference = self.take(value, "sub")
+        x = difference and self.uncast(difference.inputs[0])
+        return x if x and difference and self.centres(x, difference.inputs[1], width) else None
+
+
+@dataclass(frozen=True)
+class _Form:
+    """(x - mean) * statistic * scale + bias, or a division by the statistic."""
+
+    parts: tuple[Operation, ...]
+    x: Value
+    statistic: Value
+    power: float  # of the variance, that the statistic has to be
+    mean: Value | None = None  # if x is not centred already
+    affine: tuple[Value, ...] = ()
+
+
+def _squares(operation: Operation) -> bool:
+    base, other = operation.inputs
+    return other.scalar == 2 if operation.kind == "pow" else base.same_elements(other)
 
 
 def _over_rows(reduction: Operation) -> bool:
@@ -91,43 +127,80 @@ def _per_row(statistic: Value, width: Extent) -> bool:
     return layout.offset == 0 and layout.flat == merged([(statistic.root.size, 1), (width, 0)])
 
 
-def _read(last: Operation, d: Value, divisor: Value, power: float) -> Spelling | Lookalike | None:
+def _products(outer: Operation) -> Iterator[tuple[Value, _Form]]:
+    """Each way to see a product as x * factor, with that factor."""
+    for x, factor in outer.orders():
+        yield factor, _Form((outer,), x, factor, -0.5)
+        inner = made_by(factor, "mul")
+        for statistic, scale in inner.orders() if inner else ():
+            if inner and scale.root.load:
+                yield factor, _Form((outer, inner), x, statistic, -0.5, affine=(scale,))
+
+
+def _distributed(total: Operation) -> Iterator[_Form]:
+    """x * factor + (bias - mean * factor)"""
+    for left, right in total.orders():
+        outer, shift = made_by(left, "mul"), made_by(right, "sub")
+        moved = shift and made_by(shift.inputs[1], "mul")
+        if not (outer and shift and moved and shift.inputs[0].root.load):
+            continue
+        for factor, form in _products(outer):
+            for mean, same in moved.orders():
+                if form.affine and same.same_elements(factor):
+                    parts = (*form.parts, moved, shift, total)
+                    affine = (*form.affine, shift.inputs[0])
+                    yield replace(form, parts=parts, mean=mean, affine=affine)
+
+
+def _forms(last: Operation) -> Iterator[_Form]:
+    if last.kind == "div":
+        yield _Form((last,), last.inputs[0], last.inputs[1], 0.5)
+    elif last.kind == "mul":
+        yield from (form for _, form in _products(last))
+    elif last.kind == "add":
+        yield from _distributed(last)
+
+
+def _read(last: Operation, form: _Form) -> Spelling | Lookalike | None:
     reading = _Reading()
-    shifted = reading.power(divisor.root, power)
+    shifted = reading.power(form.statistic.root, form.power)
     if shifted is None:
         return None
     variance, epsilon = reading.plus_number(shifted)
+    variance, subtracted = reading.less_square(variance)
     found = reading.mean(variance)
     square = found and reading.take(found[0].inputs[0], "pow", "mul")
     if not found or not square:
         return None
-    (reduction, width), (base, other) = found, square.inputs
-    if square.kind == "mul" and not base.same_elements(other):
-        return None
-    if square.kind == "pow" and other.scalar != 2:
-        return Lookalike("norm", square, "the exponent is not 2")
+    reduction, width = found
+    if not _squares(square):
+        return Lookalike("norm", square, "the exponent is not 2") if square.kind == "pow" else None
     if not _over_rows(reduction):
         axes = reduction.attributes["axes"]
         return Lookalike("norm", reduction, f"the mean is over axes {axes}, not the last ones")
-    if not _per_row(divisor, width):
+    if not _per_row(form.statistic, width):
         return Lookalike("norm", last, "a row is not divided by its own statistic")
 
-    d, base = reading.uncast(d), reading.uncast(base)
+    d, base = reading.uncast(form.x), reading.uncast(square.inputs[0])
     centring = _Reading()
-    x, again = centring.uncentred(d, width), centring.uncentred(base, width)
+    if form.mean:
+        x = d if centring.centres(d, form.mean, width) else None
+    else:
+        x = centring.uncentred(d, width)
+    if subtracted:
+        again = base if centring.is_mean(subtracted, base, width) else None
+    else:
+        again = centring.uncentred(base, width)
     centred = bool(x and again and x.same_elements(again))
-    if not centred and not d.same_elements(base):
+    if not centred and (form.mean or subtracted or not d.same_elements(base)):
         return None
-    shaped = (x if x and centred else d).reshaped(last.result.shape)
-    parts = [last, *reading.parts, *(centring.parts if centred else ())]
+    operands = [v.reshaped(last.result.shape) for v in (x if x and centred else d, *form.affine)]
+    parts = [*form.parts, *reading.parts, *(centring.parts if centred else ())]
     attributes = {"centred": centred, "width": width, "epsilon": epsilon}
-    return shaped and Spelling("norm", (shaped,), parts, attributes)
+    inputs = tuple(filter(None, operands))
+    return Spelling("norm", inputs, parts, attributes) if all(operands) else None
 
 
 def read(graph: SemanticGraph, last: Operation) -> Spelling | Lookalike | None:
-    if last.kind not in ("div", "mul") or last.result.dtype not in FLOATS:
-        return None
-    orders = last.orders() if last.kind == "mul" else last.orders()[:1]
-    power = -0.5 if last.kind == "mul" else 0.5
-    found = (_read(last, d, divisor, power) for d, divisor in orders if d.scalar is None)
-    return next(filter(None, found), None)
+    forms = _forms(last) if last.result.dtype in FLOATS else ()
+    return next(filter(None, (_read(last, form) for form in forms if form.x.scalar is None)), None)
