@@ -7,13 +7,15 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(EXTRAS)
 # Folders are listed too, so that removing a source also rebuilds the library.
 NATIVE := kernels/build.toml $(shell find kernels/native)
+PEERS := .venv-peers
 PYTEST := $(BIN)/python -m pytest
 
 export ORT_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
 # The tests start many processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve demo test test-slow test-all lint
+.PHONY: serve demo test test-slow test-all lint zoo bench
 
 serve: $(INSTALLED)
 	$(BIN)/fuseline serve $(ARGS)
@@ -27,6 +29,8 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(PYTEST) -m slow -n 2 --dist loadfile $(ARGS)
+	PYTHON=$(BIN)/python tests/kernels/cpu/other_build.sh asan
+	PYTHON=$(BIN)/python tests/kernels/cpu/other_build.sh neon
 
 test-all: test
 	$(MAKE) test-slow
@@ -35,8 +39,22 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	find kernels tests \( -name '*.cpp' -o -name '*.h' \) \
+	find benchmarks kernels tests \( -name '*.cpp' -o -name '*.h' \) \
 		-exec $(BIN)/clang-format --dry-run --Werror {} +
+
+# The zoo at its published sizes: about 3.5 GB. A file that is there is not exported again.
+zoo: $(PEERS)/.installed
+	$(PEERS)/bin/python zoo/export.py build/zoo \
+		minilm vit smollm smollm_cache resnet50 mixtral preprocessed_resnet18
+
+bench: $(INSTALLED) zoo
+	$(BIN)/python -m benchmarks.cpu --peers $(PEERS)/bin/python $(ARGS)
+
+$(PEERS)/.installed: benchmarks/requirements.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet --requirement $<
+	$(PEERS)/bin/python -m pip uninstall --quiet --yes openvino-telemetry
+	@touch $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit( \
