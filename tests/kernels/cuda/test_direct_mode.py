@@ -18,9 +18,9 @@ from tests.kernels.cuda.host import OperatorError, Value, api
 pytestmark = pytest.mark.usefixtures("standin")
 
 
-def node_of(host, case, precision="auto", device=0):
+def node_of(host, case, device=0):
     backend = targets.select(f"cuda:{device}")
-    candidate = everywhere(backend.candidates(case.problem, precision)[0])
+    candidate = everywhere(backend.candidates(case.problem, "auto")[0])
     packed = backend.pack(case.problem, candidate, case.weights())
     return host(backend.build(case.problem, candidate), packed, device=device)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from fuseline_kernels import targets
+from fuseline_kernels.cuda.recipes.recipe import FLOATS, retyped
 from fuseline_kernels.problems.attention import Bias, Hide
 from fuseline_kernels.problems.functions import FUNCTIONS
 from fuseline_kernels.tensors import Tensor, View
@@ -67,6 +68,20 @@ def test_every_configuration_matches_the_reference(standin, name, capability):
     backend.prepare((case.problem, candidate) for candidate in each)
     for candidate in each:
         check(backend, case, "fp16", candidate)
+
+
+@pytest.mark.parametrize("name", ["linear-aligned", "attention-head-80"])
+def test_a_model_in_fp16_keeps_its_type_by_default(backend, name):
+    problem = CASES[name].problem
+    tensors = {
+        each: retyped(getattr(problem, each), FLOATS["fp16"]) for each in ("inputs", "outputs")
+    }
+    halved = replace(problem, **tensors)
+    own, asked = (
+        backend.build(each, everywhere(backend.candidates(each, precision)[0]))
+        for each, precision in ((halved, "auto"), (problem, "fp16"))
+    )
+    assert own == asked
 
 
 def test_few_rows_of_a_deep_product_split_it_and_more_rows_do_not(backend, standin):

@@ -28,7 +28,7 @@ def accumulate(total: tl.tensor, x: tl.tensor, weights: tl.tensor, tile: tl.tupl
     total = dot(rounded(x, tile), tl.trans(weights), total, tile)
     if tile.TF32 and tile.CAPABILITY == 90:
         # The rounded operand is in registers, and ptxas before 13.3 lets the next step overwrite
-        # them while a wgmma still reads them. Using the sum makes this step wait, and emits no code.
+        # them while a wgmma still reads them. Using the sum makes this step wait for it.
         total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
     return total
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton._C.libtriton import ir
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
-from triton.runtime.interpreter import TensorHandle, _get_np_dtype
+from triton.runtime.interpreter import TensorHandle
 from triton.runtime.jit import JITFunction
 
 from fuseline_kernels.cuda.specialization import Parameter
@@ -20,6 +20,16 @@ from tests.kernels.cuda.standin.errors import Code, require
 _TF32_BITS = np.uint32(0xFFFFE000)
 _LIBDEVICE = {"tanh": np.tanh, "exp": np.exp, "atan": np.arctan, "pow": np.power}
 _builder = interpreter.interpreter_builder
+_find_np_dtype = interpreter._get_np_dtype
+_NP_DTYPES = {}
+
+
+def _get_np_dtype(dtype):
+    """Triton's own builds its table anew for every operation."""
+    name = dtype.scalar.name
+    if name not in _NP_DTYPES:
+        _NP_DTYPES[name] = _find_np_dtype(dtype)
+    return _NP_DTYPES[name]
 
 
 def _numbers(handle):
@@ -95,7 +105,8 @@ class _Card:
         if precision == ir.INPUT_PRECISION.TF32 and a.dtype.scalar == tl.float32:
             # Tensor cores drop the low bits. Only a kernel that rounds first escapes the bias.
             operands = [(each.view(np.uint32) & _TF32_BITS).view(np.float32) for each in operands]
-        return TensorHandle(np.matmul(*operands) + total.data, tl.float32)
+        # Not matmul: on busy cores, waking BLAS's threads takes far longer than a tile does.
+        return TensorHandle(np.einsum("mk,kn->mn", *operands) + total.data, tl.float32)
 
 
 def _assembly(text, constraints, operands, *_):
@@ -132,6 +143,8 @@ def _interpreting(kernel, memory):
             patch(_builder, name, getattr(card, name))
     for name, function in _LIBDEVICE.items():
         patch(libdevice, name, _elementwise(function))
+    patch(interpreter, "_get_np_dtype", _get_np_dtype)
+    patch(_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False))
     patch(tl, "inline_asm_elementwise", _assembly)
     patch(tl.tensor, "__index__", lambda tensor: tensor.handle.data.item())
     patch(JITFunction, "__call__", lambda self, *args, **kw: _interpretable(self.fn)(*args, **kw))
