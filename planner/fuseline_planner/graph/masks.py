@@ -13,6 +13,8 @@ from fuseline_planner.graph import ramps
 from fuseline_planner.graph.layout import Layout, merged
 from fuseline_planner.graph.values import Operation, Value
 
+MOST_CONNECTIVES = 16  # And, Or and Not that are read through; what is behind them stays dense
+
 
 @dataclass(frozen=True)
 class Visibility:
@@ -35,7 +37,7 @@ def _operands(value: Value, *kinds: str) -> list[Value] | None:
 def _conjuncts(value: Value, holds: bool, parts: list[Operation]) -> list[tuple[Value, bool]]:
     """Conditions that are all (`holds`) true or false just when `value` is."""
     operands = _operands(value, "not", "and" if holds else "or")
-    if operands is None or value.root.producer is None:
+    if operands is None or value.root.producer is None or len(parts) >= MOST_CONNECTIVES:
         return [(value, holds)]
     parts.append(value.root.producer)
     inner = holds if len(operands) == 2 else not holds

@@ -56,6 +56,7 @@ class Value:
     # The rest describes a root.
     producer: Operation | None = None
     load: Callable[[], Array] | None = None  # the elements, where no request changes them
+    effort: int = 0  # how many operators `load` evaluates
     symbolic: bool = False  # `load` gives extents
     ramp: Layout | None = None  # each element equals its own address under this layout
     from_data: bool = False  # it depends on a request's elements, not only on its sizes

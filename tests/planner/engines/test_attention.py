@@ -204,13 +204,16 @@ def rotated(net, x, style, cos, sin):
     a, b = halves(x, pairs)
     return {
         "half-split": lambda: x * cos + sin * net.Concat(-b, a, axis=-1),
+        "times minus one": lambda: x * cos + sin * net.Concat(b * -1.0, a, axis=-1),
         "interleaved": lambda: stacked(-odd, even) * sin + x * cos,
         "by halves": lambda: net.Concat(a * c - b * s, a * s + b * c, axis=3),
         "by pairs": lambda: stacked(even * c - odd * s, odd * c + even * s),
     }[style]()
 
 
-@pytest.mark.parametrize("style", ["half-split", "interleaved", "by halves", "by pairs", "partial"])
+@pytest.mark.parametrize(
+    "style", ["half-split", "times minus one", "interleaved", "by halves", "by pairs", "partial"]
+)
 def test_rotary_embedding_is_one_kernel_before_attention(style):
     net = Net()
     q, k, v = qkv(net)
@@ -366,3 +369,19 @@ def test_a_triangle_whose_rows_are_laid_end_to_end_is_not_causal():
     seen = net.constant(np.tri(20, 30, dtype=bool)).reshape(1, 600)
     shares = net.Softmax(net.Where(seen, q @ k.transpose(0, 2, 1), LOWEST))
     assert checked(net, shares @ k).engines == FUSED
+
+
+def test_a_mask_after_softmax_is_a_near_miss():
+    net = Net()
+    q, k, v = qkv(net)
+    plan = checked(net, net.Where(padding(net).cast(bool), net.Softmax(scores(q, k)), 0.0) @ v)
+    assert "changes the probabilities" in plan.misses("attention")
+
+
+def test_a_mask_that_reuses_its_conditions_is_not_read_along_every_path():
+    net = Net()
+    q, k, v = qkv(net)
+    seen = padding(net).cast(bool)
+    for _ in range(40):
+        seen = net.And(seen, seen)
+    assert checked(net, attend(net, net.Where(seen, scores(q, k), LOWEST), v)).engines == FUSED

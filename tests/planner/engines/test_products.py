@@ -177,3 +177,30 @@ def test_doubles_are_recognised_but_have_no_kernel(net):
     y = net.input("x", "seq", 4, dtype=np.float64) @ net.constant(np.eye(4))
     plan = Unverified(net.model(y)).agrees()
     assert plan.only("linear_epilogue") not in plan.applied
+
+
+RESPELLED = {
+    "gelu by erfc": ("gelu", lambda net, x: 0.5 * x * (1.0 - net.Erf(-x * 0.5**0.5))),
+    "gelu's mirror": ("identity", lambda net, x: 0.5 * x * (1.0 + net.Erf(-x * 0.5**0.5))),
+    "a maximum with 0": ("relu", lambda net, x: net.Max(0.0, x)),
+    "a clip at 0": ("relu", lambda net, x: net.Clip(x, 0.0)),
+    "a maximum with 1": ("identity", lambda net, x: net.Max(x, 1.0)),
+}
+
+
+@pytest.mark.parametrize(("activation", "spell"), RESPELLED.values(), ids=RESPELLED)
+def test_an_activation_is_known_by_what_it_computes(activation, spell):
+    net = Net()
+    plan = checked(net, spell(net, net.linear(net.input("x", "seq", 4), 4, 6)))
+    assert plan.problem("linear_epilogue").activation == activation
+
+
+@pytest.mark.parametrize(
+    ("steps", "step"), [(40, lambda w: (w + w) * 0.5), (400, lambda w: w * 1.001)]
+)
+def test_a_weight_behind_endless_arithmetic_is_left_to_ort(steps, step):
+    net = Net()
+    weight = net.weight(20, 20)
+    for _ in range(steps):
+        weight = step(weight)
+    assert checked(net, net.input("x", "seq", 20) @ weight).engines == {}

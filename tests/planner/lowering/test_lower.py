@@ -97,3 +97,14 @@ def test_a_deep_model_does_not_exhaust_the_stack():
     for _ in range(1200):
         x = net.Identity(x)
     assert checked(net, net.linear(x, 4, 4)).engines == {"linear_epilogue": 1}
+
+
+def test_an_output_may_be_an_input_a_weight_or_a_view_of_another():
+    model = parse(
+        """(float[seq, 4] x) => (float[seq, 4] x, float[4, 4] w, float[seq, 4] y, float[4, seq] t) {
+            y = MatMul(x, w)
+            t = Transpose(y)
+        }""",
+        w=np.eye(4, dtype=np.float32) + 1,
+    )
+    assert Unverified(model).agrees().left == {"Transpose"}

@@ -134,6 +134,11 @@ def _unscaled(claims: Claims, value: Value, operations: list[Operation]) -> tupl
 def read(claims: Claims, second: Operation) -> Block | None:
     shares, v, *addend = second.inputs
     operations = _softmax_behind(claims, shares)
+    blocker = None if operations or v.root.load else claims.made_by(shares, "where", "mul")
+    if blocker and any(_softmax_behind(claims, operand) for operand in blocker.inputs):
+        raise Declined(
+            blocker, "it changes the probabilities between Softmax and the product with V"
+        )
     if not operations or shares.size != operations[-1].result.size:
         return None
     softmax = operations[-1]

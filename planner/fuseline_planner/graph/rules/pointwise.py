@@ -76,7 +76,7 @@ def _evaluated(kind: str, operands: list[Value], dtype: DType, shape: Shape) -> 
             return Value(None, dtype, Layout.dense(shape), ramp=ramp)
     exact = dtype in FLOATS or dtype == BOOL
     if kind in FUNCTIONS and exact and all(value.is_constant for value in operands):
-        return deferred(lambda: FUNCTIONS[kind](*(x.array() for x in operands)), dtype, shape)
+        return deferred(FUNCTIONS[kind], operands, dtype, shape)
     return None
 
 
@@ -84,6 +84,8 @@ def _pointwise(site: Site, kind: str, operands: list[Value], **attributes: Any) 
     shape = site.sizes.broadcast(*(value.shape for value in operands))
     operands = [value.broadcast(shape) for value in operands]
     dtype = BOOL if kind in CONDITIONS else operands[kind == "where"].dtype
+    if kind == "max" and dtype in FLOATS and any(value.scalar == 0 for value in operands):
+        kind, operands = "relu", [operands[operands[0].scalar == 0]]
     folded = _evaluated(kind, operands, dtype, shape)
     return folded or site.operation(kind, operands, dtype, shape, **attributes)
 
@@ -137,7 +139,7 @@ def _cast(site: Site, dtype: DType) -> Value:
     if not all(kind in FLOATS or kind.kind in "biu" for kind in (dtype, x.dtype)):
         raise Unreadable
     if x.is_constant:
-        return deferred(x.array, dtype, x.shape)
+        return deferred(np.asarray, [x], dtype, x.shape)
     if is_small(x) and dtype.kind in "if" and dtype.itemsize >= 4:
         return known(x.array(), dtype)
     if dtype.kind == "i" and dtype.itemsize >= 4 and x.root.ramp and (ramp := ramps.ramp_of(x)):

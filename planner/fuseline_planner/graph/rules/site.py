@@ -15,6 +15,7 @@ from fuseline_planner.graph.sizes import Sizes, Unreadable
 from fuseline_planner.graph.values import Operation, Step, Value
 
 SMALL = 256  # elements; shapes, axes and the like, which are worth computing at once
+MOST_EFFORT = 64  # operators behind one constant; ORT computes what takes more
 T = TypeVar("T")
 
 
@@ -44,16 +45,24 @@ def known(elements: Any, dtype: DType) -> Value:
     return Value(None, dtype, Layout.dense(array.shape), load=lambda: array, symbolic=symbolic)
 
 
-def deferred(compute: Callable[[], Array], dtype: DType, shape: Shape) -> Value:
-    """A constant that is computed when it is read. A large one is not kept."""
+def deferred(
+    compute: Callable[..., Array], operands: Sequence[Value], dtype: DType, shape: Shape
+) -> Value:
+    """A constant that is computed from others when it is read. A large one is not kept."""
+    effort = 1 + sum(operand.root.effort for operand in operands)
+    if effort > MOST_EFFORT:
+        raise Unreadable
 
     def load() -> Array:
         with np.errstate(all="ignore"):
-            return np.asarray(compute()).astype(dtype, order="C")
+            arrays = (operand.array() for operand in operands)
+            return np.asarray(compute(*arrays)).astype(dtype, order="C")
 
     size = product(shape)
     keep = isinstance(size, int) and size <= SMALL
-    return Value(None, dtype, Layout.dense(shape), load=cache(load) if keep else load)
+    return Value(
+        None, dtype, Layout.dense(shape), load=cache(load) if keep else load, effort=effort
+    )
 
 
 @dataclass(frozen=True)

@@ -198,9 +198,7 @@ def concat(site: Site) -> Value:
     if len(others) == 1 and all(map(is_small, parts)):
         return known(np.concatenate([part.array() for part in parts], axis), dtype)
     if len(others) == 1 and all(part.is_constant for part in parts):
-        return deferred(
-            lambda: np.concatenate([part.array() for part in parts], axis), dtype, tuple(shape)
-        )
+        return deferred(lambda *arrays: np.concatenate(arrays, axis), parts, dtype, tuple(shape))
     for part in parts:
         for place, (ours, theirs) in enumerate(zip(shape, part.shape, strict=True)):
             if place != axis and site.sizes.can_assume(ours - theirs):

@@ -18,7 +18,7 @@ from fuseline_planner.graph.values import FLOATS, Operation, Value, made_by
 
 Polynomial: TypeAlias = dict[tuple[int, int], float]  # (power of x, power of t) -> coefficient
 
-ARITHMETIC = ("add", "sub", "mul", "div", "pow")
+ARITHMETIC = ("add", "sub", "mul", "div", "pow", "neg")
 DEPTH = 6  # the longest chain of arithmetic on either side of f
 SLOPE = math.sqrt(2 / math.pi)
 HALF_SUM: Polynomial = {(1, 0): 0.5, (1, 1): 0.5}
@@ -41,6 +41,10 @@ def _times(a: Polynomial, b: Polynomial) -> Polynomial:
     return _sum(((i + k, j + m), c * d) for (i, j), c in a.items() for (k, m), d in b.items())
 
 
+def _negated(a: Polynomial) -> Polynomial:
+    return _times(a, {(0, 0): -1.0})
+
+
 def _expanded(
     value: Value, x: Value, f: Operation, parts: list[Operation], depth: int = DEPTH
 ) -> Polynomial | None:
@@ -51,12 +55,15 @@ def _expanded(
     operation = made_by(value, *ARITHMETIC)
     if operation is None or depth == 0:
         return None
-    a, b = (_expanded(operand, x, f, parts, depth - 1) for operand in operation.inputs)
+    operands = [_expanded(operand, x, f, parts, depth - 1) for operand in operation.inputs]
+    a, b = operands[0], operands[-1]
     if a is None or b is None:
         return None
     parts.append(operation)
-    number = operation.inputs[1].scalar
+    number = operation.inputs[-1].scalar
     match operation.kind:
+        case "neg":
+            return _negated(a)
         case "mul":
             return _times(a, b)
         case "div" if number:
@@ -64,7 +71,7 @@ def _expanded(
         case "pow" if number in (2, 3):
             return reduce(_times, [a] * int(number or 0))
         case "add" | "sub":
-            b = b if operation.kind == "add" else _times(b, {(0, 0): -1.0})
+            b = b if operation.kind == "add" else _negated(b)
             return _sum([*a.items(), *b.items()])
     return None
 
@@ -104,10 +111,13 @@ def read(graph: SemanticGraph, f: Operation) -> Spelling | Lookalike | None:
         found = _expanded(f.inputs[0], x, f, inner)
         if found is None or found.keys() != argument.keys():
             continue
+        wanted = result
+        if f.kind == "erf" and found[1, 0] < 0:  # erfc(-u) is exported as 1 - erf(-u)
+            found, wanted = _negated(found), result | {(1, 1): -result[1, 1]}
         for last in _descendants(graph, f.result):
             outer: list[Operation] = []
             shaped = x.reshaped(last.result.shape)
-            if not shaped or not equal(_expanded(last.result, x, f, outer), result):
+            if not shaped or not equal(_expanded(last.result, x, f, outer), wanted):
                 continue
             if equal(found, argument):
                 return Spelling(kind, (shaped,), inner + outer)

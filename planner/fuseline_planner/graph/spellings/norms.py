@@ -71,9 +71,8 @@ class _Reading:
 
     def less_square(self, value: Value) -> tuple[Value, Value | None]:
         """(a, b) where `value` is a - b * b, perhaps kept from falling below 0."""
-        floor = made_by(value, "max")
-        floored = [a for a, zero in floor.orders() if zero.scalar == 0] if floor else []
-        difference = made_by(floored[0] if floored else value, "sub")
+        floor = made_by(value, "relu")
+        difference = made_by(floor.inputs[0] if floor else value, "sub")
         square = difference and made_by(difference.inputs[1], "pow", "mul")
         if not difference or not square or not _squares(square):
             return value, None

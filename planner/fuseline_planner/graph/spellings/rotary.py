@@ -10,7 +10,7 @@ from fuseline_kernels.extents import Extent, exact_div
 from fuseline_planner.graph.layout import Layout, merged
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.spellings.raising import Spelling
-from fuseline_planner.graph.values import Operation, Value, made_by
+from fuseline_planner.graph.values import Operation, Value, made_by, scaled
 
 
 def _joins_two(operation: Operation | None) -> bool:
@@ -51,6 +51,11 @@ def _table(table: Value, rows: Extent, pairs: int, interleaved: bool) -> Value |
     return shaped and shaped.swapped()
 
 
+def _negated(operation: Operation) -> Value | None:
+    found = (operation.inputs[0], -1) if operation.kind == "neg" else scaled(operation)
+    return found[0] if found and found[1] == -1 else None
+
+
 def _with_rotated_copy(total: Operation) -> Iterator[Spelling]:
     """x * cos + join(-b, a) * sin"""
     for straight, crossed in permutations(made_by(term, "mul") for term in total.inputs):
@@ -60,8 +65,9 @@ def _with_rotated_copy(total: Operation) -> Iterator[Spelling]:
             join = rotated.whole
             if not join or not _joins_two(join) or not (geometry := _geometry(join)):
                 continue
-            negation = made_by(join.inputs[0], "neg")
-            head = negation and _head(join.inputs[1], negation.inputs[0], *geometry)
+            negation = join.inputs[0].whole
+            second = negation and _negated(negation)
+            head = second and _head(join.inputs[1], second, *geometry)
             cosines, sines = _table(cos, *geometry), _table(sin, *geometry)
             if negation and head and cosines and sines and head.same_elements(x):
                 parts = [total, straight, crossed, join, negation]
