@@ -99,10 +99,14 @@ def symbol_name(extent: Extent) -> str | None:
     return None
 
 
+def atoms_in(*extents: Extent) -> set[Atom]:
+    """At any depth."""
+    found = {atom for extent in extents for monomial, _ in terms(extent) for atom in monomial}
+    return found.union(*(atoms_in(*atom.operands) for atom in found if atom.operands))
+
+
 def symbols(*extents: Extent) -> set[str]:
-    atoms = {atom for extent in extents for monomial, _ in terms(extent) for atom in monomial}
-    named = {atom.text for atom in atoms if atom.kind == "symbol"}
-    return named.union(*(symbols(*atom.operands) for atom in atoms if atom.operands))
+    return {atom.text for atom in atoms_in(*extents) if atom.kind == "symbol"}
 
 
 def product(extents: Iterable[Extent]) -> Extent:

@@ -1,16 +1,15 @@
 """Reads a model, node by node, into a semantic graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import onnx_ir as ir
 
-from fuseline_kernels.extents import Extent
 from fuseline_planner.graph.layout import Layout
 from fuseline_planner.graph.rules import indices, layers, opaque, pointwise, products, views
 from fuseline_planner.graph.rules.site import Rule, Site, is_small, known
 from fuseline_planner.graph.semantic import SemanticGraph
-from fuseline_planner.graph.sizes import Sizes, Unreadable
+from fuseline_planner.graph.sizes import Lessons, Sizes, Unreadable
 from fuseline_planner.graph.spellings import activations, norms, rotary, softmax
 from fuseline_planner.graph.spellings.raising import raised
 from fuseline_planner.graph.values import FLOATS, UNKNOWN, Value
@@ -19,17 +18,17 @@ RULES: dict[str, Rule] = views.RULES | indices.RULES | pointwise.RULES | product
 RULES |= layers.RULES
 SPELLINGS = (norms.read, activations.read, softmax.read, rotary.read, rotary.widen)
 OLDEST_OPSET = 11
-PASSES = 4  # a pass may find that two symbols are one; the next then reads with that known
+PASSES = 5  # a pass may find that two extents are one; the next then reads with that known
 
 
 def capture(model: ir.Model) -> SemanticGraph:
     """Requires a model from `load_model`, and leaves it unchanged."""
-    replacements: Mapping[str, Extent] = {}
+    lessons = Lessons()
     for _ in range(PASSES):
-        sizes = Sizes(replacements)
+        sizes = Sizes(lessons)
         values = _read(model, sizes)
-        replacements = sizes.solved()
-        if replacements == sizes.replacements:
+        before, lessons = lessons, sizes.lessons()
+        if lessons == before:
             break
     graph = SemanticGraph(model, values, sizes.witnesses, tuple(sizes.assumptions))
     for spelling in SPELLINGS:

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 import onnx_ir as ir
 
 from fuseline_kernels.extents import (
+    Atom,
     Extent,
     Guard,
     Shape,
+    atoms_in,
     exact_div,
     floor_div,
     never_negative,
@@ -38,11 +41,19 @@ def is_usual(slack: Extent) -> bool:
     return never_negative(substitute(slack, dict.fromkeys(symbols(slack), size)))
 
 
+@dataclass(frozen=True)
+class Lessons:
+    """What one reading of a graph leaves for the next."""
+
+    replacements: Mapping[str, Extent] = field(default_factory=dict)  # symbols found to be equal
+    clamps: frozenset[Atom] = frozenset()  # minima and maxima that had to equal something else
+
+
 class Sizes:
     """Assumptions are made about the inputs' axes only, which a request's sender can see."""
 
-    def __init__(self, replacements: Mapping[str, Extent]) -> None:
-        self.replacements = dict(replacements)  # symbols that an earlier pass found to be equal
+    def __init__(self, lessons: Lessons) -> None:
+        self.replacements, self._clamps = lessons.replacements, lessons.clamps
         self.witnesses: dict[str, tuple[ir.Value, int]] = {}
         self.assumptions: dict[Guard, None] = {}
         self._declared: set[str] = set()
@@ -95,6 +106,16 @@ class Sizes:
             raise Unreadable
         self.assume(low, "<=", high)
 
+    def settled(self, extent: Extent) -> Extent:
+        """A minimum or maximum that the graph relies on is the operand that usually wins."""
+        match terms(extent):
+            case (((clamp,), 1),) if clamp in self._clamps:
+                for low, high in (clamp.operands, clamp.operands[::-1]):
+                    if self.can_assume(high - low) and is_usual(high - low):
+                        self.assume(low, "<=", high)
+                        return low if clamp.kind == "min" else high
+        return extent
+
     def can_assume(self, *extents: Extent) -> bool:
         named = symbols(*extents)
         return bool(named) and named <= self._declared
@@ -113,7 +134,12 @@ class Sizes:
                 result[axis] = self.common(result[axis], shape[axis])
         return tuple(result)
 
-    def solved(self) -> dict[str, Extent]:
+    def lessons(self) -> Lessons:
+        equal = (guard.left - guard.right for guard in self.assumptions if guard.relation == "==")
+        clamps = {atom for atom in atoms_in(*equal) if atom.kind in ("min", "max")}
+        return Lessons(self._solved(), self._clamps | clamps)
+
+    def _solved(self) -> dict[str, Extent]:
         """The replacements, and one more for each assumed equality that defines a symbol."""
         solved = dict(self.replacements)
         for guard in self.assumptions:

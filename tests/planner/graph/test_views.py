@@ -87,6 +87,22 @@ def test_a_gather_at_a_range_is_a_view_that_assumes_the_table_is_long_enough():
     assert [str(guard) for guard in graph.assumptions] == ["seq <= 14"]
 
 
+def test_a_clamped_extent_that_meets_another_is_read_as_it_usually_is():
+    net = Net()
+    x = net.input("x", "seq", "seq")
+    table = net.weight(1, 64)
+    rows, columns = (net.Max(net.Sub([n], x.extent(0)), [0]) for n in (1, 64))
+    plan = checked(net, net.Relu(x + table.cut(0, rows).cut(1, columns)))
+    assert sorted(map(str, plan.graph.assumptions)) == ["1 <= seq", "seq <= 64"]
+    assert plan.engines == {"elementwise": 1}
+
+
+def test_a_truncation_that_meets_nothing_holds_for_any_length():
+    net = Net()
+    plan = checked(net, net.linear(net.input("x", "seq", 4).cut(0, 0, 8), 4, 4), seq=20)
+    assert plan.graph.assumptions == ()
+
+
 def test_axes_that_must_be_equal_become_one_symbol():
     net = Net()
     y = net.input("a", None, 4) * net.input("b", "seq", 4) + net.input("c", "other", 4)

@@ -45,7 +45,7 @@ def range_(site: Site) -> Value:
     if site.sizes.can_assume(span) and is_usual(span):
         site.sizes.assume(0, "<=", span)
     else:
-        span = maximum(span, 0)
+        span = site.sizes.settled(maximum(span, 0))
     extents = (ceil_div(span, abs(step)),)
     if site[0].dtype.kind != "i":
         return site.operation("opaque", site.operands, site[0].dtype, extents)

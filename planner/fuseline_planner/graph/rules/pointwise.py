@@ -65,12 +65,16 @@ def _ramp(kind: str, operands: list[Value]) -> Layout | None:
     return ramps.times(b, a.offset) if level[0] else ramps.times(a, b.offset) if level[1] else None
 
 
-def _evaluated(kind: str, operands: list[Value], dtype: DType, shape: Shape) -> Value | None:
+def _evaluated(
+    site: Site, kind: str, operands: list[Value], dtype: DType, shape: Shape
+) -> Value | None:
     if not any(value.dtype in FLOATS for value in operands):
         if kind in ON_EXTENTS and all(map(is_small, operands)):
             with suppress(Unreadable, OverflowError):
                 apply = np.frompyfunc(ON_EXTENTS[kind], len(operands), 1)
                 elements = apply(*(value.array().astype(object) for value in operands))
+                if kind in ("min", "max"):
+                    elements = np.frompyfunc(site.sizes.settled, 1, 1)(elements)
                 return known(np.asarray(elements, object), dtype)
         if ramp := _ramp(kind, operands):
             return Value(None, dtype, Layout.dense(shape), ramp=ramp)
@@ -86,7 +90,7 @@ def _pointwise(site: Site, kind: str, operands: list[Value], **attributes: Any) 
     dtype = BOOL if kind in CONDITIONS else operands[kind == "where"].dtype
     if kind == "max" and dtype in FLOATS and any(value.scalar == 0 for value in operands):
         kind, operands = "relu", [operands[operands[0].scalar == 0]]
-    folded = _evaluated(kind, operands, dtype, shape)
+    folded = _evaluated(site, kind, operands, dtype, shape)
     return folded or site.operation(kind, operands, dtype, shape, **attributes)
 
 

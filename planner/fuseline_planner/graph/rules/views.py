@@ -128,7 +128,7 @@ def _bound(site: Site, bound: Extent, extent: Extent, low: int, high: Extent) ->
     truncates = isinstance(bound, int) and abs(bound) > 1
     in_range = is_usual(position - low) and is_usual(high - position)
     if truncates or not (in_range and site.sizes.can_assume(position, extent)):
-        return maximum(low, minimum(position, high))
+        return site.sizes.settled(maximum(low, site.sizes.settled(minimum(position, high))))
     site.sizes.assume(low, "<=", position)
     site.sizes.assume(position, "<=", high)
     return position
@@ -152,7 +152,7 @@ def slice_(site: Site) -> Value:
         if site.sizes.can_assume(span) and is_usual(span) and not isinstance(end, int):
             site.sizes.assume(0, "<=", span)
         else:
-            span = maximum(span, 0)
+            span = site.sizes.settled(maximum(span, 0))
         cuts[axis] = Layout.of((ceil_div(span, abs(step)),), [step], start)
     return _cut(site, cuts)
 
