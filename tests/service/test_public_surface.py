@@ -63,6 +63,7 @@ def test_commands_and_flags():
     assert {name: {p.opts[0] for p in each.params} for name, each in commands.items()} == {
         "serve": words("--host --port --data-dir --device --threads"),
         "plan": words("model --target --options --sample --json --output"),
+        "doctor": words("--device --json"),
     }
 
 

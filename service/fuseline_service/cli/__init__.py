@@ -74,6 +74,25 @@ def plan(
         print_plan(made)
 
 
+@app.command(epilog="Example: fuseline doctor --device cuda:1 --json")
+def doctor(
+    device: Annotated[
+        str | None, typer.Option(help="auto, cpu, cuda or cuda:N. [default: auto]")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+) -> None:
+    """Check the libraries, the GPU and every kernel.
+
+    It names the remedy for what is missing. The exit status is 1 if a check fails, or if --device
+    names a GPU and something that it needs is missing.
+    """
+    from fuseline_service.cli.doctor import diagnose
+    from fuseline_service.settings import Settings
+
+    if not diagnose(Settings.read(device=device).device, as_json):
+        raise typer.Exit(1)
+
+
 def main() -> None:
     try:
         app(prog_name="fuseline")

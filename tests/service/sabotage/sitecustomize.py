@@ -1,4 +1,4 @@
-"""On PYTHONPATH, this breaks the real CPU back end for one problem, in build processes only."""
+"""On PYTHONPATH, this breaks the real CPU back end's activated products, in builds and in doctor."""
 
 import os
 import sys
@@ -20,5 +20,7 @@ def sabotage(fault):
     CpuBackend.pack = pack
 
 
-if "fuseline_service.building.build_process" in sys.orig_argv:
+if {"fuseline_service.building.build_process", "fuseline_service.doctor.process"} & {
+    *sys.orig_argv
+}:
     sabotage(os.environ["KERNEL_FAULT"])

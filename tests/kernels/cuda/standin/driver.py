@@ -127,6 +127,9 @@ class Driver:
     def cuGetErrorString(self, code, text):
         _write(text, ctypes.addressof(self._details[code]))
 
+    def cuDriverGetVersion(self, version):
+        _write(version, 13000, ctypes.c_int)
+
     def cuDeviceGetCount(self, count):
         _write(count, len(CAPABILITIES), ctypes.c_int)
 

@@ -55,6 +55,7 @@ CUresult forward(const char* name, Arguments... arguments) {
 // clang-format off
 CUresult cuInit(unsigned a) FORWARD(a)
 CUresult cuGetErrorString(CUresult a, const char** b) FORWARD(a, b)
+CUresult cuDriverGetVersion(int* a) FORWARD(a)
 CUresult cuDeviceGetCount(int* a) FORWARD(a)
 CUresult cuDeviceGet(CUdevice* a, int b) FORWARD(a, b)
 CUresult cuDeviceGetName(char* a, int b, CUdevice c) FORWARD(a, b, c)

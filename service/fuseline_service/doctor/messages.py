@@ -1,0 +1,29 @@
+"""What the doctor and its child say to each other."""
+
+from typing import Literal, TypeAlias
+
+from fuseline_service.processes.frames import Message
+
+# "missing" is a thing that only a GPU needs; "failed" is a thing that is there and does not work.
+Status: TypeAlias = Literal["ok", "missing", "failed"]
+
+
+class Examine(Message):
+    device: str
+    known: dict[str, Status]  # what an earlier child found, before a check ended it
+
+
+class Began(Message):
+    name: str
+    remedy: str  # if the check never ends
+
+
+class Finding(Message):
+    name: str
+    status: Status
+    detail: str
+    remedy: str | None = None
+
+
+class Finished(Message):
+    pass
