@@ -1,4 +1,4 @@
-"""On PYTHONPATH, this breaks the real CPU back end's activated products, in builds and in doctor."""
+"""On PYTHONPATH, this breaks the CPU's products with an activation, in builds and in doctor."""
 
 import os
 import sys
