@@ -88,9 +88,9 @@ class Workshop:
     def expected(self, feeds):
         return Session(self.source, Placement(threads=1).literal()).run(feeds)
 
-    def error(self, feeds):
+    def error(self, feeds, **settings):
         """Of the built model, which must serve the request itself."""
-        result = self.runner().run(feeds)
+        result = self.runner(**settings).run(feeds)
         assert result.fallback is None
         return max(
             np.linalg.norm(result.outputs[name].astype(float) - wanted)

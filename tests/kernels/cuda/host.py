@@ -168,7 +168,7 @@ class Api:
     def KernelContext_GetOutput(self, run, index, sizes, rank, out):
         run = self.objects[run]
         shape = tuple(c_uint64.from_address(sizes + 8 * axis).value for axis in range(rank))
-        run.outputs[index] = run.node.upload(np.zeros(shape, run.node.program.outputs[index].dtype))
+        run.outputs[index] = run.node.output(index, shape)
         _write(out, run.outputs[index])
 
     def KernelContext_GetGPUComputeStream(self, run, out):
@@ -179,7 +179,7 @@ class Api:
 
     def KernelContext_GetScratchBuffer(self, run, memory, size, out):
         node = self.objects[memory]
-        address = node.allocate(size)
+        address = node.scratch(size)
         node.scratch_taken.append(address)
         _write(out, address)
 
@@ -201,13 +201,13 @@ class Node:
         self.driver, self._context, self.stream = Driver(), c_void_p(), c_void_p()
         card = self.driver.handle(device)
         self.driver.call("cuDevicePrimaryCtxRetain", byref(self._context), card)
-        self._on_card("cuStreamCreate", byref(self.stream), _NON_BLOCKING)
+        self.on_card("cuStreamCreate", byref(self.stream), _NON_BLOCKING)
         self._weights = [self.upload(array) for array in packed]
         self._kernel, info = c_void_p(), api().handle(self)
         create = "CreateKernelV2", api().operator, None, info, ctypes.addressof(self._kernel)
         api().check(self._elsewhere(*create))
 
-    def _on_card(self, function, *arguments):
+    def on_card(self, function, *arguments):
         """Leaves no context behind, which would hide a launcher that sets none."""
         self.driver.call("cuCtxPushCurrent_v2", self._context)
         try:
@@ -228,15 +228,15 @@ class Node:
     def allocate(self, size):
         address = c_uint64()
         if size:
-            self._on_card("cuMemAlloc_v2", byref(address), c_size_t(size))
+            self.on_card("cuMemAlloc_v2", byref(address), c_size_t(size))
             self._memory.append(address)
         return address.value
 
     def write(self, address, array):
         if array.nbytes:
             host, size = c_void_p(array.ctypes.data), c_size_t(array.nbytes)
-            self._on_card("cuMemcpyHtoD_v2", c_uint64(address), host, size)
-            self._on_card("cuStreamSynchronize", None)  # our stream does not wait for copies
+            self.on_card("cuMemcpyHtoD_v2", c_uint64(address), host, size)
+            self.on_card("cuStreamSynchronize", None)  # our stream does not wait for copies
 
     def upload(self, array, skew=0):
         """`skew` moves the data off the allocation's start, as a caller's own buffer may be."""
@@ -244,12 +244,18 @@ class Node:
         self.write(address, array)
         return api().handle(Value(array.dtype, array.shape, address))
 
+    def output(self, slot, shape):
+        return self.upload(np.zeros(shape, self.program.outputs[slot].dtype))
+
+    def scratch(self, size):
+        return self.allocate(size)
+
     def download(self, handle):
         value = api().objects[handle]
         array = np.empty(value.shape, value.dtype)
         if array.nbytes:
             host, size = c_void_p(array.ctypes.data), c_size_t(array.nbytes)
-            self._on_card("cuMemcpyDtoH_v2", host, c_uint64(value.address), size)
+            self.on_card("cuMemcpyDtoH_v2", host, c_uint64(value.address), size)
         return array
 
     def compute(self, *values):
@@ -260,7 +266,7 @@ class Node:
         return [run.outputs[index] for index in sorted(run.outputs)]
 
     def wait(self):
-        self._on_card("cuStreamSynchronize", self.stream)
+        self.on_card("cuStreamSynchronize", self.stream)
 
     def __call__(self, *arrays):
         outputs = self.compute(*map(self.upload, arrays))
@@ -271,5 +277,5 @@ class Node:
     def close(self):
         self._elsewhere("KernelDestroy", self._kernel)
         for address in self._memory:
-            self._on_card("cuMemFree_v2", address)
-        self._on_card("cuStreamDestroy_v2", self.stream)
+            self.on_card("cuMemFree_v2", address)
+        self.on_card("cuStreamDestroy_v2", self.stream)

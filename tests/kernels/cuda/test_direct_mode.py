@@ -42,7 +42,7 @@ def test_compute_only_launches(standin, host):
     values = [node.upload(array) for array in case.inputs({"b": 1, "n": 2})]
     # The host's own calls for the outputs are told apart by making those beforehand.
     outputs = iter([node.upload(np.zeros((1, 2, 37), F32)) for _ in range(2)])
-    node.upload = lambda array: next(outputs)
+    node.output = lambda slot, shape: next(outputs)
     standin.calls.clear()
     node.compute(*values)
     contexts = {"cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent"}

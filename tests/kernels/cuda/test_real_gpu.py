@@ -11,7 +11,7 @@ from fuseline_kernels.support import Unavailable
 from fuseline_planner.runtime.sessions import cuda_provider_problem
 from tests.kernels.cuda.cases import CASES
 from tests.kernels.cuda.checking import check, load_in_ort
-from tests.kernels.cuda.test_models import FIXTURES, feeds_for
+from tests.kernels.cuda.exports import FIXTURES, VARIED, feeds_for
 from tests.planner.building import Workshop, outcomes
 
 pytestmark = pytest.mark.slow
@@ -48,7 +48,7 @@ def test_every_candidate_matches_its_reference_under_the_test_host(card, host, n
         check(card, CASES[name], "auto", candidate, host)
 
 
-@pytest.mark.parametrize("name", ["minilm", "smollm_cache", "mixtral", "preprocessed_resnet18"])
+@pytest.mark.parametrize("name", VARIED)
 def test_a_model_serves_on_the_cuda_provider(card, provider, tmp_path, name):
     workshop = Workshop(tmp_path, FIXTURES / f"{name}.dynamo.onnx")
     plan = workshop.build(backend=card).plan

@@ -43,8 +43,19 @@ class Module:
 
 
 @dataclass(eq=False)
+class Graph:
+    context: Context
+    launches: list = field(default_factory=list)
+
+
+class RunnableGraph(Graph):
+    pass
+
+
+@dataclass(eq=False)
 class Stream:
     context: Context
+    capture: Graph | None = None
 
 
 @dataclass(frozen=True)
@@ -201,8 +212,36 @@ class Driver:
 
     def cuStreamSynchronize(self, stream):
         if stream:
-            self._owned(stream, Stream)
+            capture = self._owned(stream, Stream).capture
+            require(not capture, Code.STREAM_CAPTURE_UNSUPPORTED, "waiting during a capture")
         self._wait()
+
+    def cuStreamBeginCapture(self, stream, mode):
+        self._owned(stream, Stream).capture = Graph(self._context)
+
+    def cuStreamEndCapture(self, stream, graph):
+        stream = self._owned(stream, Stream)
+        _write(graph, self._register(stream.capture))
+        stream.capture = None
+
+    def cuGraphInstantiateWithFlags(self, runnable, graph, flags):
+        launches = self._owned(graph, Graph).launches
+        _write(runnable, self._register(RunnableGraph(self._context, launches)))
+
+    def cuGraphLaunch(self, runnable, stream):
+        self._owned(stream, Stream)
+        for launch in self._owned(runnable, RunnableGraph).launches:
+            self._start(stream, *launch)
+
+    def cuGraphDestroy(self, graph):
+        self._find(graph, Graph)
+        del self.objects[graph]
+
+    cuGraphExecDestroy = cuGraphDestroy
+
+    def cuMemcpyDtoDAsync(self, target, source, size, stream):
+        self._owned(stream, Stream)
+        self._context.memory.bytes(target, size)[:] = self._context.memory.bytes(source, size)
 
     def cuMemAlloc(self, address, size):
         _write(address, self._context.memory.allocate(size))
@@ -223,9 +262,7 @@ class Driver:
     def cuLaunchKernel(self, function, *words):
         grid, block, (shared, stream, parameters, _) = words[:3], words[3:6], words[6:]
         module = self._owned(function, Module)
-        image, context = module.image, module.context
-        if stream:
-            self._owned(stream, Stream)
+        image, capture = module.image, stream and self._owned(stream, Stream).capture
         fits = all(0 < blocks <= most for blocks, most in zip(grid, _GRID, strict=True))
         require(fits, Code.INVALID_VALUE, f"a grid of {grid}")
         required = (image.threads, 1, 1)
@@ -235,6 +272,13 @@ class Driver:
         # The list has no length, so one that is too short leads a real driver astray too.
         places = (ctypes.c_void_p * len(image.parameter_bytes)).from_address(parameters)
         values = list(map(ctypes.string_at, places, image.parameter_bytes))
+        if capture:
+            capture.launches.append((module, grid, shared, values))
+        else:
+            self._start(stream, module, grid, shared, values)
+
+    def _start(self, stream, module, grid, shared, values):
+        image, context = module.image, module.context
         self.launches.append(
             Started(image.entry, context.device, stream, threading.get_ident(), grid)
         )

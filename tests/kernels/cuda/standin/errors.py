@@ -17,6 +17,7 @@ class Code(IntEnum):
     LAUNCH_OUT_OF_RESOURCES = 701
     MISALIGNED_ADDRESS = 716
     LAUNCH_FAILED = 719
+    STREAM_CAPTURE_UNSUPPORTED = 900
 
 
 class Refusal(Exception):

@@ -13,7 +13,8 @@ FUSELINE_CUDA_CALLS(SAME_TYPE)
 static_assert(fuseline::cuda::kMaxDynamicSharedBytes ==
               CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
 
-// The numbers that driver.py and the back end's device.py use.
+// The numbers that driver.py, the back end's device.py and the benchmark use.
+static_assert(CU_STREAM_CAPTURE_MODE_RELAXED == 2);
 static_assert(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT == 16);
 static_assert(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR == 75);
 static_assert(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR == 76);
@@ -73,6 +74,13 @@ CUresult cuFuncSetAttribute(CUfunction a, CUfunction_attribute b, int c) FORWARD
 CUresult cuStreamCreate(CUstream* a, unsigned b) FORWARD(a, b)
 CUresult cuStreamDestroy(CUstream a) FORWARD(a)
 CUresult cuStreamSynchronize(CUstream a) FORWARD(a)
+CUresult cuStreamBeginCapture(CUstream a, CUstreamCaptureMode b) FORWARD(a, b)
+CUresult cuStreamEndCapture(CUstream a, CUgraph* b) FORWARD(a, b)
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* a, CUgraph b, unsigned long long c) FORWARD(a, b, c)
+CUresult cuGraphLaunch(CUgraphExec a, CUstream b) FORWARD(a, b)
+CUresult cuGraphDestroy(CUgraph a) FORWARD(a)
+CUresult cuGraphExecDestroy(CUgraphExec a) FORWARD(a)
+CUresult cuMemcpyDtoDAsync(CUdeviceptr a, CUdeviceptr b, size_t c, CUstream d) FORWARD(a, b, c, d)
 CUresult cuMemAlloc(CUdeviceptr* a, size_t b) FORWARD(a, b)
 CUresult cuMemFree(CUdeviceptr a) FORWARD(a)
 CUresult cuMemsetD8(CUdeviceptr a, unsigned char b, size_t c) FORWARD(a, b, c)

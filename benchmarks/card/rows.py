@@ -1,0 +1,71 @@
+"""The kernels that are timed, at the sizes of real models, with their peers and H100 targets."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from fuseline_kernels.backend import Backend, Candidate, Precision
+from fuseline_kernels.cuda.backend import RECIPES
+from fuseline_kernels.extents import evaluate
+from fuseline_kernels.problems.attention import Hide
+from fuseline_kernels.problems.problem import Problem
+from tests.kernels import cases
+from tests.kernels.cases import B, Case, M, N
+from tests.kernels.cuda.cases import convolution
+from tests.kernels.cuda.checking import everywhere
+from tests.kernels.cuda.machine_code import REAL_SIZED
+
+SMALL = {"b": 1, "n": 19, "m": 19}
+
+
+@dataclass(frozen=True)
+class Row:
+    problem: Problem
+    sizes: dict[str, int]
+    peer: Literal["cuBLAS", "SDPA", "cuDNN", "copy"]
+    target: float | None = None  # the least that the peer's time over ours should be on an H100
+
+    @property
+    def case(self) -> Case:
+        experts = getattr(self.problem, "experts", None)
+        shaped = {2: lambda indices: indices % experts} if experts else {}
+        return Case(type(self.problem).__name__, self.problem, (SMALL,), shaped)
+
+    def candidates(self, backend: Backend, precision: Precision) -> list[Candidate]:
+        """What tuning would choose among at these sizes, the default first."""
+        rows = RECIPES[type(self.problem)](self.problem, precision, backend.limits).rows
+        bucket = bisect_left(backend.bucket_limits(self.problem)[:-1], evaluate(rows, self.sizes))
+        offered = backend.candidates(self.problem, precision)
+        return list(dict.fromkeys(everywhere(candidate, bucket) for candidate in offered))
+
+
+_CAUSAL = Hide(None, M - N, -np.inf)
+_POINTWISE = convolution(1024, 256, (1, 1), activation="relu")
+
+# The tensors of those that race a copy are well past the size of any card's cache.
+ROWS = {
+    "linear-gelu": Row(REAL_SIZED["gelu"], {"n": 8192}, "cuBLAS", 0.9),
+    "attention-64": Row(cases.attention(64), {"b": 96, "n": 512, "m": 512}, "SDPA", 1.0),
+    "norm": Row(cases.norm(1024, residual=(B, N)), {"b": 64, "n": 1024}, "copy", 0.8),
+    "convolution": Row(REAL_SIZED["convolution"], {"b": 64, "n": 14, "m": 14}, "cuDNN"),
+    "elementwise": Row(
+        next(case.problem for case in cases.elementwise_cases()),
+        {"b": 64, "n": 1024, "m": 1024},
+        "copy",
+        0.8,
+    ),
+    "linear-qkv": Row(cases.linear(2048, 2048, 512, 512), {"n": 4096}, "cuBLAS", 0.9),
+    "linear-gated": Row(REAL_SIZED["gated"], {"n": 8192}, "cuBLAS", 0.9),
+    "linear-few-rows": Row(cases.linear(3072, 768, has_bias=True), {"n": 16}, "cuBLAS", 0.9),
+    "attention-128-causal": Row(
+        cases.attention(128, _CAUSAL), {"b": 32, "n": 2048, "m": 2048}, "SDPA", 1.0
+    ),
+    "convolution-stem": Row(REAL_SIZED["stem"], {"b": 32, "n": 224, "m": 224}, "cuDNN"),
+    "convolution-pointwise": Row(_POINTWISE, {"b": 64, "n": 14, "m": 14}, "cuDNN"),
+    "experts": Row(cases.experts(512, 1024, 512, 8, 2), {"n": 8192}, "cuBLAS"),
+    "routing": Row(REAL_SIZED["routing"], {"n": 16384}, "copy"),
+    "rotary": Row(REAL_SIZED["rotary"], {"b": 128, "n": 1024}, "copy"),
+    "preprocess": Row(REAL_SIZED["preprocess"], {"b": 256, "n": 256, "m": 256}, "copy"),
+}
