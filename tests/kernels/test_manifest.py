@@ -48,8 +48,8 @@ def test_every_listed_file_exists_and_every_native_source_is_listed():
 
 
 def run_python(code, folder):
-    # Without -S, an editable install's import hook would find the source tree first.
-    command = [sys.executable, "-S", "-c", code]
+    # Without -S, an editable install's import hook would find the source tree before a copy.
+    command = [sys.executable, *["-S"] * (folder / "fuseline_kernels").exists(), "-c", code]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     return done.stdout + done.stderr
 
