@@ -15,7 +15,8 @@ _OUT_OF_MEMORY = re.compile(
 # After any of these, every later call on the CUDA context fails too.
 _STICKY = re.compile(
     r"illegal.(memory access|address|instruction)|misaligned.address|launch.fail(ure|ed)"
-    r"|device-side assert|CUDA_ERROR_ASSERT",
+    r"|device-side assert|CUDA_ERROR_ASSERT"
+    r"|CUDA (error|failure) (226|700|702|710|71[4-9]|721|810|911)\b",  # as cuda.h marks them
     re.IGNORECASE,
 )
 _NOISE = re.compile(

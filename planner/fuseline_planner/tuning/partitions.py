@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fuseline_kernels.backend import Candidate
+from fuseline_kernels.program import Bucket
 from fuseline_planner.decisions.decision import Candidates, Decision, Decisions, by_signature
 from fuseline_planner.errors import OutOfMemory
 from fuseline_planner.probes.model_inputs import shapes_of
@@ -91,7 +92,9 @@ def _tune_call(trial: Trial, holder: _Entrant, index: int, deadline: float) -> _
     entrants = [holder, *filter(None, entered)]
     if len(entrants) == 1:
         return holder
-    program = trial.programs(held)[index]
+    # A program joins buckets that have one configuration, but each may have its own winner.
+    buckets = tuple(Bucket((), max_rows=limit) for limit in policy.backend.bucket_limits(problem))
+    program = replace(trial.programs(held)[index], buckets=buckets)
     cases: dict[int, list[Case]] = {bucket: [] for bucket in range(len(program.buckets))}
     for case in _small_and_large(trial).values():
         cases.get(bucket_of(program, case.sizes) or 0, []).append(case)

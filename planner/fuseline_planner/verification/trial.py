@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import onnx_ir as ir
@@ -32,7 +32,12 @@ _log = logging.getLogger(__name__)
 
 # One row, several sequences, and more than a tile of each; no length is a multiple of a tile.
 _SCALES = (Scale(1, 1), Scale(3, 19, past=5, spread=2), Scale(1, 277))
-_BY_ROWS = tuple(Scale(max(1, 2**n // 128), min(2**n - 1, 127)) for n in range(14, 0, -1))
+# Ladders of row counts, largest first. The last two are for a model in which only one axis varies.
+_BY_ROWS = (
+    [Scale(max(1, 2**n // 128), min(2**n - 1, 127)) for n in range(14, 0, -1)],
+    [Scale(2**n - 1, 1) for n in range(14, 7, -1)],
+    [Scale(1, 2**n - 1) for n in range(14, 7, -1)],
+)
 _ATTEMPTS = 8
 _REDRAWS = 2  # a near tie does not come back with other numbers, and a wrong kernel does
 _NOISE_MARGIN = 4  # times what one ulp in the inputs does to the source's own result
@@ -107,7 +112,7 @@ class Trial:
     def case_in_bucket(self, program: Program, bucket: int) -> Case | None:
         """The largest case that the bucket runs; for the last bucket, the smallest."""
         is_last = bucket == len(program.buckets) - 1
-        for scale in reversed(_BY_ROWS) if is_last else _BY_ROWS:
+        for scale in chain(*(map(reversed, _BY_ROWS) if is_last else _BY_ROWS)):
             sizes = next(self._attempts(scale), None)
             if sizes is not None and bucket_of(program, sizes) == bucket:
                 return self._case_at(sizes)

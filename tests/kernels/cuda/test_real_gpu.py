@@ -3,9 +3,11 @@
 import os
 from functools import partial
 
+import onnx
+import onnxruntime
 import pytest
 
-from fuseline_kernels import targets
+from fuseline_kernels import library_path, targets
 from fuseline_kernels.cuda.device import DRIVER_VARIABLE
 from fuseline_kernels.support import Unavailable
 from fuseline_planner.runtime.sessions import cuda_provider_problem
@@ -55,3 +57,16 @@ def test_a_model_serves_on_the_cuda_provider(card, provider, tmp_path, name):
     assert plan.runtime.provider == "cuda"
     assert set(outcomes(plan)) <= {"applied", "inherited"}
     assert workshop.error(feeds_for(workshop.source)) <= plan.verification.tolerance
+
+
+def test_no_tensor_goes_to_the_host_between_partitions(card, provider, tmp_path):
+    workshop = Workshop(tmp_path, FIXTURES / "minilm.dynamo.onnx")
+    workshop.build(backend=card)
+    options = onnxruntime.SessionOptions()
+    options.register_custom_ops_library(library_path())
+    options.optimized_model_filepath = str(tmp_path / "placed.onnx")
+    onnxruntime.InferenceSession(workshop.output / "model.onnx", options, list(provider))
+    placed = onnx.load(tmp_path / "placed.onnx", load_external_data=False)
+    operators = {node.op_type for node in placed.graph.node}
+    assert "CudaProgram" in operators
+    assert "MemcpyToHost" not in operators

@@ -136,4 +136,7 @@ def test_a_fault_is_read_from_the_status_and_not_from_a_nodes_name():
         return type(translate(RuntimeError(text), Path("model.onnx")))
 
     assert kind("a", "CUDA failure 700: an illegal memory access was encountered") is DeviceLost
+    assert kind("a", "CUDA failure 702: the launch timed out and was terminated") is DeviceLost
+    assert kind("a", "launching norm failed: hardware stack error (CUDA error 714)") is DeviceLost
+    assert kind("a", "launching norm failed: too many resources (CUDA error 701)") is SessionFailure
     assert kind("out of memory", "shapes differ") is SessionFailure

@@ -58,6 +58,9 @@ class Bucketed(CpuBackend):
         offers = [(1, 400), (400, 1), (0, 0)] if is_middle(problem) else [(1, 1)]
         return tuple(replace(default, configs=tuple((("runs", n),) for n in o)) for o in offers)
 
+    def bucket_limits(self, problem):
+        return (64, None)
+
     def build(self, problem, candidate):
         program = super().build(problem, candidate)
         [once] = program.buckets

@@ -11,6 +11,7 @@ import traceback
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from fuseline_kernels.cuda.specialization import Cubin
 from tests.kernels.cuda.standin import CAPABILITIES, library
 from tests.kernels.cuda.standin.errors import Code, Refusal, require
 from tests.kernels.cuda.standin.image import Image, read_image
@@ -65,6 +66,7 @@ class Started:
     stream: int
     thread: int
     grid: tuple[int, int, int]
+    cubin: Cubin
 
 
 def _write(address, value, kind=ctypes.c_uint64):
@@ -280,7 +282,7 @@ class Driver:
     def _start(self, stream, module, grid, shared, values):
         image, context = module.image, module.context
         self.launches.append(
-            Started(image.entry, context.device, stream, threading.get_ident(), grid)
+            Started(image.entry, context.device, stream, threading.get_ident(), grid, image.cubin)
         )
         try:
             _execute(image.cubin, grid, shared, values, context.memory)

@@ -1,0 +1,128 @@
+"""What the planner does with CUDA kernels: their formats, their tuning, and a fault in one."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+
+from fuseline_kernels.cuda import backend as cuda
+from fuseline_kernels.cuda.compiler import Compiler
+from fuseline_kernels.problems.norm import Norm
+from fuseline_kernels.program import Pointer
+from fuseline_planner import pipeline
+from fuseline_planner.runtime.failures import DeviceLost
+from fuseline_planner.tuning import partitions
+from fuseline_planner.tuning.race import Times
+from fuseline_planner.verification.journal import interrupted
+from tests.planner.building import MemoryCache, Workshop, normal, outcomes
+from tests.planner.faulty import relaunched
+from tests.planner.nets import Net
+
+pytestmark = pytest.mark.slow
+
+
+def operators(workshop):
+    return [node.op_type for node in onnx.load(workshop.output / "model.onnx").graph.node]
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_row_with_8000_in_it_stays_in_half_precision(backend, tmp_path, precision):
+    """Its square is past fp16, and at that size 16 bits would lose what each layer adds."""
+    net = Net()
+    x = net.input("x", 5, 32)
+    for _ in range(2):
+        x = x + net.linear(net.rms_norm(x, 32), 32, 32)
+    workshop, feeds = Workshop(tmp_path, net.model(net.rms_norm(x, 32), x)), {"x": normal(5, 32)}
+    feeds["x"][:, 3] = 8000
+    plan = workshop.build(backend=backend, precision=precision, samples=[feeds]).plan
+    assert set(outcomes(plan)) == {"applied"}
+    assert not any(part.note for part in plan.partitions)
+    assert workshop.error(feeds) <= plan.verification.tolerance
+    added, wanted = (
+        outputs[x.name][:, 3] - 8000
+        for outputs in (workshop.runner().run(feeds).outputs, workshop.expected(feeds))
+    )
+    np.testing.assert_allclose(added, wanted, rtol=plan.verification.tolerance)
+
+
+def test_a_chain_of_convolutions_is_converted_only_at_its_ends(backend, tmp_path):
+    net = Net()
+    x = first = net.Relu(net.Conv(net.input("x", 1, 8, 5, 5), net.weight(8, 8, 1, 1)))
+    for _ in range(2):
+        x = net.Relu(net.Conv(x, net.weight(8, 8, 1, 1)) + first)
+    workshop = Workshop(tmp_path, net.model(x))
+    workshop.build(backend=backend, precision="fp16")
+    ends = ["Transpose", "Cast"]
+    assert operators(workshop) == [*ends, *["CudaProgram"] * 3, *ends]
+
+
+def test_each_bucket_is_tuned_and_the_choice_is_cached_with_its_code(
+    backend, tmp_path, monkeypatch
+):
+    """The stand-in has no speed, so the races are fixed: the default wins only on few rows."""
+    raced, tuned, verify = [], [], pipeline.verify_partitions
+
+    def race(trial, entrants, case, *stock):
+        rows = len(case.feeds["x"])
+        raced.append(rows)
+        first = 0 if stock or rows <= 16 else 1
+        return [Times((1 + (i != first),) * 6) for i in range(len(entrants) + len(stock))]
+
+    def verify_and_tune(bench, decisions):
+        tuned.extend(partitions.tune_partitions(bench, verify(bench, decisions)).items())
+        return dict(tuned)
+
+    net, cache = Net(), MemoryCache()
+    workshop = Workshop(tmp_path, net.model(net.Relu(net.input("x", "n", 32) @ net.weight(32, 32))))
+    with monkeypatch.context() as patch:
+        patch.setattr(partitions, "_race", race)
+        patch.setitem(partitions.BUDGET_SECONDS, "cuda", 3600)
+        patch.setattr(pipeline, "verify_partitions", verify_and_tune)
+        workshop.build(backend=backend, cache=cache)
+    ((part, decision),) = tuned
+    problem = part.calls[0].problem
+    default, rival, *_ = backend.candidates(problem, "auto")
+    assert default.configs[0] == default.configs[1]  # so they are one bucket of its program
+    assert decision.candidates[0].configs == (default.configs[0], *rival.configs[1:])
+    limits = backend.bucket_limits(problem)
+    assert set(np.searchsorted(limits[:-1], raced)) == set(range(len(limits)))
+
+    built = (workshop.output / "model.onnx").read_bytes()
+    monkeypatch.setattr(cuda, "_COMPILER", Compiler())
+    monkeypatch.setattr(Compiler, "_compile", lambda *_: pytest.fail("it compiled again"))
+    assert workshop.build(backend=backend, cache=cache).plan_cached
+    assert (workshop.output / "model.onnx").read_bytes() == built
+
+
+@pytest.mark.parametrize("shape", [("n", 32), (1, "n", 32)], ids=["batch", "length"])
+def test_each_bucket_is_verified_where_only_one_axis_varies(backend, standin, tmp_path, shape):
+    net = Net()
+    workshop = Workshop(tmp_path, net.model(net.Relu(net.input("x", *shape) @ net.weight(32, 32))))
+    workshop.build(backend=backend)
+    compiled = {path.read_bytes() for path in workshop.output.glob("kernels/*.cubin")}
+    assert len(compiled) > 1
+    assert {launch.cubin.image() for launch in standin.launches} == compiled
+
+
+def test_a_fault_on_the_card_costs_that_kernel_and_not_the_upload(backend, tmp_path, monkeypatch):
+    honest = backend.build
+
+    def overrunning(problem, candidate):
+        def astray(launches):
+            (launch,) = launches
+            return (replace(launch, arguments=(Pointer("input", 0, 16), *launch.arguments[1:])),)
+
+        program = honest(problem, candidate)
+        return relaunched(program, astray) if isinstance(problem, Norm) else program
+
+    monkeypatch.setattr(backend, "build", overrunning)
+    net, journal = Net(), tmp_path / "journal"
+    model = net.model(net.Relu(net.rms_norm(net.input("x", 5, 32), 32) @ net.weight(32, 32)))
+    workshop = Workshop(tmp_path, model)
+    with pytest.raises(DeviceLost):
+        workshop.build(backend=backend, journal=journal)
+    assert interrupted(journal)
+    plan = workshop.build(backend=backend, journal=journal).plan
+    assert outcomes(plan) == ["execution", "applied"]
+    assert workshop.error({"x": normal(5, 32)}) <= plan.verification.tolerance
