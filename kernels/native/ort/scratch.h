@@ -1,6 +1,8 @@
 // Memory from ORT's arena, held for one run of a kernel.
 #pragma once
 
+#include <memory>
+
 #include "ort/api.h"
 
 namespace fuseline::ort {
@@ -10,11 +12,10 @@ class Scratch {
  public:
   Scratch(const OrtKernelContext* context, const OrtMemoryInfo* memory, size_t bytes) {
     if (!bytes) return;
-    check(KernelContext_GetAllocator(context, memory, &allocator_));
-    if (OrtStatus* failure = KernelContext_GetScratchBuffer(context, memory, bytes, &data_)) {
-      ReleaseAllocator(allocator_);
-      check(failure);
-    }
+    OrtAllocator* allocator;
+    check(KernelContext_GetAllocator(context, memory, &allocator));
+    allocator_.reset(allocator);  // when memory runs out, ORT throws from the next call
+    check(KernelContext_GetScratchBuffer(context, memory, bytes, &data_));
   }
 
   Scratch(const Scratch&) = delete;
@@ -22,14 +23,13 @@ class Scratch {
 
   ~Scratch() {
     if (!allocator_) return;
-    if (OrtStatus* failure = AllocatorFree(allocator_, data_)) ReleaseStatus(failure);
-    ReleaseAllocator(allocator_);
+    if (OrtStatus* failure = AllocatorFree(allocator_.get(), data_)) ReleaseStatus(failure);
   }
 
   char* data() const { return static_cast<char*>(data_); }
 
  private:
-  OrtAllocator* allocator_ = nullptr;
+  std::unique_ptr<OrtAllocator, void (*)(OrtAllocator*)> allocator_{nullptr, ReleaseAllocator};
   void* data_ = nullptr;
 };
 
