@@ -40,9 +40,10 @@ class Trial:
         inputs = [_random(tensor, random) for tensor in problem.inputs]
         program = self.backend.build(problem, self.candidate)
         model = _model(program, self.backend.pack(problem, self.candidate, weights))
+        placement = placement_for(self.backend, Options.parse(None), threads=0)
         with tempfile.TemporaryDirectory(prefix="fuseline-") as folder:
             onnx.save(model, path := Path(folder, "kernel.onnx"))
-            session = Session(path, placement_for(self.backend, Options(), 0), our_kernels=True)
+            session = Session(path, placement, our_kernels=True)
         feeds = {
             f"x{slot}": np.array(_laid_out(inputs[slot], tensor), tensor.dtype, order="C")
             for slot, tensor in enumerate(program.inputs)

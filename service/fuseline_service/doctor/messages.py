@@ -8,22 +8,22 @@ from fuseline_service.processes.frames import Message
 Status: TypeAlias = Literal["ok", "missing", "failed"]
 
 
-class Examine(Message):
+class Examine(Message, frozen=True):
     device: str
     known: dict[str, Status]  # what an earlier child found, before a check ended it
 
 
-class Began(Message):
+class Began(Message, frozen=True):
     name: str
     remedy: str  # if the check never ends
 
 
-class Finding(Message):
+class Finding(Message, frozen=True):
     name: str
     status: Status
     detail: str
     remedy: str | None = None
 
 
-class Finished(Message):
+class Finished(Message, frozen=True):
     pass
