@@ -55,9 +55,9 @@ def openvino(path: str, threads: int, family: str) -> Run:
     return lambda feeds: request.infer(feeds, share_inputs=True, share_outputs=True)[0]
 
 
-def peak_bytes() -> int:
+def peak_bytes(pid: int | str = "self") -> int:
     """Unlike ru_maxrss, this does not start from the parent's size."""
-    status = Path("/proc/self/status").read_text().splitlines()
+    status = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
 
 

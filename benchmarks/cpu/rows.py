@@ -58,7 +58,7 @@ def _exported(name: str) -> Callable[[Path], Path]:
     return locate
 
 
-def _written(text: str) -> Callable[[Path], Path]:
+def written(text: str) -> Callable[[Path], Path]:
     def locate(scratch: Path) -> Path:
         onnx.save(onnx.parser.parse_model(text), scratch / "written.onnx")
         return scratch / "written.onnx"
@@ -75,8 +75,8 @@ MODELS = (
     Model("vit", _exported("vit"), PICTURE, "vit", headline=True),
     Model("resnet50", _exported("resnet50"), PICTURE),
     Model("mixtral", _exported("mixtral"), ((1, 128),), "gpt2"),
-    Model("preprocessing", _written(PREPROCESSING), ((1, 1080, 1920, 3),)),
-    Model("nothing-to-fuse", _written(NOTHING_TO_FUSE), ((1, 64, 112, 112),)),
+    Model("preprocessing", written(PREPROCESSING), ((1, 1080, 1920, 3),)),
+    Model("nothing-to-fuse", written(NOTHING_TO_FUSE), ((1, 64, 112, 112),)),
 )
 
 

@@ -207,6 +207,6 @@ class _Lowering:
         operands += [*self._weights(call, program), *(self.written[w] for w in witnesses)]
         outputs = [describe(ir.Value(name=self.writer.name()), t) for t in program.outputs]
         op_type, attributes = operator.encode(program)
-        self.writer.node(op_type, operands, outputs, attributes, operator.DOMAIN)
+        self.writer.node(op_type, operands, outputs, attributes, operator.DOMAIN, candidate.kernel)
         for value, output, tensor in zip(call.outputs, outputs, program.outputs, strict=True):
             self.formats.add(value, format_of(tensor), output)

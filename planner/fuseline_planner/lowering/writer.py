@@ -43,14 +43,15 @@ class Writer:
         outputs: Sequence[ir.Value],
         attributes: Mapping[str, Any],
         domain: str = "",
+        label: str = "",
     ) -> None:
+        """A label ends the node's name, which is all that ORT's profiles and errors show of it."""
         attributes = {
             k: ir.tensor(v) if isinstance(v, np.ndarray) else v for k, v in attributes.items()
         }
+        name = f"{self.name()}/{label}" if label else self.name()
         self.nodes.append(
-            ir.node(
-                op_type, [*inputs], attributes, domain=domain, outputs=outputs, name=self.name()
-            )
+            ir.node(op_type, [*inputs], attributes, domain=domain, outputs=outputs, name=name)
         )
 
     def apply(
