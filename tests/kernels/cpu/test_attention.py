@@ -16,8 +16,10 @@ SQUARE = View(3, (0, 0, 0, M, 1))
         (Hide(None, 0, LOWEST), ()),
         (Hide(SQUARE, None, -np.inf), (Tensor(BOOL, (N, M)),)),
         (Bias(SQUARE), (floats(N, M),)),
+        (Hide(None, 0, -1e4), ()),
+        (Hide(SQUARE, None, -1e4, replaces=True), (Tensor(BOOL, (N, M)),)),
     ],
-    ids=["causal", "keep", "bias"],
+    ids=["causal", "keep", "bias", "mild", "mild-replacing"],
 )
 def test_dead_tiles_are_never_read(backend, mask, extra, queries):
     def causal(values):
@@ -30,6 +32,17 @@ def test_dead_tiles_are_never_read(backend, mask, extra, queries):
     # A weight of 0 would still let this through, so only skipping keeps it out.
     inputs[2][:, 256:] = np.nan
     np.testing.assert_array_equal(run(*inputs)[0], clean)
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_a_large_score_shows_through_a_mild_mask(backend, queries):
+    problem = attention(8, Hide(None, 0, -1e4))
+    q, k, v = Case("", problem, ()).inputs({"b": 1, "n": queries, "m": 600})
+    q[...], k[:, 400] = 1, 1e5
+    (out,) = start(backend, problem, {})(q, k, v)
+    (expected,) = problem.reference([q, k, v], {}, {"b": 1, "n": queries, "m": 600})
+    np.testing.assert_array_equal(out, expected)
+    np.testing.assert_array_equal(np.unique(out), np.unique(v[:, 400]))
 
 
 @pytest.mark.parametrize("zeroes_nan", [False, True])

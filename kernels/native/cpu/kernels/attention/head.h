@@ -8,6 +8,8 @@ namespace fuseline::cpu::FUSELINE_ISA {
 constexpr int kMaxHeadSize = 256;
 constexpr int kMaxMasks = 8;
 constexpr float kDeadScore = -1e9f;
+constexpr float kFaintScore = -1e3f;  // a tile that masks push this low is likely to weigh nothing
+constexpr float kVanishing = 110;     // in fp32, the exponential of minus this is 0
 
 struct Mask {
   enum Kind { kBias, kAdds, kReplaces } kind;
@@ -35,17 +37,20 @@ struct Range {
 
 struct Masking {
   unsigned active;  // a bit for each mask that changes a score of the tile
-  bool dead;        // every score ends at or below kDeadScore
+  float ceiling;    // the most that the masks leave of a score of 0
 };
 
 Masking survey_masks(const Head& head, Range queries, Range keys);
+
+// A bound on the magnitude of the tile's scores before the masks, from those of Q and K.
+float score_bound(const Head& head, Range queries, Range keys);
 
 // Each computes the output of some queries: up to kStrip of them, or one.
 void attend_block(const Head& head, Range queries);
 void attend_row(const Head& head, int64_t query);
 
-// Feeds `softmax` the keys in tiles. An online Softmax takes them in any order, so dead tiles wait
-// until it is known whether some query has no live key, and are most often never touched.
+// Feeds `softmax` the keys in tiles. An online Softmax takes them in any order, so masked tiles
+// wait until it is known whether they weigh anything beside the others, which they seldom do.
 template <class Softmax>
 void sweep_keys(const Head& head, Range queries, int64_t tile_keys, Softmax& softmax) {
   int64_t edge = head.keys;  // a tile ends where causality starts to hide keys from all queries
@@ -53,19 +58,27 @@ void sweep_keys(const Head& head, Range queries, int64_t tile_keys, Softmax& sof
     if (head.masks[i].causal)
       edge = least(edge, most(0, queries.first + queries.count + head.masks[i].causal_offset));
 
-  const auto sweep = [&](bool dead) {
-    bool skipped = false;
+  const auto sweep = [&](auto is_due) {
     for (Range keys{0, 0}; (keys.first += keys.count) < head.keys;) {
       keys.count = least(tile_keys, (keys.first < edge ? edge : head.keys) - keys.first);
       const Masking masking = survey_masks(head, queries, keys);
-      if (masking.dead == dead)
-        softmax.absorb(keys, masking.active);
-      else
-        skipped = true;
+      if (is_due(keys, masking.ceiling)) softmax.absorb(keys, masking.active);
     }
-    return skipped;
   };
-  if (sweep(false) && !(softmax.lowest_peak() > kDeadScore / 2)) sweep(true);
+  bool dead = false, faint = false;
+  sweep([&](Range, float ceiling) {
+    const bool waits = ceiling <= kFaintScore;
+    (ceiling <= kDeadScore ? dead : faint) |= waits;
+    return !waits;
+  });
+  const float peak = dead || faint ? softmax.lowest_peak() : 0;
+  const bool starved = !(peak > kDeadScore / 2);
+  if (faint || starved)
+    sweep([&](Range keys, float ceiling) {
+      if (ceiling <= kDeadScore) return starved;
+      return ceiling <= kFaintScore &&
+             !(ceiling + score_bound(head, queries, keys) < peak - kVanishing);
+    });
   softmax.finish();
 }
 

@@ -25,7 +25,19 @@ Bounds bounds(const Mask& mask, Range queries, Range keys) {
   });
 }
 
+float magnitude(const float* matrix, int64_t stride, Range rows, int64_t columns) {
+  const Mask elements{Mask::kBias, 0, false, 0, reinterpret_cast<const char*>(matrix), stride, 1};
+  const Bounds found = bounds(elements, rows, {0, columns});
+  return -found.low > found.high ? -found.low : found.high;
+}
+
 }  // namespace
+
+float score_bound(const Head& head, Range queries, Range keys) {
+  if (head.head_size == 0) return 0;
+  return magnitude(head.q, head.q_stride, queries, head.head_size) * __builtin_fabsf(head.scale) *
+         magnitude(head.k, head.k_stride, keys, head.head_size) * head.head_size;
+}
 
 Masking survey_masks(const Head& head, Range queries, Range keys) {
   unsigned active = 0;
@@ -50,7 +62,7 @@ Masking survey_masks(const Head& head, Range queries, Range keys) {
     const float hidden = mask.kind == Mask::kReplaces ? mask.fill : ceiling + mask.fill;
     if (hides_all || hidden > ceiling || hidden != hidden) ceiling = hidden;
   }
-  return {active, ceiling <= kDeadScore};
+  return {active, ceiling};
 }
 
 }  // namespace fuseline::cpu::FUSELINE_ISA
