@@ -1,6 +1,7 @@
 """Times recognition on a model, and on ten copies of it in a row, to show that it is linear."""
 
 import argparse
+import gc
 import shutil
 import tempfile
 import time
@@ -9,9 +10,8 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from fuseline_planner.graph.capture import capture
 from fuseline_planner.loading.load import load_model
-from fuseline_planner.partition.partitioner import partition
+from fuseline_planner.recognition import recognise
 
 COPIES = 10
 
@@ -39,8 +39,9 @@ def chained(path: Path, folder: Path) -> Path:
 
 def seconds(path: Path) -> float:
     model = load_model(path)
+    gc.collect()  # of the round before
     started = time.perf_counter()
-    found = partition(capture(model))
+    _, found = recognise(model)
     elapsed = time.perf_counter() - started
     blocks = sum(part.engine == "attention" for part in found.partitions)
     print(f"{len(model.graph)} nodes besides constants, {blocks} attention blocks: {elapsed:.2f} s")

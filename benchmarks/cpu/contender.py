@@ -43,7 +43,8 @@ def tuned(path: str, threads: int, family: str) -> Run:
 
     with tempfile.TemporaryDirectory() as folder:
         optimised = f"{folder}/model.onnx"
-        optimize_model(path, family).save_model_to_file(optimised)
+        name, heads, width = family.split(",")
+        optimize_model(path, name, int(heads), int(width)).save_model_to_file(optimised)
         return stock(optimised, threads, family)
 
 

@@ -39,7 +39,7 @@ class Model:
     name: str
     locate: Callable[[Path], Path]  # given a scratch folder
     shapes: tuple[Shape, ...]  # of its first input; the others follow
-    family: str | None = None  # what ORT's transformer optimizer calls it
+    family: str | None = None  # for ORT's transformer optimizer: "its name for it,heads,width"
     headline: bool = False  # it counts toward the geometric mean
 
 
@@ -67,14 +67,15 @@ def written(text: str) -> Callable[[Path], Path]:
 
 
 SENTENCES = ((1, 16), (1, 128), (8, 128), (1, 512))
+PROMPTS = ((1, 16), (1, 128), (1, 1024))
 PICTURE = ((1, 3, 224, 224),)
 MODELS = (
-    Model("minilm-hub", _from_hub, SENTENCES, "bert", headline=True),
-    Model("minilm", _exported("minilm"), SENTENCES, "bert", headline=True),
-    Model("smollm2", _exported("smollm"), ((1, 16), (1, 128), (1, 1024)), "gpt2", headline=True),
-    Model("vit", _exported("vit"), PICTURE, "vit", headline=True),
+    Model("minilm-hub", _from_hub, SENTENCES, "bert,12,384", headline=True),
+    Model("minilm", _exported("minilm"), SENTENCES, "bert,12,384", headline=True),
+    Model("smollm2", _exported("smollm"), PROMPTS, "gpt2,9,576", headline=True),
+    Model("vit", _exported("vit"), PICTURE, "vit,12,768", headline=True),
     Model("resnet50", _exported("resnet50"), PICTURE),
-    Model("mixtral", _exported("mixtral"), ((1, 128),), "gpt2"),
+    Model("mixtral", _exported("mixtral"), ((1, 128),), "gpt2,4,256"),
     Model("preprocessing", written(PREPROCESSING), ((1, 1080, 1920, 3),)),
     Model("nothing-to-fuse", written(NOTHING_TO_FUSE), ((1, 64, 112, 112),)),
 )

@@ -15,14 +15,13 @@ from fuseline_planner.decisions import report
 from fuseline_planner.decisions.decision import Decisions, all_declined, applied, choices, work
 from fuseline_planner.decisions.policy import Policy, compiled
 from fuseline_planner.errors import InvalidOptions
-from fuseline_planner.graph.capture import capture
 from fuseline_planner.loading.load import load_model, spilled
 from fuseline_planner.loading.ports import signature_of
 from fuseline_planner.options import Options
-from fuseline_planner.partition.partitioner import partition
 from fuseline_planner.plan import NearMiss, Plan, Speedup, Verification
 from fuseline_planner.probes.model_inputs import Sample, typed_sample
 from fuseline_planner.probes.sizes import Sizer
+from fuseline_planner.recognition import recognise
 from fuseline_planner.runtime.sessions import Feeds
 from fuseline_planner.signature import Signature
 from fuseline_planner.tuning.model import race_stock, stock_wins
@@ -69,8 +68,7 @@ def build(
         check_runnable(model, placement, offline=backend.mode == "offline")
 
         say("recognising")
-        graph = capture(source)
-        found = partition(graph)
+        graph, found = recognise(source)
         sizer = Sizer(graph)
         policy = Policy(backend, options, sizer.assign(LARGE[backend.kind]))
         bench = Workbench(model, graph, sizer, policy, placement, Journal(journal))
