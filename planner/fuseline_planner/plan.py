@@ -129,6 +129,19 @@ class Batching(Record):
     reason: str
 
 
+class Padding(Record):
+    """It is shown that tokens which the mask hides do not reach the others."""
+
+    mask: str  # the input, of shape [batch, tokens], that is 0 at padding
+    inputs: tuple[str, ...]  # those whose axis 1 counts tokens
+    outputs: dict[str, int]  # those that have an axis of tokens, and which it is
+    skipped: bool  # masked tokens cost no work, and the outputs are 0 there
+    # Zeros may be appended to a request's tokens, if its mask holds 0 and 1 and starts each row
+    # with 1. Its answer is then the first tokens of the longer one.
+    extensible: bool
+    note: str
+
+
 class Speedup(Record):
     shapes: Shapes
     stock_ms: float
@@ -152,6 +165,7 @@ class Plan(Record):
     near_misses: tuple[NearMiss, ...] = ()
     verification: Verification
     batching: Batching
+    padding: Padding | None = None
     speedup: tuple[Speedup, ...] = ()
     runtime: Runtime = Runtime()
 
