@@ -11,6 +11,7 @@ from pathlib import Path
 from fuseline_service.building.builder import Builder
 from fuseline_service.building.messages import Device
 from fuseline_service.errors import ServiceError
+from fuseline_service.inference.executions import Executions
 from fuseline_service.inference.messages import Load
 from fuseline_service.inference.scheduler import Scheduler
 from fuseline_service.inference.worker import Worker, start_worker
@@ -37,6 +38,7 @@ class Deployment:
         self.scheduler = Scheduler(
             name, self._start_worker, lambda: machine.metrics.worker_restarted(name)
         )
+        self.executions = Executions()
         self.built: BuiltModel | None = None
         self.plan_cached = False
         self.build_seconds = 0.0
