@@ -13,7 +13,7 @@ from fuseline_planner.errors import ClientError
 from fuseline_service.errors import ServiceError
 from fuseline_service.http import schemas
 from fuseline_service.http.bodies import explain
-from fuseline_service.http.infer_route import infer_route
+from fuseline_service.http.infer_route import infer_route, json_handler
 from fuseline_service.http.model_routes import model_routes
 from fuseline_service.http.monitoring_routes import monitoring_routes
 from fuseline_service.models.lifecycle import Lifecycle
@@ -39,7 +39,7 @@ def create_app(registry: Registry) -> FastAPI:
         responses={"4XX": {"model": schemas.Error}, "5XX": {"model": schemas.Error}},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.include_router(infer_route(registry))
+    app.include_router(infer_route(json_handler(registry)))
     app.include_router(model_routes(registry, lifecycle))
     app.include_router(monitoring_routes(registry))
     expected = (ServiceError, ClientError, ClientDisconnect, HTTPException, RequestValidationError)

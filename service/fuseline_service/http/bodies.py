@@ -1,5 +1,6 @@
 """Reading a JSON body, whatever its Content-Type says: clients send none, or curl's default."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -7,6 +8,7 @@ from fastapi import Request
 from pydantic import BaseModel, ValidationError
 
 from fuseline_service.errors import ServiceError, suggest
+from fuseline_service.http.compression import WINDOW_BITS, inflate
 from fuseline_service.inference.json_tensors import parse_json
 
 M = TypeVar("M", bound=BaseModel)
@@ -15,15 +17,25 @@ _MAX_BYTES = 256 << 20
 
 
 async def read_body(request: Request) -> bytearray:
-    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
-        message = f"the Content-Encoding {encoding!r} is not supported; send the body as it is"
+    coding = request.headers.get("content-encoding", "identity").lower()
+    if coding != "identity" and coding not in WINDOW_BITS:
+        message = f"the Content-Encoding {coding[:200]!r} is not supported; use gzip or deflate"
         raise ServiceError("invalid_request", message)
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > _MAX_BYTES:
-            message = f"the body is larger than {_MAX_BYTES >> 20} MiB; send fewer rows at a time"
-            raise ServiceError("request_too_large", message)
+    body, more = bytearray(), True
+    while more and len(body) <= _MAX_BYTES:
+        event = await request.receive()
+        if event["type"] == "http.disconnect":
+            raise ServiceError("invalid_request", "the client left before its request ended")
+        body += event["body"]
+        more = event["more_body"]
+    if coding != "identity" and len(body) <= _MAX_BYTES:
+        body = await asyncio.to_thread(inflate, body, coding, _MAX_BYTES)
+    if len(body) > _MAX_BYTES:
+        raise ServiceError(
+            "request_too_large",
+            f"the body, uncompressed, is larger than {_MAX_BYTES >> 20} MiB;"
+            " send fewer rows at a time, and large models to POST /models",
+        )
     return body
 
 

@@ -5,31 +5,36 @@ from fastapi import APIRouter, Request, Response
 
 from fuseline_service.http import schemas
 from fuseline_service.http.bodies import documented, read_json
+from fuseline_service.http.express import Handler, WhileConnected
 from fuseline_service.inference.json_tensors import decode_tensor, encode_tensor
 from fuseline_service.inference.path import Answer, Question, infer
 from fuseline_service.models.registry import Registry
 
 
-def infer_route(registry: Registry) -> APIRouter:
+def infer_route(handler: Handler) -> APIRouter:
     router = APIRouter(tags=["inference"])
-
-    @router.post(
+    router.post(
         "/infer",
         name="infer",
         response_model=schemas.InferResponse,
         openapi_extra=documented({"application/json": schemas.InferRequest.model_json_schema()}),
-    )
-    async def answer(request: Request) -> Response:
+    )(handler)
+    return router
+
+
+def json_handler(registry: Registry) -> Handler:
+    async def infer_json(request: Request) -> Response:
         """Run one forward pass."""
         with registry.machine.metrics.request() as tally:
             body = await read_json(request, schemas.InferRequest)
             question = Question(
                 body.model, body.version, body.inputs, decode_tensor, body.outputs, body.timeout_ms
             )
-            content = _encode(body.model, await infer(registry, question, tally))
-            return Response(content, media_type="application/json")
+            with WhileConnected(request):
+                answer = await infer(registry, question, tally)
+            return Response(_encode(body.model, answer), media_type="application/json")
 
-    return router
+    return infer_json
 
 
 def _encode(model: str, answer: Answer) -> bytes:

@@ -1,13 +1,17 @@
 """Tensors as raw little-endian bytes, in the Open Inference Protocol's layout."""
 
+import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from itertools import islice
 from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
 import numpy.typing as npt
+
+from fuseline_service.errors import ServiceError
 
 Array: TypeAlias = npt.NDArray[Any]
 
@@ -43,7 +47,7 @@ def datatype_of(dtype: np.dtype[Any]) -> str:
 
 def pack(tensors: Mapping[str, Array]) -> tuple[list[Layout], list[memoryview]]:
     layouts = [Layout(name, datatype_of(x.dtype), x.shape) for name, x in tensors.items()]
-    return layouts, [_to_bytes(array) for array in tensors.values()]
+    return layouts, [to_bytes(array) for array in tensors.values()]
 
 
 def unpack(layouts: Sequence[Layout], buffers: Sequence[memoryview]) -> dict[str, Array]:
@@ -58,16 +62,42 @@ def unpack(layouts: Sequence[Layout], buffers: Sequence[memoryview]) -> dict[str
     return tensors
 
 
-def _to_bytes(array: Array) -> memoryview:
+def to_bytes(array: Array) -> memoryview:
     if array.dtype != object:
         return array.ravel().view(np.uint8).data
     encoded = (text.encode() for text in array.flat)
     return memoryview(b"".join(_LENGTH.pack(len(text)) + text for text in encoded))
 
 
+def read_tensor(name: str, raw: memoryview, datatype: str, shape: Sequence[int]) -> Array:
+    """As `unpack`, for bytes from a client, which may be anything."""
+    count, dtype = math.prod(shape), dtype_of(datatype)
+    try:
+        if datatype == "BYTES":
+            flat = np.fromiter(islice(strings := _strings(raw), min(count, len(raw))), object)
+            if len(flat) < count or next(strings, None) is not None:
+                found = len(flat) if len(flat) < count else "more"
+                raise ValueError(f"its binary data holds {found} strings")
+        elif len(raw) != count * dtype.itemsize:
+            raise ValueError(f"its binary data has {len(raw)} bytes, not {count * dtype.itemsize}")
+        else:
+            flat = np.frombuffer(raw, dtype)
+        if datatype == "BOOL" and flat.view(np.uint8).max(initial=0) > 1:
+            raise ValueError("its binary data has a byte that is neither 0 nor 1")
+        return flat.reshape(shape)
+    except UnicodeDecodeError:
+        fault = "one of its strings is not UTF-8, as ONNX requires; send other bytes as UINT8"
+    except ValueError as error:
+        fault = str(error)
+    message = f"input {name!r} is {datatype} of the shape {list(shape)}, but {fault}"
+    raise ServiceError("invalid_input", message)
+
+
 def _strings(buffer: memoryview) -> Iterator[str]:
     end = 0
     while end < len(buffer):
-        start = end + _LENGTH.size
-        end = start + _LENGTH.unpack_from(buffer, end)[0]
+        if (start := end + _LENGTH.size) > len(buffer):
+            raise ValueError("its binary data ends inside the 4-byte length of a string")
+        if (end := start + _LENGTH.unpack_from(buffer, end)[0]) > len(buffer):
+            raise ValueError(f"a string of {end - start} bytes runs past the end of its data")
         yield str(buffer[start:end], "utf-8")

@@ -3,6 +3,7 @@
 import logging
 import struct
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -66,10 +67,15 @@ def decode(body: bytearray, expected: Any) -> Frame[Any]:
     sizes = struct.unpack_from(f"<{count}Q", view, _COUNT.size)
     start = _COUNT.size + 8 * count
     end = start + header_length
-    message = msgspec.msgpack.decode(view[start:end], type=expected)
+    message = _decoder(expected).decode(view[start:end])
     buffers = []
     for size in sizes:
         start = end + -end % _ALIGNMENT
         end = start + size
         buffers.append(view[start:end])
     return Frame(message, buffers)
+
+
+@cache
+def _decoder(expected: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(expected)

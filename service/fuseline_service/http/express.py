@@ -1,0 +1,86 @@
+"""The short way to the inference routes, past FastAPI's routing, dependencies and middleware.
+
+Those cost more than a small model's whole run.
+"""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Mapping
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import compile_path
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from fuseline_service.errors import ServiceError
+
+Handler = Callable[[Request], Awaitable[Response]]
+
+_WATCH_AFTER_SECONDS = 0.02
+
+
+class Express:
+    """`routes` are POST routes that `app` has too, so that it describes them and answers 405."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        routes: Mapping[str, Handler],
+        answer_error: Callable[[Request, Exception], Awaitable[Response]],
+    ) -> None:
+        self._app = app
+        self._answer_error = answer_error
+        self._routes: list[tuple[re.Pattern[str], Handler]] = [
+            (compile_path(path)[0], handler) for path, handler in routes.items()
+        ]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") == "POST":
+            for pattern, handler in self._routes:
+                if found := pattern.match(scope["path"]):
+                    scope["path_params"] = found.groupdict()
+                    return await self._serve(handler, scope, receive, send)
+        return await self._app(scope, receive, send)
+
+    async def _serve(self, handler: Handler, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            response = await handler(request)
+        except Exception as error:
+            await (await self._answer_error(request, error))(scope, receive, send)
+            if ServiceError.of(error).status == 500:
+                raise  # the server logs it, with its traceback
+        else:
+            await response(scope, receive, send)
+
+
+class WhileConnected:
+    """Cancels its block if the client leaves. The request's body must have been read."""
+
+    def __init__(self, request: Request) -> None:
+        self._receive = request.receive
+        self._watcher: asyncio.Task[None] | None = None
+        self._left = False
+
+    def __enter__(self) -> None:
+        task = asyncio.current_task()
+        assert task
+        self._task = task
+        # Watching takes a task of its own, which a quick request is spared.
+        self._timer = task.get_loop().call_later(_WATCH_AFTER_SECONDS, self._start_watching)
+
+    def __exit__(self, *raised: object) -> None:
+        self._timer.cancel()
+        if self._watcher:
+            self._watcher.cancel()
+        if self._left and self._task.uncancel() == 0:
+            raise ServiceError("invalid_request", "the client left before its answer")
+
+    def _start_watching(self) -> None:
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self._left = True
+        self._task.cancel()
