@@ -18,6 +18,7 @@ from fuseline_service.errors import ServiceError
 
 _REQUEST_BUCKETS = tuple(step * 10.0**power for power in range(-4, 2) for step in (1, 2.5, 5))
 _BUILD_BUCKETS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
+_ROW_BUCKETS = tuple(2**power for power in range(11))
 
 
 @dataclass
@@ -59,6 +60,13 @@ class Metrics:
         self._queue = seconds("queue", "Waits for the worker.", _REQUEST_BUCKETS)
         self._compute = seconds("compute", "Runs of the model.", _REQUEST_BUCKETS)
         self._build = seconds("build", "Builds, or their look-ups in the cache.", _BUILD_BUCKETS)
+        self._batch_rows = Histogram(
+            "fuseline_batch_rows",
+            "Rows in each run of the model.",
+            ("model", "version"),
+            registry=registry,
+            buckets=_ROW_BUCKETS,
+        )
         for result in self.plan_cache:
             self._cache_requests.labels(result)
         Gauge(
@@ -71,7 +79,8 @@ class Metrics:
     def follow(self, model: str, versions: set[int]) -> None:
         """Learn which of a model's versions exist, and drop the series of the others."""
         for gone in self._versions.pop(model, set()) - versions:
-            for metric in (self._requests, self._request, self._queue, self._compute, self._build):
+            timings = (self._request, self._queue, self._compute, self._build)
+            for metric in (self._requests, self._batch_rows, *timings):
                 metric.remove_by_labels({"model": model, "version": str(gone)})
         if versions:
             self._versions[model] = versions
@@ -94,6 +103,10 @@ class Metrics:
     def built(self, model: str, version: int, seconds: float) -> None:
         if version in self._versions.get(model, ()):
             self._build.labels(model, version).observe(seconds)
+
+    def ran(self, model: str, version: int | None, rows: int) -> None:
+        if version in self._versions.get(model, ()):
+            self._batch_rows.labels(model, version).observe(rows)
 
     def worker_restarted(self, model: str) -> None:
         if model in self._versions:

@@ -56,6 +56,9 @@ class Settings(BuildLimits):
     @field_validator("device")
     @classmethod
     def _known_device(cls, device: str) -> str:
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
-            raise ValueError("use auto, cpu, cuda or cuda:N")
+        if not re.fullmatch(r"auto|cpu|cuda|cuda:\d+(,cuda:\d+)*", device):
+            raise ValueError("use auto, cpu, cuda, cuda:N, or a list such as cuda:0,cuda:1")
+        cards = [int(number) for number in re.findall(r"\d+", device)]
+        if len(set(cards)) < len(cards):
+            raise ValueError("it names a device twice")
         return device

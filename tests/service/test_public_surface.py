@@ -39,7 +39,7 @@ def test_fields():
         schemas.ReplanQuery: "version wait activate",
         schemas.Patch: "default_version workers max_batch_tokens max_queue timeout_ms",
         schemas.ModelView: """name version state device error graph_hash plan_cached inputs outputs
-            counts versions default_version max_queue timeout_ms""",
+            counts versions default_version workers max_batch_tokens max_queue timeout_ms""",
         schemas.Stats: "models counts fallbacks plan_cache",
         schemas.InferRequest: "model inputs version outputs timeout_ms",
         schemas.InferResponse: "model version outputs timing",
@@ -52,7 +52,7 @@ def test_metrics_and_their_documentation(service):
     promised = words("""
         plan_partitions plan_fallbacks fallback_executions_total runtime_fallbacks_total
         plan_cache_requests_total device_info requests_total request_seconds queue_seconds
-        compute_seconds build_seconds queue_depth worker_restarts_total
+        compute_seconds build_seconds batch_rows queue_depth worker_restarts_total
     """)
     assert set(re.findall(r"# TYPE fuseline_(\w+)", service.http.get("/metrics").text)) == promised
     assert set(re.findall(r"`fuseline_(\w+)`", (ROOT / "docs/http-api.md").read_text())) == promised

@@ -118,12 +118,12 @@ def test_replanning_makes_a_version_from_the_stored_files_without_the_cache(serv
 @pytest.mark.parametrize(
     ("settings", "code", "words"),
     [
-        ({"workers": 2}, "unsupported_setting", "workers"),
-        ({"max_batch_tokens": 512}, "unsupported_setting", "max_batch_tokens"),
+        ({"workers": 1000}, "invalid_request", "workers"),
+        ({"max_batch_tokens": 0}, "invalid_request", "max_batch_tokens"),
         ({"max_queue": 0}, "invalid_request", "max_queue"),
         ({"timeout": 5}, "invalid_request", "did you mean 'timeout_ms'"),
     ],
 )
-def test_a_setting_that_would_have_no_effect_is_refused(service, settings, code, words):
+def test_a_setting_that_makes_no_sense_is_refused(service, settings, code, words):
     service.upload("settings", ONE)
     refused(patch(service, "settings", **settings), 400, code, words)

@@ -1,7 +1,7 @@
 """Runs requests on a built model, and on its source where the built one can't take them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,17 +36,25 @@ class Runner:
     ) -> None:
         plan = Plan.model_validate_json((built / "plan.json").read_bytes())
         placement = Placement.of(plan.runtime, threads=threads, device=device)
+        placement = replace(placement, shares_cores=True)  # with other models, and with the server
         self._planned = Session(built / "model.onnx", placement, our_kernels=True)
         # Nothing has verified ONNX Runtime's fusions on a request like these, so they stay off.
         self._source = Standby(lambda: Session(source(), placement.literal()), idle_seconds)
 
     def run(
-        self, inputs: Feeds, outputs: Sequence[str] | None = None, stop: Stop | None = None
+        self,
+        inputs: Feeds,
+        outputs: Sequence[str] | None = None,
+        stop: Stop | None = None,
+        *,
+        fall_back: bool = True,
     ) -> Result:
         """Raises `InvalidInput`, `OutOfMemory`, `Terminated` or `DeviceLost`."""
         try:
             return Result(_plain(self._planned.run(inputs, outputs, stop)))
         except SessionFailure as failure:
+            if not fall_back:
+                raise InvalidInput(str(failure)) from failure
             cause, expected = failure.cause, str(failure)
         with self._source.use() as source:
             try:

@@ -1,6 +1,7 @@
-"""Choosing the device at start."""
+"""Choosing the devices at start."""
 
 import asyncio
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -12,7 +13,25 @@ from fuseline_service.processes.frames import Failed
 _PROBE_SECONDS = 120  # a cold driver takes tens of seconds; a broken one can hang for good
 
 
-async def choose_device(requested: str, threads: int) -> Device:
+async def choose_devices(requested: str, threads: int) -> tuple[Device, ...]:
+    devices = [await _choose(name, threads) for name in requested.split(",")]
+    check_alike(devices)
+    return tuple(devices)
+
+
+def check_alike(devices: Sequence[Device]) -> None:
+    """A model is compiled, tuned and verified on the first device alone."""
+    first, *others = devices
+    for other in others:
+        if other.target_key != first.target_key:
+            raise ServiceError(
+                "device_unavailable",
+                f"{first.name} ({first.hardware}) and {other.name} ({other.hardware}) differ;"
+                " give --device cards of one model, and run another service for the rest",
+            )
+
+
+async def _choose(requested: str, threads: int) -> Device:
     async with spawn("fuseline_service.building.probe_process") as child:
         try:
             child.send(Probe(requested, threads))
@@ -27,5 +46,5 @@ async def choose_device(requested: str, threads: int) -> Device:
                 raise answer.error()
             return answer
     if requested == "auto":
-        return replace(await choose_device("cpu", threads), reason=f"the check of CUDA {fault}")
+        return replace(await _choose("cpu", threads), reason=f"the check of CUDA {fault}")
     raise ServiceError("device_unavailable", f"the check of the device {requested!r} {fault}")

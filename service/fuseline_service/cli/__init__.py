@@ -28,7 +28,7 @@ def serve(
         typer.Option(metavar="DIR", help="Holds the models. [default: ~/.local/share/fuseline]"),
     ] = None,
     device: Annotated[
-        str | None, typer.Option(help="auto, cpu, cuda or cuda:N. [default: auto]")
+        str | None, typer.Option(help="auto, cpu, cuda, cuda:N or cuda:N,cuda:M. [default: auto]")
     ] = None,
     threads: Annotated[
         int | None, typer.Option(metavar="N", help="For each model. [default: one a core]")

@@ -8,10 +8,14 @@ from msgspec.structs import asdict
 from fuseline_service.cli.terminal import printable
 from fuseline_service.doctor.messages import Finding
 from fuseline_service.doctor.supervision import examine
+from fuseline_service.errors import ServiceError
 
 
 def diagnose(device: str, as_json: bool) -> bool:
     """Whether all is well. Under `auto` the CPU can serve, so what only a GPU needs may lack."""
+    if "," in device:
+        message = f"doctor checks one device at a time; give --device {device.split(',')[0]}"
+        raise ServiceError("invalid_setting", message)
     findings: list[Finding] = []
 
     def found(finding: Finding) -> None:

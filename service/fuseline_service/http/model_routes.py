@@ -102,11 +102,9 @@ def model_routes(registry: Registry, lifecycle: Lifecycle) -> APIRouter:
     async def configure(name: str, request: Request) -> schemas.ModelView:
         """Change settings, with no new plan."""
         patch = await read_json(request, schemas.Patch)
-        if patch.max_batch_tokens is not None:
-            raise _unsupported("max_batch_tokens can't be set: this release does not batch")
-        if patch.workers not in (None, 1):
-            raise _unsupported("workers must be 1: this release runs one for each version")
-        settings = patch.model_dump(include={"max_queue", "timeout_ms"}, exclude_none=True)
+        settings = patch.model_dump(exclude={"default_version"}, exclude_none=True)
+        if "max_batch_tokens" in patch.model_fields_set:  # null restores the device's default
+            settings["max_batch_tokens"] = patch.max_batch_tokens
         await lifecycle.configure(name, patch.default_version, settings)
         return describe(registry, name)
 
@@ -150,7 +148,3 @@ def _options(text: str | bytes | bytearray | None) -> Options | None:
     if not isinstance(given, dict):
         raise ServiceError("invalid_options", 'options are a JSON object, as {"tuning": "off"}')
     return Options.parse(given)
-
-
-def _unsupported(message: str) -> ServiceError:
-    return ServiceError("unsupported_setting", message)

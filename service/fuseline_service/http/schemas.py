@@ -8,6 +8,7 @@ from fuseline_planner.plan import Counts
 from fuseline_planner.signature import Datatype, Port
 
 _DAY_MS = 86_400_000
+_MAX_WORKERS = 64  # each is a process, with its own copy of the weights
 
 Positive = Annotated[int, Field(ge=1, le=2**31, strict=True)]
 
@@ -41,7 +42,7 @@ class ReplanQuery(RolloutQuery, VersionQuery):
 
 class Patch(_Given):
     default_version: Positive | None = None
-    workers: Positive | None = None
+    workers: Annotated[int, Field(ge=1, le=_MAX_WORKERS, strict=True)] | None = None
     max_batch_tokens: Positive | None = None
     max_queue: Positive | None = None
     timeout_ms: Annotated[int, Field(ge=1, le=_DAY_MS, strict=True)] | None = None
@@ -60,6 +61,8 @@ class ModelView(BaseModel):
     counts: Counts | None = None
     versions: list[int]
     default_version: int | None
+    workers: int
+    max_batch_tokens: int
     max_queue: int
     timeout_ms: int
 

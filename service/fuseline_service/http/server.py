@@ -7,7 +7,7 @@ import uvicorn
 import uvloop
 
 from fuseline_service.building.builder import Builder
-from fuseline_service.building.device import choose_device
+from fuseline_service.building.device import choose_devices
 from fuseline_service.errors import ServiceError
 from fuseline_service.http.app import create_app
 from fuseline_service.metrics import Metrics
@@ -29,14 +29,15 @@ def serve(settings: Settings) -> None:
 
 async def _serve(settings: Settings) -> None:
     data = DataDir(settings.data_dir)
-    device = await choose_device(settings.device, settings.threads)
-    log.info("using %s (%s), because %s", device.name, device.hardware, device.reason)
+    devices = await choose_devices(settings.device, settings.threads)
+    for device in devices:
+        log.info("using %s (%s), because %s", device.name, device.hardware, device.reason)
     machine = Machine(
         data,
-        device,
+        devices,
         settings.threads,
-        Builder(data, device, settings),
-        Metrics(settings.device, device.name),
+        Builder(data, devices[0], settings),
+        Metrics(settings.device, ",".join(device.name for device in devices)),
     )
     config = uvicorn.Config(
         create_app(Registry(machine)),

@@ -15,9 +15,11 @@ def describe(registry: Registry, name: str, asked: int | None = None) -> schemas
         name=name,
         version=number,
         state=version.state,
-        device=registry.machine.device.name,
+        device=",".join(each.name for each in registry.machine.devices[: model.settings.workers]),
         versions=sorted(model.versions),
         default_version=model.default_version,
+        workers=model.settings.workers,
+        max_batch_tokens=registry.machine.budget(model.settings),
         max_queue=model.settings.max_queue,
         timeout_ms=model.settings.timeout_ms,
     )

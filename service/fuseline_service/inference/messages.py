@@ -12,16 +12,20 @@ class Load(Message, frozen=True):
     source: str
     threads: int
     device: int
+    abandoned: str  # the file of `AbandonedRuns`
+    warm_up: list[Layout]  # the inputs of a first run, where the upload has no sample
 
 
 class Loaded(Message, frozen=True):
-    pass
+    warm_up: str  # how the first run went, for the log
 
 
 class Run(Message, frozen=True):
+    ticket: int
     inputs: list[Layout]
     outputs: list[str]
     deadline: float  # by time.monotonic, which all processes of a machine share
+    fall_back: bool  # whether the source model may serve it
 
 
 class Ran(Message, frozen=True):

@@ -1,175 +1,187 @@
-"""The one task that owns a model version's queue, and the life of its worker."""
+"""The life of a model version's workers: when they start, are replaced, drain and exit."""
 
 import asyncio
 import logging
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import dataclass, field
-from typing import Any
 
 from fuseline_service.errors import ServiceError
-from fuseline_service.inference.raw_tensors import Array
+from fuseline_service.inference.batching import Rules
+from fuseline_service.inference.dispatcher import Dispatcher, Job, Lane
 from fuseline_service.inference.worker import Outputs, Worker, WorkerLost
+
+__all__ = ["Job", "Scheduler"]
 
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 300  # how long a version that was loaded on demand stays after its last use
 _STEADY_SECONDS = 10  # a worker that lasts this long is not in a crash loop
 _MAX_BACKOFF_SECONDS = 30
-
-
-@dataclass(eq=False)
-class Job:
-    inputs: dict[str, Array]
-    outputs: list[str]
-    deadline: float  # by time.monotonic
-    queued: float = field(default_factory=time.monotonic)
-    started: float = 0
-    result: asyncio.Future[Outputs] = field(default_factory=asyncio.Future)
+# A worker stops at a deadline by itself, between two nodes. This is how long it gets to do so.
+_GRACE_SECONDS = 30
+# A worker is looked at this often, so that no request pays for a timer or for waking a task.
+_WATCH_SECONDS, _DRAIN_WATCH_SECONDS = 1, 0.02
 
 
 class Scheduler:
-    """Starts a worker when one is wanted, feeds it in order, and replaces it if it dies."""
+    """Keeps copies of a worker, numbered from 0, behind one queue for as long as it is wanted."""
 
     def __init__(
         self,
         name: str,
-        start_worker: Callable[[], AbstractAsyncContextManager[Worker]],
+        start_worker: Callable[[int], AbstractAsyncContextManager[Worker]],
         on_restart: Callable[[], None],
+        on_run: Callable[[int, float], None],
     ) -> None:
         self._name = name
         self._start_worker = start_worker
         self._on_restart = on_restart
-        self._queue: deque[Job] = deque()
+        self._dispatcher = Dispatcher(on_run)
+        self._copies = 1
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._up: set[int] = set()
         self._awaiting_load: list[asyncio.Future[None]] = []
         self._resident = False
         self._wanted_until = 0.0
-        self._wake = asyncio.Event()
-        self._task: asyncio.Task[None] | None = None
+        self._changed = asyncio.Event()
         self._closed: ServiceError | None = None
-        self.loaded = False
         self.failure: ServiceError | None = None  # why the last attempt to load failed
 
     @property
     def depth(self) -> int:
-        return len(self._queue)
+        return self._dispatcher.depth
+
+    @property
+    def loaded(self) -> bool:
+        return bool(self._up)
 
     async def load(self) -> None:
-        """Return once a worker is up, or raise what stops it."""
+        """Return once every copy is up and warm, or raise what stops one."""
         self._want()
         self._awaiting_load.append(loaded := asyncio.Future[None]())
+        self._attend()
         await loaded
 
     async def run(self, job: Job, max_queue: int) -> Outputs:
-        if len(self._queue) >= max_queue:
+        if self._dispatcher.depth >= max_queue:
             raise ServiceError(
                 "queue_full",
                 f"{max_queue} requests are waiting for model {self._name!r};"
                 " try again shortly, or raise its max_queue",
             )
         self._want()
-        self._queue.append(job)
-        try:
-            return await job.result
-        except asyncio.CancelledError:
-            with suppress(ValueError):
-                self._queue.remove(job)
-            raise
+        if len(self._up) < self._copies:
+            self._attend()
+        return await self._dispatcher.run(job)
+
+    def set_rules(self, rules: Rules) -> None:
+        self._dispatcher.rules = rules
+
+    def set_copies(self, copies: int) -> None:
+        """A copy that is one too many ends its run, then exits."""
+        if copies != self._copies:
+            self._copies = copies
+            self._attend()
 
     def set_resident(self, resident: bool) -> None:
-        """A resident worker stays while idle. One that stops being so drains, then exits."""
+        """Resident workers stay while idle. When they stop being so they drain, then exit."""
         if resident != self._resident:
             self._resident, self._wanted_until = resident, 0.0
             self._attend()
 
     async def close(self, reason: ServiceError, *, drain: bool = True) -> None:
-        """With `drain`, a loaded worker answers what is queued. The rest fails with `reason`."""
+        """With `drain`, loaded workers answer what is queued. The rest fails with `reason`."""
         self._resident, self._wanted_until, self._closed = False, 0.0, reason
-        if task := self._task:
-            if drain and self.loaded:
-                self._wake.set()
-            else:
+        self._end_loads(reason)
+        self._attend()
+        for copy, task in self._tasks.items():
+            if not (drain and copy in self._up):
                 task.cancel()
-            await asyncio.wait([task])
-        self._fail_waiting(reason)
+        if self._tasks:
+            await asyncio.wait(self._tasks.values())
+        self._dispatcher.fail_queued(reason)
 
     def _want(self) -> None:
         if self._closed:
             raise self._closed
         self._wanted_until = time.monotonic() + _IDLE_SECONDS
-        self._attend()
+
+    def _needs(self, copy: int) -> bool:
+        return copy < self._copies and bool(self._resident or self.depth or self._awaiting_load)
 
     def _attend(self) -> None:
-        self._wake.set()
-        if self._task is None or self._task.done():
-            self._task = asyncio.create_task(self._keep_a_worker())
+        """Have every copy look at what is wanted of it."""
+        self._changed.set()
+        self._changed.clear()
+        if self._up.issuperset(range(self._copies)):
+            self._end_loads(None)
+        if self._closed:
+            return
+        # The first copy may have to build the model, so the others wait to see that it loads.
+        for copy in range(self._copies if self._up else 1):
+            if copy not in self._up and (copy not in self._tasks or self._tasks[copy].done()):
+                self._tasks[copy] = asyncio.create_task(self._keep_a_worker(copy))
 
-    async def _keep_a_worker(self) -> None:
+    async def _keep_a_worker(self, copy: int) -> None:
         backoff = 0.0
-        while self._resident or self._queue or self._awaiting_load:
+        while self._needs(copy):
             started = time.monotonic()
             try:
-                async with self._start_worker() as worker:
-                    self.loaded, self.failure, started = True, None, time.monotonic()
-                    try:
-                        await self._feed(worker)
-                    finally:
-                        self.loaded = False
+                async with self._start_worker(copy) as worker:
+                    self.failure, started = None, time.monotonic()
+                    await self._serve(copy, worker)
                 continue
             except WorkerLost as loss:
                 log.warning("model %r: %s", self._name, loss)
                 self._on_restart()
             except Exception as error:
-                self.failure = ServiceError.of(error)
-                bug = error if self.failure.status == 500 else None
-                log.warning("model %r can't serve: %r", self._name, str(self.failure), exc_info=bug)
-                self._fail_waiting(self.failure)
-                if self.failure.code != "worker_lost":
-                    return  # it would only fail again; the next request for it tries anew
+                failure = ServiceError.of(error)
+                bug = error if failure.status == 500 else None
+                log.warning("model %r can't serve: %r", self._name, str(failure), exc_info=bug)
+                self._end_loads(failure)
+                if not self._up:
+                    self.failure = failure
+                    self._dispatcher.fail_queued(failure)
+                    if failure.code != "worker_lost":
+                        return  # it would only fail again; the next request for it tries anew
             if time.monotonic() - started > _STEADY_SECONDS:
                 backoff = 0.0
             await asyncio.sleep(backoff)
             backoff = min(max(2 * backoff, 0.25), _MAX_BACKOFF_SECONDS)
 
-    async def _feed(self, worker: Worker) -> None:
-        worker.lost.add_done_callback(lambda _: self._wake.set())
-        while not worker.lost.done():
-            self._wake.clear()
-            while self._awaiting_load:
-                if not (waiter := self._awaiting_load.pop()).done():
-                    waiter.set_result(None)
-            if self._queue:
-                await self._dispatch(worker, self._queue.popleft())
-            elif self._resident:
-                await self._wake.wait()
-            elif (idle := self._wanted_until - time.monotonic()) > 0:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._wake.wait(), idle)
-            else:
+    async def _serve(self, copy: int, worker: Worker) -> None:
+        with self._dispatcher.lane(worker) as lane:
+            listener = asyncio.create_task(self._dispatcher.listen(lane))
+            listener.add_done_callback(lambda _: self._attend())
+            self._up.add(copy)
+            try:
+                self._attend()
+                await self._watch(copy, lane, listener)
+            finally:
+                self._up.remove(copy)
+                listener.cancel()
+
+    async def _watch(self, copy: int, lane: Lane, listener: asyncio.Task[None]) -> None:
+        """Return when the worker has nothing more to do, or raise how it was lost."""
+        while not listener.done():
+            lane.open, now = copy < self._copies, time.monotonic()
+            self._dispatcher.feed()
+            staying = self._needs(copy) or (lane.open and now < self._wanted_until)
+            if not (staying or lane.runs):
                 return
-        raise await worker.epitaph()
+            if lane.runs and now > lane.due + _GRACE_SECONDS:
+                raise WorkerLost("hung")
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_WATCH_SECONDS if staying else _DRAIN_WATCH_SECONDS):
+                    await self._changed.wait()
+        listener.result()
 
-    async def _dispatch(self, worker: Worker, job: Job) -> None:
-        if job.result.done():
-            return
-        job.started = time.monotonic()
-        try:
-            outputs = await worker.run(job.inputs, job.outputs, job.deadline)
-        except Exception as error:
-            if not job.result.done():
-                job.result.set_exception(error)
-            if isinstance(error, WorkerLost):
-                raise
-        else:
-            if not job.result.done():
-                job.result.set_result(outputs)
-
-    def _fail_waiting(self, error: ServiceError) -> None:
-        waiters: list[asyncio.Future[Any]] = [job.result for job in self._queue]
-        for waiter in waiters + self._awaiting_load:
-            if not waiter.done():
+    def _end_loads(self, error: ServiceError | None) -> None:
+        while self._awaiting_load:
+            if (waiter := self._awaiting_load.pop()).done():
+                continue
+            if error:
                 waiter.set_exception(error)
-        self._awaiting_load.clear()
-        self._queue.clear()
+            else:
+                waiter.set_result(None)

@@ -1,20 +1,19 @@
 """The service's end of a worker."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 
 from fuseline_service.errors import ServiceError
+from fuseline_service.inference.abandoned import AbandonedRuns
 from fuseline_service.inference.messages import Load, Loaded, Ran, Run
 from fuseline_service.inference.raw_tensors import Array, pack, unpack
 from fuseline_service.processes.child import Child, ChildLost, spawn
 from fuseline_service.processes.frames import Failed
 
 _LOAD_SECONDS = 600
-# A worker stops at a deadline by itself, between two nodes. This is how long it gets to do so.
-_GRACE_SECONDS = 30
+_ANSWER = Ran | Failed
 
 
 class WorkerLost(ServiceError):
@@ -31,44 +30,59 @@ class Outputs:
 
 
 class Worker:
-    def __init__(self, child: Child) -> None:
-        self._child = child
-        self.lost = child.lost
+    """It answers its runs in the order in which they were sent."""
 
-    async def run(
-        self, inputs: Mapping[str, Array], outputs: list[str], deadline: float
-    ) -> Outputs:
+    def __init__(self, child: Child, abandoned: AbandonedRuns, loaded: Loaded) -> None:
+        self._child = child
+        self._abandoned = abandoned
+        self._ticket = 0
+        self.lost = child.lost
+        self.warm_up = loaded.warm_up
+
+    def send(
+        self, inputs: Mapping[str, Array], outputs: list[str], deadline: float, *, fall_back: bool
+    ) -> int:
+        """Returns the run's ticket."""
         layouts, buffers = pack(inputs)
+        with suppress(ChildLost):  # `receive` tells of it
+            self._child.send(Run(self._ticket + 1, layouts, outputs, deadline, fall_back), buffers)
+        self._ticket += 1
+        return self._ticket
+
+    def abandon(self, ticket: int) -> None:
+        """The run is skipped or stopped. It is still answered."""
+        self._abandoned.add(ticket)
+
+    async def receive(self) -> Outputs | ServiceError:
         try:
-            self._child.send(Run(layouts, outputs, deadline), buffers)
-            async with asyncio.timeout(deadline - time.monotonic() + _GRACE_SECONDS):
-                answer, buffers = await self._child.receive(Ran | Failed)
+            answer, buffers = await self._child.receive(_ANSWER)
         except ChildLost:
-            raise await self.epitaph() from None
-        except TimeoutError:
-            raise WorkerLost("hung") from None
+            raise WorkerLost(f"ended ({await self._child.ending()})") from None
         if isinstance(answer, Failed):
-            raise answer.error()
+            return answer.error()
         tensors = unpack(answer.tensors, buffers)
         return Outputs(tensors, answer.collections, answer.seconds, answer.fallback)
-
-    async def epitaph(self) -> WorkerLost:
-        return WorkerLost(f"ended ({await self._child.ending()})")
 
 
 @asynccontextmanager
 async def start_worker(load: Load) -> AsyncIterator[Worker]:
-    async with spawn("fuseline_service.inference.worker_process") as child:
-        try:
-            child.send(load)
-            async with asyncio.timeout(_LOAD_SECONDS):
-                answer = (await child.receive(Loaded | Failed)).message
-        except ChildLost:
-            message = f"the model's worker ended while it was loading ({await child.ending()})"
-            raise ServiceError("worker_lost", message) from None
-        except TimeoutError:
-            message = f"the model did not load in {_LOAD_SECONDS} s"
-            raise ServiceError("worker_lost", message) from None
-        if isinstance(answer, Failed):
-            raise answer.error()
-        yield Worker(child)
+    with closing(AbandonedRuns(load.abandoned)) as abandoned:
+        abandoned.reserve()
+        async with spawn("fuseline_service.inference.worker_process") as child:
+            yield Worker(child, abandoned, await _load(child, load))
+
+
+async def _load(child: Child, load: Load) -> Loaded:
+    try:
+        child.send(load)
+        async with asyncio.timeout(_LOAD_SECONDS):
+            answer: Loaded | Failed = (await child.receive(Loaded | Failed)).message
+    except ChildLost:
+        message = f"the model's worker ended while it was loading ({await child.ending()})"
+        raise ServiceError("worker_lost", message) from None
+    except TimeoutError:
+        message = f"the model did not load in {_LOAD_SECONDS} s"
+        raise ServiceError("worker_lost", message) from None
+    if isinstance(answer, Failed):
+        raise answer.error()
+    return answer

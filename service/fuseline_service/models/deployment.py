@@ -1,6 +1,7 @@
 """One recipe on this machine: its built model, and the scheduler that runs it."""
 
 import asyncio
+import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -8,16 +9,22 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from fuseline_service.building.builder import Builder
 from fuseline_service.building.messages import Device
 from fuseline_service.errors import ServiceError
+from fuseline_service.inference.batching import Rules, default_budget
 from fuseline_service.inference.executions import Executions
 from fuseline_service.inference.messages import Load
 from fuseline_service.inference.scheduler import Scheduler
+from fuseline_service.inference.warming import warm_up_layouts
 from fuseline_service.inference.worker import Worker, start_worker
 from fuseline_service.metrics import Metrics
 from fuseline_service.store.data_dir import DataDir
-from fuseline_service.store.records import BuiltModel, Recipe
+from fuseline_service.store.records import BuiltModel, ModelSettings, Recipe
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,18 +32,36 @@ class Machine:
     """What all deployments share."""
 
     data: DataDir
-    device: Device
+    devices: tuple[Device, ...]  # all alike, so one built model suits them all
     threads: int
     builder: Builder
     metrics: Metrics
+
+    @property
+    def device(self) -> Device:
+        return self.devices[0]
+
+    def device_of(self, copy: int) -> Device:
+        return self.devices[copy % len(self.devices)]
+
+    def budget(self, settings: ModelSettings) -> int:
+        """Of tokens in one run."""
+        threads = self.threads or psutil.cpu_count(logical=False) or 1
+        return settings.max_batch_tokens or default_budget(self.device.kind, threads)
 
 
 class Deployment:
     def __init__(self, machine: Machine, name: str, recipe: Recipe) -> None:
         self._machine = machine
+        self._name = name
         self._recipe = recipe
+        self._settings = ModelSettings()
+        self.number: int | None = None  # of the version, once it is recorded
         self.scheduler = Scheduler(
-            name, self._start_worker, lambda: machine.metrics.worker_restarted(name)
+            name,
+            self._start_worker,
+            lambda: machine.metrics.worker_restarted(name),
+            self._count_run,
         )
         self.executions = Executions()
         self.built: BuiltModel | None = None
@@ -45,10 +70,19 @@ class Deployment:
         self.fallbacks: Counter[tuple[str, str]] = Counter()  # partitions, by engine and code
 
     async def load(self) -> BuiltModel:
-        """Build the model if the cache lacks it, and start its worker."""
+        """Build the model if the cache lacks it, and start its workers."""
         await self.scheduler.load()
         assert self.built
         return self.built
+
+    def configure(self, settings: ModelSettings) -> None:
+        self._settings = settings
+        self.scheduler.set_copies(settings.workers)
+        if built := self.built:
+            plan, kind = built.plan, self._machine.device.kind
+            budget = self._machine.budget(settings)
+            rules = Rules.of(built.signature, plan.batching, plan.padding, kind, budget)
+            self.scheduler.set_rules(rules)
 
     async def recall(self) -> None:
         """Learn the plan from the cache if it is there, building and starting nothing."""
@@ -61,6 +95,11 @@ class Deployment:
             (part.engine, part.fallback.code) for part in built.plan.partitions if part.fallback
         )
         self._machine.metrics.plan_cache_asked(hit=plan_cached)
+        self.configure(self._settings)
+
+    def _count_run(self, rows: int, seconds: float) -> None:
+        self.executions.add(rows, seconds)
+        self._machine.metrics.ran(self._name, self.number, rows)
 
     async def _check_out(self, folder: Path) -> bool:
         cache = self._machine.builder.cache
@@ -69,8 +108,8 @@ class Deployment:
         )
 
     @asynccontextmanager
-    async def _start_worker(self) -> AsyncIterator[Worker]:
-        machine = self._machine
+    async def _start_worker(self, copy: int) -> AsyncIterator[Worker]:
+        machine, device = self._machine, self._machine.device_of(copy)
         async with machine.data.scratch() as scratch:
             # A check-out that finds damage drops the entry, so `obtain` then builds afresh.
             for attempt in range(3):
@@ -81,13 +120,17 @@ class Deployment:
                 start = time.monotonic()
                 self._adopt(*await machine.builder.obtain(self._recipe))
                 self.build_seconds = time.monotonic() - start
+            assert self.built
             load = Load(
                 built=str(folder),
                 store=str(machine.data.store.objects.root),
                 upload=self._recipe.upload,
                 source=str(scratch / "source"),
                 threads=machine.threads,
-                device=machine.device.index,
+                device=device.index,
+                abandoned=str(scratch / "abandoned"),
+                warm_up=warm_up_layouts(self.built.signature, self.built.plan.verification.shapes),
             )
             async with start_worker(load) as worker:
+                log.info("model %r: a worker on %s %s", self._name, device.name, worker.warm_up)
                 yield worker

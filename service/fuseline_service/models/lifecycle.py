@@ -71,10 +71,13 @@ class Lifecycle:
             name, upload, {}, options or old.options, rollout, replan=uuid.uuid4().hex
         )
 
-    async def configure(self, name: str, default: int | None, settings: Mapping[str, int]) -> None:
-        model = self._registry.model(name)
-        if default is not None:
-            await self._registry.servable(model, model.number(default)).load()
+    async def configure(
+        self, name: str, default: int | None, settings: Mapping[str, int | None]
+    ) -> None:
+        """The workers that are to serve are up and warm first. If one is not, nothing changes."""
+        model, serving = self._registry.model(name), None
+        if default is not None or ("workers" in settings and model.default_version):
+            serving = self._registry.servable(model, model.number(default))
 
         def change(model: Model) -> None:
             number = model.number(default)
@@ -83,7 +86,16 @@ class Lifecycle:
                 model.versions[number].activate = True
             model.settings = model.settings.model_copy(update=settings)
 
-        await self._registry.commit(name, change)
+        try:
+            if serving:
+                workers = max(settings.get("workers") or 0, model.settings.workers)
+                serving.scheduler.set_copies(workers)
+                await serving.load()
+            await self._registry.commit(name, change)
+        finally:
+            if serving:
+                with suppress(ServiceError):  # the model was deleted meanwhile
+                    serving.configure(self._registry.model(name).settings)
 
     async def delete(self, name: str, number: int | None) -> None:
         self._registry.model(name)
@@ -105,6 +117,8 @@ class Lifecycle:
             return Published(number, new=False, already_planned=planned)
 
         deployment = Deployment(self._machine, name, recipe)
+        if known:
+            deployment.configure(known.settings)
         if rollout.wait:
             return await self._publish_once_loaded(name, recipe, rollout.activate, deployment)
         version = Version(recipe=recipe, state="building", activate=rollout.activate)

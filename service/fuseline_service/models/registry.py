@@ -105,6 +105,8 @@ class Registry:
         for number, version in model.versions.items():
             deployment = previous.pop(number, newcomer if number == model.last_version else None)
             deployment = deployment or Deployment(self.machine, model.name, version.recipe)
+            deployment.number = number
+            deployment.configure(model.settings)
             deployment.scheduler.set_resident(number == model.default_version)
             self._deployments[model.name][number] = deployment
         return list(previous.values())

@@ -78,6 +78,8 @@ class Version(_Part):
 
 
 class ModelSettings(_Part):
+    workers: int = 1
+    max_batch_tokens: int | None = None  # None is the device's default
     max_queue: int = 256
     timeout_ms: int = 60_000
 
