@@ -29,6 +29,18 @@ def test_routes(service):
         "/healthz": {"get"},
         "/readyz": {"get"},
         "/metrics": {"get"},
+        "/v2": {"get"},
+        "/v2/health/live": {"get"},
+        "/v2/health/ready": {"get"},
+        "/v2/models/stats": {"get"},
+        **{
+            f"/v2/models/{{name}}{version}{tail}": {"post" if tail == "/infer" else "get"}
+            for version in ("", "/versions/{version}")
+            for tail in ("", "/ready", "/config", "/stats", "/infer")
+        },
+        "/v2/repository/index": {"post"},
+        "/v2/repository/models/{name}/load": {"post"},
+        "/v2/repository/models/{name}/unload": {"post"},
     }
     assert service.http.get("/docs").status_code == 200
 

@@ -8,19 +8,23 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from fuseline_planner.errors import ClientError
 from fuseline_service.errors import ServiceError
 from fuseline_service.http import schemas
 from fuseline_service.http.bodies import explain
+from fuseline_service.http.express import Express
 from fuseline_service.http.infer_route import infer_route, json_handler
 from fuseline_service.http.model_routes import model_routes
 from fuseline_service.http.monitoring_routes import monitoring_routes
+from fuseline_service.http.v2.infer_route import MODEL_PATHS, infer_handler
+from fuseline_service.http.v2.routes import v2_routes
 from fuseline_service.models.lifecycle import Lifecycle
 from fuseline_service.models.registry import Registry
 
 
-def create_app(registry: Registry) -> FastAPI:
+def create_app(registry: Registry) -> ASGIApp:
     lifecycle = Lifecycle(registry)
 
     @asynccontextmanager
@@ -39,13 +43,16 @@ def create_app(registry: Registry) -> FastAPI:
         responses={"4XX": {"model": schemas.Error}, "5XX": {"model": schemas.Error}},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.include_router(infer_route(json_handler(registry)))
+    infer_json, infer_v2 = json_handler(registry), infer_handler(registry)
+    app.include_router(infer_route(infer_json))
     app.include_router(model_routes(registry, lifecycle))
     app.include_router(monitoring_routes(registry))
+    app.include_router(v2_routes(registry, lifecycle, infer_v2))
     expected = (ServiceError, ClientError, ClientDisconnect, HTTPException, RequestValidationError)
     for kind in (*expected, Exception):  # the server logs the last, with its traceback
         app.add_exception_handler(kind, _answer)
-    return app
+    express = {f"{path}/infer": infer_v2 for path in MODEL_PATHS} | {"/infer": infer_json}
+    return Express(app, express, _answer)
 
 
 async def _answer(request: Request, raised: Exception) -> Response:

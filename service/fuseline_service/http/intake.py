@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
@@ -60,6 +60,16 @@ async def receive_upload(request: Request, folder: Path) -> Received:
     if not form.complete:
         raise _invalid("the multipart body ends before its closing boundary; send it again")
     return _assemble(form.parts)
+
+
+def receive_files(model: bytes, data: Mapping[str, bytes], folder: Path) -> Received:
+    """An upload that is in memory already. `data` is by file name."""
+    parts = []
+    for filename, content in [(None, model), *data.items()]:
+        role = "model" if filename is None else "data"
+        parts.append(_Part(role, filename, folder / str(len(parts))))
+        parts[-1].append(content)
+    return _assemble(parts)
 
 
 async def _stream(request: Request, write: Callable[[bytes], object]) -> None:

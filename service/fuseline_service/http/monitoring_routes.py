@@ -5,7 +5,6 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
-from fuseline_service.errors import ServiceError
 from fuseline_service.http import schemas
 from fuseline_service.http.views import summarise
 from fuseline_service.models.gauges import Gauges
@@ -25,8 +24,7 @@ def monitoring_routes(registry: Registry) -> APIRouter:
     @router.get("/readyz")
     async def ready() -> schemas.Health:
         """Whether the stored models have been loaded."""
-        if not registry.restored.is_set():
-            raise ServiceError("not_ready", "stored models are still loading; try again shortly")
+        registry.check_restored()
         return schemas.Health(status="ready")
 
     @router.get("/stats")

@@ -51,7 +51,7 @@ class Patch(_Given):
 class ModelView(BaseModel):
     name: str
     version: int
-    state: Literal["building", "ready", "failed"]
+    state: Literal["building", "ready", "failed", "unloaded"]
     device: str
     error: str | None = None
     graph_hash: str | None = None

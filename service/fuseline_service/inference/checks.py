@@ -25,10 +25,22 @@ def check_inputs(
     return tensors
 
 
-def check_outputs(signature: Signature, asked: Sequence[str] | None) -> list[str]:
+def check_outputs(
+    signature: Signature, asked: Sequence[str] | None, tensors_only: bool
+) -> list[str]:
     ports = {port.name: port for port in signature.outputs}
     _refuse_unknown("output", asked or (), ports)
-    return list(dict.fromkeys(asked or ports))
+    names = list(dict.fromkeys(asked or ports))
+    kept = [name for name in names if is_tensor(ports[name])] if tensors_only else names
+    if len(kept) < len(names) and (asked or not kept):
+        port = next(ports[name] for name in names if name not in kept)
+        message = f"output {port.name!r} is a {port.datatype}, which only POST /infer can return"
+        raise ServiceError("invalid_input", message)
+    return kept
+
+
+def is_tensor(port: Port) -> bool:
+    return port.datatype not in ("SEQUENCE", "MAP")
 
 
 def _refuse_unknown(role: str, names: Sequence[str], ports: Mapping[str, Port]) -> None:

@@ -26,6 +26,7 @@ class Question(Generic[T]):
     decode: Callable[[str, T, str], Array]
     outputs: Sequence[str] | None
     timeout_ms: float | None
+    tensors_only: bool = False  # the API has no form for sequences and maps
 
 
 @dataclass(frozen=True)
@@ -34,26 +35,36 @@ class Answer:
     signature: Signature
     outputs: Outputs
     queue_seconds: float
+    batched: bool  # axis 0 of each tensor counts rows
 
 
 async def infer(registry: Registry, question: Question[T], tally: RequestTally) -> Answer:
     model = registry.model(question.model)
     tally.model = model.name
     tally.version = number = model.number(question.version)
-    deployment = registry.servable(model, number, by_default=question.version is None)
+    deployment = registry.answering(model, question.version)
+    usage, start = deployment.usage, time.monotonic()
+    usage.last_at, outcome = time.time(), usage.failed
     timeout_ms = min(question.timeout_ms or model.settings.timeout_ms, model.settings.timeout_ms)
     try:
         async with asyncio.timeout(timeout_ms / 1000):
-            deadline = time.monotonic() + timeout_ms / 1000
+            deadline = start + timeout_ms / 1000
             built = deployment.built or await deployment.load()
             inputs = check_inputs(built.signature, question.inputs, question.decode)
-            job = Job(inputs, check_outputs(built.signature, question.outputs), deadline)
+            names = check_outputs(built.signature, question.outputs, question.tensors_only)
+            job = Job(inputs, names, deadline)
             outputs = await deployment.scheduler.run(job, model.settings.max_queue)
+        outcome = usage.succeeded
     except TimeoutError:
         whose = "request's" if timeout_ms < model.settings.timeout_ms else "model's"
         message = f"there was no answer in {timeout_ms:g} ms; raise the {whose} timeout_ms"
         raise ServiceError("deadline_exceeded", message) from None
+    finally:
+        outcome.count += 1
+        outcome.seconds += time.monotonic() - start
     queue_seconds = job.started - job.queued
+    usage.queue_seconds += queue_seconds
+    usage.compute_seconds += outputs.compute_seconds
     tally.seconds = (queue_seconds, outputs.compute_seconds)
     tally.runtime_fallback, tally.fallback_partitions = outputs.fallback, deployment.fallbacks
-    return Answer(number, built.signature, outputs, queue_seconds)
+    return Answer(number, built.signature, outputs, queue_seconds, built.plan.batching.enabled)

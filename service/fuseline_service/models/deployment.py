@@ -19,6 +19,7 @@ from fuseline_service.inference.executions import Executions
 from fuseline_service.inference.messages import Load
 from fuseline_service.inference.scheduler import Scheduler
 from fuseline_service.inference.warming import warm_up_layouts
+from fuseline_service.inference.usage import Usage
 from fuseline_service.inference.worker import Worker, start_worker
 from fuseline_service.metrics import Metrics
 from fuseline_service.store.data_dir import DataDir
@@ -64,6 +65,7 @@ class Deployment:
             self._count_run,
         )
         self.executions = Executions()
+        self.usage = Usage()
         self.built: BuiltModel | None = None
         self.plan_cached = False
         self.build_seconds = 0.0

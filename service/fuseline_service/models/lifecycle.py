@@ -55,6 +55,8 @@ class Lifecycle:
             digest = await asyncio.to_thread(self._store.hold, upload, files)
             recipe = Recipe(upload=digest, options=options, replan=replan)
             published = await self._publish(name, recipe, rollout)
+            if rollout.activate and self._registry.model(name).unloaded:
+                await self._registry.commit(name, lambda model: setattr(model, "unloaded", False))
             return published
         finally:
             await asyncio.to_thread(self._store.release, upload)
@@ -82,7 +84,7 @@ class Lifecycle:
         def change(model: Model) -> None:
             number = model.number(default)
             if default is not None:
-                model.default_version = number
+                model.default_version, model.unloaded = number, False
                 model.versions[number].activate = True
             model.settings = model.settings.model_copy(update=settings)
 
@@ -96,6 +98,17 @@ class Lifecycle:
             if serving:
                 with suppress(ServiceError):  # the model was deleted meanwhile
                     serving.configure(self._registry.model(name).settings)
+
+    async def unload(self, name: str) -> None:
+        """Stop serving a model, if there is one of that name. Its versions and settings stay."""
+        if name not in (model.name for model in self._registry.models()):
+            return
+        await self._registry.commit(name, lambda model: setattr(model, "unloaded", True))
+        for model, _, deployment in self._registry.deployments():
+            if model.name == name and model.unloaded:
+                # Ceasing to be resident also ends the stay of a version that was loaded on demand.
+                deployment.scheduler.set_resident(True)
+                deployment.scheduler.set_resident(False)
 
     async def delete(self, name: str, number: int | None) -> None:
         self._registry.model(name)

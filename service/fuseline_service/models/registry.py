@@ -53,6 +53,18 @@ class Registry:
             return self.deployment(model, number)
         raise ServiceError("not_ready", f"version {number} of model {model.name!r} {fault}")
 
+    def answering(self, model: Model, asked: int | None) -> Deployment:
+        """The deployment that a request for this version, or for none, goes to."""
+        number = model.number(asked)
+        if model.unloaded:
+            remedy = f"POST /v2/repository/models/{model.name}/load serves it again"
+            raise ServiceError("not_ready", f"model {model.name!r} is unloaded; {remedy}")
+        return self.servable(model, number, by_default=asked is None)
+
+    def check_restored(self) -> None:
+        if not self.restored.is_set():
+            raise ServiceError("not_ready", "stored models are still loading; try again shortly")
+
     async def restore(self) -> None:
         """Read the store. Default versions go on loading after this returns, until `restored`."""
         models, faults = await asyncio.to_thread(self.machine.data.store.catalog.read)
@@ -107,12 +119,12 @@ class Registry:
             deployment = deployment or Deployment(self.machine, model.name, version.recipe)
             deployment.number = number
             deployment.configure(model.settings)
-            deployment.scheduler.set_resident(number == model.default_version)
+            deployment.scheduler.set_resident(model.is_resident(number))
             self._deployments[model.name][number] = deployment
         return list(previous.values())
 
     async def _await_defaults(self) -> None:
-        defaults = [d for model, n, d in self.deployments() if n == model.default_version]
+        defaults = [d for model, n, d in self.deployments() if model.is_resident(n)]
         # One model that fails, which its scheduler reports, does not hold back the others.
         await asyncio.gather(*(each.load() for each in defaults), return_exceptions=True)
         self.restored.set()

@@ -90,8 +90,13 @@ class Model(Record):
     name: str
     last_version: int = 0
     default_version: int | None = None
+    unloaded: bool = False  # it keeps its files, but has no worker and takes no request
     settings: ModelSettings = ModelSettings()
     versions: dict[int, Version] = {}
+
+    def is_resident(self, number: int) -> bool:
+        """Whether the version stays loaded while it is idle."""
+        return number == self.default_version and not self.unloaded
 
     def number(self, asked: int | None) -> int:
         """The version that a client means: the one it names, the default, or else the newest."""
@@ -124,7 +129,7 @@ class Model(Record):
             heirs = [n for n, v in self.versions.items() if v.state == "ready" and v.activate]
             self.default_version = max(heirs, default=None)
         if not self.versions:
-            self.settings = ModelSettings()
+            self.settings, self.unloaded = ModelSettings(), False
 
 
 class BuiltModel(Record):

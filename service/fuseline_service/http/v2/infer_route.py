@@ -1,0 +1,45 @@
+"""POST /v2/models/{name}/infer: tensors as JSON or as raw bytes."""
+
+from fastapi import Request, Response
+
+from fuseline_service.errors import ServiceError
+from fuseline_service.http.bodies import read_body
+from fuseline_service.http.compression import choose_coding
+from fuseline_service.http.express import Handler, WhileConnected
+from fuseline_service.http.v2.requests import HEADER_LENGTH, decode_input, parse_request
+from fuseline_service.http.v2.responses import respond
+from fuseline_service.inference.path import Question, infer
+from fuseline_service.models.registry import Registry
+
+MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+
+
+def version_in(request: Request) -> int | None:
+    if (text := request.path_params.get("version")) is None:
+        return None
+    if not (text.isdecimal() and len(text) < 20):
+        raise ServiceError("version_not_found", f"a version is a number, not {text[:200]!r}")
+    return int(text)
+
+
+def infer_handler(registry: Registry) -> Handler:
+    async def infer_v2(request: Request) -> Response:
+        """Run one forward pass."""
+        with registry.machine.metrics.request() as tally:
+            name, headers = request.path_params["name"], request.headers
+            asked = parse_request(await read_body(request), headers.get(HEADER_LENGTH))
+            question = Question(
+                name,
+                version_in(request),
+                asked.inputs,
+                decode_input,
+                list(asked.outputs),
+                asked.timeout_ms,
+                tensors_only=True,
+            )
+            with WhileConnected(request):
+                answer = await infer(registry, question, tally)
+            accepted = headers.get("accept-encoding")
+            return await respond(name, asked, answer, choose_coding(accepted) if accepted else None)
+
+    return infer_v2

@@ -1,0 +1,133 @@
+"""Reading an inference request: a JSON header, then the bytes of its binary tensors."""
+
+from typing import Annotated, Any, NamedTuple, NoReturn
+
+import msgspec
+
+from fuseline_service.errors import ServiceError
+from fuseline_service.inference.json_tensors import decode_tensor, parse_json
+from fuseline_service.inference.raw_tensors import Array, read_tensor
+
+HEADER_LENGTH = "Inference-Header-Content-Length"
+
+_Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
+
+class _Given(msgspec.Struct, forbid_unknown_fields=True):
+    pass
+
+
+class _InputParameters(_Given):
+    binary_data_size: _Size | None = None
+
+
+class _Input(_Given):
+    name: str
+    shape: Annotated[list[_Size], msgspec.Meta(max_length=32)]
+    datatype: str
+    data: Any = None
+    parameters: _InputParameters = msgspec.field(default_factory=_InputParameters)
+
+
+class OutputParameters(_Given):
+    binary_data: bool | None = None
+    classification: _Size = 0
+
+
+class _Output(_Given):
+    name: str
+    parameters: OutputParameters = msgspec.field(default_factory=OutputParameters)
+
+
+class _Parameters(_Given):
+    binary_data_output: bool = False
+    timeout: _Size = 0  # in microseconds
+
+
+class _Header(_Given):
+    inputs: list[_Input]
+    outputs: list[_Output] = []
+    id: str | None = None
+    parameters: _Parameters = msgspec.field(default_factory=_Parameters)
+
+
+class WireTensor(NamedTuple):
+    given: _Input
+    raw: memoryview | None
+
+
+class InferRequest(NamedTuple):
+    id: str | None
+    inputs: dict[str, WireTensor]
+    outputs: dict[str, OutputParameters]  # if empty, all of them
+    binary: bool  # the form of the outputs that don't name one
+    timeout_ms: float | None
+
+
+def parse_request(body: bytearray, header_length: str | None) -> InferRequest:
+    end = len(body) if header_length is None else _header_end(header_length, len(body))
+    subject = f"the body, which has no {HEADER_LENGTH},"
+    if header_length is not None:
+        subject = f"the header, whose {HEADER_LENGTH} is {end},"
+    given = parse_json(body if end == len(body) else body[:end], subject)
+    try:
+        header = msgspec.convert(given, _Header)
+    except msgspec.ValidationError as error:
+        _refuse(str(error))
+    inputs, view = {}, memoryview(body)
+    for tensor in header.inputs:
+        size, raw = tensor.parameters.binary_data_size, None
+        if (size is None) == (tensor.data is None):
+            raise _invalid(f"input {tensor.name[:200]!r} needs one of data and binary_data_size")
+        if size is not None:
+            if len(raw := view[end : end + size]) < size:
+                raise _invalid(
+                    f"input {tensor.name[:200]!r} has a binary_data_size of {size}, but only"
+                    f" {len(raw)} bytes of the body are left for it"
+                )
+            end += size
+        inputs[tensor.name] = WireTensor(tensor, raw)
+    if end < len(body):
+        raise _invalid(f"the body has {len(body) - end} bytes more than its inputs account for")
+    outputs = {output.name: output.parameters for output in header.outputs}
+    if len(inputs) < len(header.inputs) or len(outputs) < len(header.outputs):
+        raise _invalid("the request names an input or an output twice")
+    binary, timeout = header.parameters.binary_data_output, header.parameters.timeout
+    return InferRequest(header.id, inputs, outputs, binary, timeout / 1000 or None)
+
+
+def decode_input(name: str, tensor: WireTensor, datatype: str) -> Array:
+    given, raw = tensor
+    if raw is not None and given.datatype == datatype and datatype not in ("SEQUENCE", "MAP"):
+        return read_tensor(name, raw, datatype, given.shape)
+    if given.datatype != datatype:
+        message = f"input {name!r} is {datatype} in the model, not {given.datatype[:200]}"
+        raise ServiceError("invalid_input", message)
+    return decode_tensor(name, {"shape": given.shape, "data": given.data}, datatype)
+
+
+def _header_end(text: str, body_length: int) -> int:
+    if not (text.isdecimal() and len(text) < 20 and int(text) <= body_length):
+        raise _invalid(f"{HEADER_LENGTH} is {text[:40]!r}, but the body has {body_length} bytes")
+    if int(text) == 0:
+        message = f"a raw binary request, with an {HEADER_LENGTH} of 0, is not supported"
+        raise ServiceError("unsupported_feature", f"{message}; send a JSON header first")
+    return int(text)
+
+
+def _refuse(fault: str) -> NoReturn:
+    """`fault` is what msgspec found, as in "Object contains unknown field `x` - at `$.y`"."""
+    if "unknown field" not in fault or not fault.endswith("parameters`"):
+        raise _invalid(f"the request is malformed: {fault[:300]}")
+    parameter = fault.split("`")[1][:200]
+    if parameter.startswith("shared_memory"):
+        message = "shared memory is not supported; send tensors in the body, as binary data"
+    elif parameter.startswith("sequence"):
+        message = "sequences are not supported; pass the state as inputs and outputs"
+    else:
+        message = f"the parameter {parameter!r} is not supported; leave it out"
+    raise ServiceError("unsupported_feature", message)
+
+
+def _invalid(message: str) -> ServiceError:
+    return ServiceError("invalid_request", message)

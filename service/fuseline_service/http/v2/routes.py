@@ -1,0 +1,169 @@
+"""The routes under /v2. Triton's client takes no status but 200 as success."""
+
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from fuseline_service.errors import ServiceError
+from fuseline_service.http.bodies import read_body
+from fuseline_service.http.express import Handler
+from fuseline_service.http.v2 import views
+from fuseline_service.http.v2.infer_route import MODEL_PATHS, version_in
+from fuseline_service.http.v2.loading import load
+from fuseline_service.models.lifecycle import Lifecycle
+from fuseline_service.models.registry import Registry
+from fuseline_service.store.records import BuiltModel
+
+S = TypeVar("S")
+
+_EXTENSIONS = (
+    "binary_tensor_data",
+    "classification",
+    "model_configuration",
+    "model_repository",
+    "statistics",
+)
+_NO_SHARED_MEMORY = "shared memory is not supported; send tensors in the body, as binary data"
+_NO_TRACING = "tracing is not supported; /metrics and /v2/models/stats have timings"
+_REFUSED = {
+    "/v2/systemsharedmemory/{rest:path}": _NO_SHARED_MEMORY,
+    "/v2/cudasharedmemory/{rest:path}": _NO_SHARED_MEMORY,
+    "/v2/trace/setting": _NO_TRACING,
+    "/v2/models/{name}/trace/setting": _NO_TRACING,
+    "/v2/logging": "logging settings are not supported; the service logs to standard error",
+}
+
+
+class _Index(msgspec.Struct, forbid_unknown_fields=True):
+    ready: bool = False
+
+
+class _Load(msgspec.Struct, forbid_unknown_fields=True):
+    parameters: dict[str, Any] = {}
+
+
+class _UnloadParameters(msgspec.Struct, forbid_unknown_fields=True):
+    unload_dependents: bool = False  # only an ensemble has any
+
+
+class _Unload(msgspec.Struct, forbid_unknown_fields=True):
+    parameters: _UnloadParameters | None = None
+
+
+def v2_routes(registry: Registry, lifecycle: Lifecycle, infer: Handler) -> APIRouter:
+    router = APIRouter(tags=["Open Inference Protocol"])
+    _add_server_routes(router, registry)
+    _add_model_routes(router, registry, infer)
+    _add_repository_routes(router, registry, lifecycle)
+    for path, reason in _REFUSED.items():
+        router.add_api_route(
+            path, _refusal(reason), methods=["GET", "POST"], include_in_schema=False
+        )
+    return router
+
+
+def _add_server_routes(router: APIRouter, registry: Registry) -> None:
+    @router.get("/v2")
+    async def server_metadata() -> dict[str, Any]:
+        """The server's name, version and extensions."""
+        return {"name": "fuseline", "version": version("fuseline"), "extensions": _EXTENSIONS}
+
+    @router.get("/v2/health/live")
+    async def server_live() -> dict[str, bool]:
+        """Whether the process answers."""
+        return {"live": True}
+
+    @router.get("/v2/health/ready")
+    async def server_ready() -> dict[str, bool]:
+        """Whether the stored models have been loaded."""
+        registry.check_restored()
+        return {"ready": True}
+
+    @router.get("/v2/models/stats")  # before /v2/models/{name}, which would match it
+    async def all_statistics() -> dict[str, Any]:
+        """Counts and times, for each version of each model."""
+        found = [views.statistics(model.name, n, d) for model, n, d in registry.deployments()]
+        return {"model_stats": found}
+
+
+def _add_model_routes(router: APIRouter, registry: Registry, infer: Handler) -> None:
+    async def built(name: str, asked: int | None) -> BuiltModel:
+        deployment = registry.answering(registry.model(name), asked)
+        return deployment.built or await deployment.load()
+
+    async def model_metadata(name: str, request: Request) -> dict[str, Any]:
+        """The model's versions, inputs and outputs."""
+        asked = version_in(request)
+        return views.metadata(registry.model(name), asked, await built(name, asked))
+
+    async def model_config(name: str, request: Request) -> dict[str, Any]:
+        """The model's inputs and outputs, as a Triton configuration."""
+        return views.configuration(name, await built(name, version_in(request)))
+
+    async def model_ready(name: str, request: Request) -> dict[str, Any]:
+        """Whether the model takes requests."""
+        model, asked = registry.model(name), version_in(request)
+        registry.answering(model, asked)
+        entry = views.index_entry(registry, name, model.number(asked))
+        if entry["state"] != "READY":
+            reason = entry.get("reason", "it is still building")
+            raise ServiceError("not_ready", f"model {name!r} is not ready: {reason}")
+        return {"name": name, "ready": True}
+
+    async def model_statistics(name: str, request: Request) -> dict[str, Any]:
+        """Counts and times, for one version or for each."""
+        model, asked = registry.model(name), version_in(request)
+        numbers = sorted(model.versions) if asked is None else [model.number(asked)]
+        found = [views.statistics(name, n, registry.deployment(model, n)) for n in numbers]
+        return {"model_stats": found}
+
+    def in_path(*names: str) -> dict[str, Any]:
+        """OpenAPI for the parameters that a handler reads by itself."""
+        form = {"in": "path", "required": True, "schema": {"type": "string"}}
+        return {"parameters": [{"name": name, **form} for name in names]}
+
+    for path, more in zip(MODEL_PATHS, ((), ("version",)), strict=True):
+        router.get(path, openapi_extra=in_path(*more))(model_metadata)
+        router.get(f"{path}/config", openapi_extra=in_path(*more))(model_config)
+        router.get(f"{path}/ready", openapi_extra=in_path(*more))(model_ready)
+        router.get(f"{path}/stats", openapi_extra=in_path(*more))(model_statistics)
+        router.post(f"{path}/infer", openapi_extra=in_path("name", *more))(infer)
+
+
+def _add_repository_routes(router: APIRouter, registry: Registry, lifecycle: Lifecycle) -> None:
+    @router.post("/v2/repository/index")
+    async def index(request: Request) -> list[dict[str, str]]:
+        """Each version of each model, with its state."""
+        only_ready = (await _read(request, _Index)).ready
+        entries = [views.index_entry(registry, m.name, n) for m, n, _ in registry.deployments()]
+        return [entry for entry in entries if entry["state"] == "READY" or not only_ready]
+
+    @router.post("/v2/repository/models/{name}/load")
+    async def load_model(name: str, request: Request) -> Response:
+        """Upload a model's files, or serve a stored model again."""
+        await load(registry, lifecycle, name, (await _read(request, _Load)).parameters)
+        return Response()
+
+    @router.post("/v2/repository/models/{name}/unload")
+    async def unload_model(name: str, request: Request) -> Response:
+        """Stop serving a model, and keep its files."""
+        await _read(request, _Unload)
+        await lifecycle.unload(name)
+        return Response()
+
+
+async def _read(request: Request, form: type[S]) -> S:
+    try:
+        return msgspec.json.decode(await read_body(request) or b"{}", type=form)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        message = f"the request is malformed: {str(error)[:300]}"
+        raise ServiceError("invalid_request", message) from None
+
+
+def _refusal(reason: str) -> Handler:
+    async def refuse(request: Request) -> Response:
+        raise ServiceError("unsupported_feature", reason)
+
+    return refuse
