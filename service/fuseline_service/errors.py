@@ -12,7 +12,6 @@ _STATUS = {
     "invalid_input": 400,
     "invalid_options": 400,
     "invalid_sample": 400,
-    "unsupported_setting": 400,
     "unsupported_feature": 400,
     "not_found": 404,
     "model_not_found": 404,

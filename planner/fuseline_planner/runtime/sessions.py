@@ -37,6 +37,9 @@ Outputs: TypeAlias = dict[str, Any]  # arrays, or lists and dicts for sequences 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4  # errors reach the caller as exceptions, and need no second telling
 _MAX_FOLDED_BYTES = 64 << 20  # a file of a few bytes can fold into gigabytes
+# A thread this long without work sleeps, in the middle of a run too. On two cores a lone MiniLM
+# lost 2% by it, and two at once gained 15% (38% over stopping only between runs).
+_SPIN_MICROSECONDS = 50
 _BFLOAT16 = 16  # its number in ONNX
 # y = Identity(x) on one float, at opset 13. Workers do without the onnx package.
 _IDENTITY = (
@@ -168,6 +171,7 @@ def _options(placement: Placement) -> Any:
     entries = {"optimization.constant_folding_max_output_size_in_bytes": str(_MAX_FOLDED_BYTES)}
     if placement.shares_cores:
         entries["session.force_spinning_stop"] = "1"
+        entries["session.intra_op.spin_duration_us"] = str(_SPIN_MICROSECONDS)
     if not placement.ort_fusions:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if placement.frugal:
