@@ -8,6 +8,7 @@ INSTALLED := $(VENV)/.installed-$(EXTRAS)
 # Folders are listed too, so that removing a source also rebuilds the library.
 NATIVE := kernels/build.toml $(shell find kernels/native)
 PEERS := .venv-peers
+TRITON := .venv-triton
 PYTEST := $(BIN)/python -m pytest
 
 export ORT_DISABLE_TELEMETRY := 1
@@ -15,7 +16,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # The tests start many processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve demo test test-slow test-all lint zoo bench
+.PHONY: serve demo test test-slow test-all lint zoo bench bench-serving
 
 serve: $(INSTALLED)
 	$(BIN)/fuseline serve $(ARGS)
@@ -49,6 +50,18 @@ zoo: $(PEERS)/.installed
 
 bench: $(INSTALLED) zoo
 	$(BIN)/python -m benchmarks.cpu --peers $(PEERS)/bin/python $(ARGS)
+
+bench-serving: $(INSTALLED) $(TRITON)/.installed build/zoo/minilm.dynamo.onnx
+	$(BIN)/python -m benchmarks.serving --triton $(TRITON) $(ARGS)
+
+build/zoo/minilm.dynamo.onnx:
+	$(MAKE) $(PEERS)/.installed
+	$(PEERS)/bin/python zoo/export.py build/zoo minilm
+
+$(TRITON)/.installed: benchmarks/serving/requirements.txt
+	$(PYTHON) -m venv $(TRITON)
+	$(TRITON)/bin/python -m pip install --quiet --requirement $<
+	@touch $@
 
 $(PEERS)/.installed: benchmarks/requirements.txt
 	$(PYTHON) -m venv $(PEERS)

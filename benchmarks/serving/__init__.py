@@ -1,0 +1,1 @@
+"""Fuseline beside Triton Inference Server, over HTTP on loopback."""
