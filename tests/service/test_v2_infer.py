@@ -81,7 +81,7 @@ def test_every_datatype_comes_back_bit_for_bit(client, binary_in, binary_out):
 
 def test_bfloat16_travels_as_binary(service, client):
     service.serve("bf16", parse("g (bfloat16[n] x) => (bfloat16[n] y) { y = Identity(x) }"))
-    values = np.array([1.5, -2.0**100, np.inf], np.float32)
+    values = np.array([1.5, -(2.0**100), np.inf], np.float32)
     result = client.infer("bf16", [tensor("x", values, datatype="BF16")])
     assert result.as_numpy("y").tolist() == values.tolist()
 
