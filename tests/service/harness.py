@@ -1,6 +1,7 @@
 """A real service on loopback, small models for it, and stock ONNX Runtime to judge its answers."""
 
 import json
+import socket
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,6 +43,19 @@ class Service:
         """The first output, as an array."""
         output, *_ = expect(self.infer(name, inputs, **fields), 200)["outputs"].values()
         return np.reshape(output["data"], output["shape"])
+
+    @contextmanager
+    def half_done(self, path, body, length):
+        """A POST that says it has `length` bytes, from a client that leaves as the block ends."""
+        address = self.http.base_url.host, self.http.base_url.port
+        with socket.create_connection(address) as connection:
+            head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {length}\r\n\r\n"
+            connection.sendall(head.encode() + body)
+            yield
+
+    def unanswered(self, name, inputs):
+        body = json.dumps({"model": name, "inputs": inputs}).encode()
+        return self.half_done("/infer", body, len(body))
 
     def get(self, path, **query):
         return expect(self.http.get(path, params=query), 200)
@@ -97,6 +111,17 @@ def ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+@contextmanager
+def paused(process):
+    process.suspend()
+    try:
+        eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+        yield
+    finally:
+        if not ended(process):
+            process.resume()
 
 
 def parse(graph):

@@ -1,9 +1,10 @@
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.service.harness import UNTUNED, adder, ended, eventually, expect, refused
+from tests.service.harness import UNTUNED, adder, ended, eventually, expect, parse, paused, refused
 
 ONE, TWO = adder(1), adder(2)
 
@@ -44,6 +45,54 @@ def test_swapping_versions_under_load_fails_no_request_and_ends_the_old_worker(s
         assert set(versions) == {1, 2}
     eventually(lambda: ended(old_worker))
     assert served(service, "swap", version=1) == (1, 1)
+
+
+def test_the_old_version_answers_its_queue_after_the_new_one_has_taken_over(service):
+    others = service.children()
+    service.serve("drain", ONE)
+    (old_worker,) = service.children() - others
+    with ThreadPoolExecutor(3) as pool, paused(old_worker):
+        early = [pool.submit(served, service, "drain") for _ in range(3)]
+        eventually(lambda: service.metric("fuseline_queue_depth", model="drain") == 2)
+        service.serve("drain", TWO)
+        assert served(service, "drain") == (2, 2)
+    assert [each.result() for each in early] == [(1, 1)] * 3
+    eventually(lambda: ended(old_worker))
+
+
+def test_a_version_has_had_a_real_run_before_it_serves(service):
+    # It refuses the ones that a first run has where there is no sample.
+    picky = parse("g (int64[n] x) => (int64[n] y) <int64[1] t = {7}> { y = Gather(t, x) }")
+    service.serve("warm", ONE)
+    service.serve("warm", picky, samples=['{"x": [0]}'])
+    service.serve("warm", picky)
+    states = re.findall(r"model 'warm': a worker on cpu is (\w+)", service.log.read_text())
+    assert states == ["warm", "warm", "cold"]
+    assert service.metric("fuseline_batch_rows_count", model="warm") == 0
+    assert served(service, "warm") == (3, 7)
+
+
+def test_inference_goes_on_while_an_upload_arrives_and_while_it_builds(service):
+    service.serve("undisturbed", ONE)
+    with service.half_done("/models?name=undisturbed", ONE[:10], 10**6):
+        assert served(service, "undisturbed") == (1, 1)
+    others = service.children()
+    with ThreadPoolExecutor(1) as pool:
+        upload = pool.submit(service.serve, "undisturbed", adder(23))
+        with paused(eventually(lambda: service.children() - others).pop()):
+            assert served(service, "undisturbed") == (1, 1)
+            assert not upload.done()
+    assert served(service, "undisturbed") == (upload.result()["version"], 23)
+
+
+def test_a_failed_upload_leaves_the_serving_version_and_its_worker_as_they_were(service):
+    service.serve("unmoved", ONE)
+    before = service.get("/models/unmoved"), service.stored()
+    workers = service.children()
+    refused(service.upload("unmoved", b"not a model"), 422, "invalid_model")
+    assert (service.get("/models/unmoved"), service.stored()) == before
+    assert service.children() <= workers
+    assert served(service, "unmoved") == (1, 1)
 
 
 def test_an_inactive_version_can_be_tried_then_switched_to_and_from(service):
