@@ -57,7 +57,7 @@ class Target:
 
     def drive(self, tally: Tally, clients: int, seconds: float, at_least: int = 1) -> None:
         """Each client sends its next request as soon as it has an answer."""
-        answers: dict[int, tuple[bytes, bytearray]] = {}  # the last one to each request
+        answers: dict[int, tuple[bytes, memoryview]] = {}  # the last one to each request
         connections = [_Connection(self._port) for _ in range(clients)]
         busy = {each.socket: each for each in connections}
         cpu, start, sent = time.process_time(), time.perf_counter(), 0
@@ -104,16 +104,16 @@ class _Connection:
             self.head += (got := self.socket.recv(4096))
             if b"\r\n\r\n" in self.head:
                 self.head, _, start = self.head.partition(b"\r\n\r\n")
-                self.body = bytearray(int(_LENGTH.search(self.head)[1]))
+                self.body = np.empty(int(_LENGTH.search(self.head)[1]), np.uint8).data
                 self.body[: len(start)], self._filled = start, len(start)
         else:
-            self._filled += (got := self.socket.recv_into(memoryview(self.body)[self._filled :]))
+            self._filled += (got := self.socket.recv_into(self.body[self._filled :]))
         if not got:
             raise SystemExit("the server closed a connection")
         if self._filled is None or self._filled < len(self.body):
             return False
         if not self.head.startswith(b"HTTP/1.1 200"):
-            raise SystemExit(f"a request failed: {self.body.decode()}")
+            raise SystemExit(f"a request failed: {bytes(self.body).decode()}")
         return True
 
 
@@ -132,7 +132,7 @@ def _encode(model: str, feeds: Feeds) -> bytes:
     ).encode() + raw
 
 
-def _decode(head: bytes, body: bytearray) -> np.ndarray:
+def _decode(head: bytes, body: memoryview) -> np.ndarray:
     end = int(_HEADER_LENGTH.search(head)[1])
-    (output,) = json.loads(body[:end])["outputs"]
+    (output,) = json.loads(bytes(body[:end]))["outputs"]
     return np.frombuffer(body, np.float32, offset=end).reshape(output["shape"])

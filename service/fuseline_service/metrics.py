@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 from prometheus_client import (
     CollectorRegistry,
@@ -38,6 +39,8 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._versions: dict[str, set[int]] = {}
+        # Finding a series by its labels costs more than adding to it.
+        self._series = cache(lambda metric, *labels: metric.labels(*labels))
         self.plan_cache = {"hit": 0, "miss": 0}
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -78,6 +81,7 @@ class Metrics:
 
     def follow(self, model: str, versions: set[int]) -> None:
         """Learn which of a model's versions exist, and drop the series of the others."""
+        self._series.cache_clear()
         for gone in self._versions.pop(model, set()) - versions:
             timings = (self._request, self._queue, self._compute, self._build)
             for metric in (self._requests, self._batch_rows, *timings):
@@ -106,7 +110,7 @@ class Metrics:
 
     def ran(self, model: str, version: int | None, rows: int) -> None:
         if version in self._versions.get(model, ()):
-            self._batch_rows.labels(model, version).observe(rows)
+            self._series(self._batch_rows, model, version).observe(rows)
 
     def worker_restarted(self, model: str) -> None:
         if model in self._versions:
@@ -127,11 +131,11 @@ class Metrics:
         if version not in self._versions.get(model, ()):
             self._requests.labels(model, "", status).inc()
             return
-        self._requests.labels(model, version, status).inc()
-        self._request.labels(model, version).observe(seconds)
+        self._series(self._requests, model, version, status).inc()
+        self._series(self._request, model, version).observe(seconds)
         if tally.seconds:
-            self._queue.labels(model, version).observe(tally.seconds[0])
-            self._compute.labels(model, version).observe(tally.seconds[1])
+            self._series(self._queue, model, version).observe(tally.seconds[0])
+            self._series(self._compute, model, version).observe(tally.seconds[1])
         if tally.runtime_fallback:
             self._runtime_fallbacks.labels(model, tally.runtime_fallback).inc()
         elif tally.fallback_partitions:

@@ -10,33 +10,52 @@ from pydantic import BaseModel, ValidationError
 from fuseline_service.errors import ServiceError, suggest
 from fuseline_service.http.compression import WINDOW_BITS, inflate
 from fuseline_service.inference.json_tensors import parse_json
+from fuseline_service.processes.frames import allocate
 
 M = TypeVar("M", bound=BaseModel)
 
 _MAX_BYTES = 256 << 20
 
 
-async def read_body(request: Request) -> bytearray:
+async def read_body(request: Request) -> memoryview:
     coding = request.headers.get("content-encoding", "identity").lower()
     if coding != "identity" and coding not in WINDOW_BITS:
         message = f"the Content-Encoding {coding[:200]!r} is not supported; use gzip or deflate"
         raise ServiceError("invalid_request", message)
-    body, more = bytearray(), True
-    while more and len(body) <= _MAX_BYTES:
-        event = await request.receive()
-        if event["type"] == "http.disconnect":
-            raise ServiceError("invalid_request", "the client left before its request ended")
-        body += event["body"]
-        more = event["more_body"]
-    if coding != "identity" and len(body) <= _MAX_BYTES:
-        body = await asyncio.to_thread(inflate, body, coding, _MAX_BYTES)
-    if len(body) > _MAX_BYTES:
+    chunk, more = await _next_chunk(request)
+    body = await _read_on(request, chunk) if more else memoryview(chunk)
+    if coding != "identity":
+        body = memoryview(await asyncio.to_thread(inflate, body, coding, _MAX_BYTES))
+        _check_size(len(body))
+    return body
+
+
+async def _read_on(request: Request, start: bytes) -> memoryview:
+    """The room is never moved or grown, and the part that is not filled takes no memory."""
+    _check_size(length := int(request.headers.get("content-length", _MAX_BYTES)))
+    room, end, more = allocate(length), len(start), True
+    room[:end] = start
+    while more:
+        chunk, more = await _next_chunk(request)
+        _check_size(end := end + len(chunk))
+        room[end - len(chunk) : end] = chunk
+    return room[:end]
+
+
+async def _next_chunk(request: Request) -> tuple[bytes, bool]:
+    event = await request.receive()
+    if event["type"] == "http.disconnect":
+        raise ServiceError("invalid_request", "the client left before its request ended")
+    return event["body"], event["more_body"]
+
+
+def _check_size(length: int) -> None:
+    if length > _MAX_BYTES:
         raise ServiceError(
             "request_too_large",
             f"the body, uncompressed, is larger than {_MAX_BYTES >> 20} MiB;"
             " send fewer rows at a time, and large models to POST /models",
         )
-    return body
 
 
 async def read_json(request: Request, schema: type[M]) -> M:

@@ -11,7 +11,7 @@ _STEP_BYTES = 1 << 20
 _LEVEL = 1  # higher levels gain little on tensors, and take several times as long
 
 
-def inflate(packed: bytearray, coding: str, limit: int) -> bytearray:
+def inflate(packed: memoryview, coding: str, limit: int) -> bytearray:
     """It stops soon after `limit` bytes, so a body that expands without end costs no more."""
     body, stream = bytearray(), zlib.decompressobj(WINDOW_BITS[coding])
     try:

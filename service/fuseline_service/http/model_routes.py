@@ -120,7 +120,7 @@ def model_routes(registry: Registry, lifecycle: Lifecycle) -> APIRouter:
         query: Annotated[schemas.ReplanQuery, Query()],
     ) -> schemas.ModelView:
         """Make a new version from the stored files, bypassing the plan cache."""
-        options = _options(await read_body(request))
+        options = _options(bytes(await read_body(request)))
         rollout = Rollout(query.wait, query.activate)
         outcome = await lifecycle.replan(name, query.version, options, rollout)
         return published(name, outcome, query.wait, response)
@@ -139,7 +139,7 @@ def _either(role: str, part: Any, parameter: str | None) -> Any:
     return parameter if part is None else part
 
 
-def _options(text: str | bytes | bytearray | None) -> Options | None:
+def _options(text: str | bytes | None) -> Options | None:
     if text is None or not text.strip():
         return None
     given = parse_json(text.encode() if isinstance(text, str) else text, "`options`")

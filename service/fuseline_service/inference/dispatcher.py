@@ -147,6 +147,10 @@ class Dispatcher:
         lane.due = max(run.deadline, now)
         for part in run.parts:
             part.owner.started = part.owner.started or now
+        if len(run.parts) == 1 and (part := run.parts[0]).whole:
+            # It is never run again, so its inputs, which may be large, need not outlast their way.
+            part.alone = True
+            part.owner.inputs.clear()
 
     def _succeeded(self, parts: list[Part[Job]], answer: Outputs) -> None:
         self._on_run(sum(part.stop - part.start for part in parts) or 1, answer.compute_seconds)

@@ -16,14 +16,14 @@ _NON_FINITE = ("NaN", "Infinity", "-Infinity")
 _EXACT_IN_A_DOUBLE = 2**53
 
 
-def parse_json(text: bytes | bytearray, subject: str) -> Any:
+def parse_json(text: bytes | memoryview, subject: str) -> Any:
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError:
         pass
     # The slower parser also reads NaN, Infinity, byte-order marks and UTF-16.
     try:
-        return json.loads(text, parse_float=_finite)
+        return json.loads(bytes(text), parse_float=_finite)
     except (ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise ServiceError("invalid_request", f"{subject} is not valid JSON: {cause}") from None

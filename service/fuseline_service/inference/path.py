@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -22,7 +22,9 @@ T = TypeVar("T")
 class Question(Generic[T]):
     model: str
     version: int | None
-    inputs: Mapping[str, T]  # still in the API's own form, since their types come from the model
+    # Still in the API's own form, since their types come from the model. `infer` empties this, so
+    # that a large body is not kept beside its answer.
+    inputs: dict[str, T]
     decode: Callable[[str, T, str], Array]
     outputs: Sequence[str] | None
     timeout_ms: float | None
@@ -51,6 +53,7 @@ async def infer(registry: Registry, question: Question[T], tally: RequestTally) 
             deadline = start + timeout_ms / 1000
             built = deployment.built or await deployment.load()
             inputs = check_inputs(built.signature, question.inputs, question.decode)
+            question.inputs.clear()
             names = check_outputs(built.signature, question.outputs, question.tensors_only)
             job = Job(inputs, names, deadline)
             outputs = await deployment.scheduler.run(job, model.settings.max_queue)

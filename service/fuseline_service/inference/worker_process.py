@@ -92,6 +92,7 @@ def _run(runner: "Runner", request: Frame[Run], stop: "Stop") -> Frame[Ran]:
     start = time.perf_counter()
     result = runner.run(inputs, request.message.outputs, stop, fall_back=request.message.fall_back)
     seconds = time.perf_counter() - start
+    request.buffers.clear()  # freed before the service makes room for the answer
     tensors = {name: out for name, out in result.outputs.items() if isinstance(out, np.ndarray)}
     others = {n: json.dumps(out).encode() for n, out in result.outputs.items() if n not in tensors}
     layouts, buffers = pack(tensors)

@@ -23,13 +23,13 @@ class _Receiver(asyncio.BufferedProtocol):
     """Reads each frame straight into a buffer of its own size."""
 
     def __init__(self) -> None:
-        self.bodies: asyncio.Queue[bytearray | None] = asyncio.Queue()
+        self.bodies: asyncio.Queue[memoryview | None] = asyncio.Queue()
         self.lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._prefix = self._buffer = bytearray(frames.PREFIX.size)
+        self._prefix = self._buffer = frames.allocate(frames.PREFIX.size)
         self._filled = 0
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return memoryview(self._buffer)[self._filled :]
+        return self._buffer[self._filled :]
 
     def buffer_updated(self, nbytes: int) -> None:
         self._filled += nbytes
@@ -37,7 +37,7 @@ class _Receiver(asyncio.BufferedProtocol):
             return
         self._filled = 0
         if self._buffer is self._prefix:
-            self._buffer = bytearray(frames.PREFIX.unpack(self._prefix)[0])
+            self._buffer = frames.allocate(frames.PREFIX.unpack(self._prefix)[0])
         else:
             self.bodies.put_nowait(self._buffer)
             self._buffer = self._prefix

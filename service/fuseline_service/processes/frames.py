@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
+import numpy as np
 
 from fuseline_service.errors import ServiceError
 
@@ -60,9 +61,13 @@ def encode(message: Message, buffers: Sequence[memoryview] = ()) -> list[bytes |
     return [b"".join(pieces)] if length < _SMALL else pieces
 
 
-def decode(body: bytearray, expected: Any) -> Frame[Any]:
-    """`body` is a frame without its prefix; the buffers are views of it."""
-    view = memoryview(body)
+def allocate(length: int) -> memoryview:
+    """Room to receive into. NumPy does not clear it first, and asks for huge pages."""
+    return memoryview(bytearray(length)) if length < _SMALL else np.empty(length, np.uint8).data
+
+
+def decode(view: memoryview, expected: Any) -> Frame[Any]:
+    """`view` is a frame without its prefix; the buffers are parts of it."""
     header_length, count = _COUNT.unpack_from(view)
     sizes = struct.unpack_from(f"<{count}Q", view, _COUNT.size)
     start = _COUNT.size + 8 * count

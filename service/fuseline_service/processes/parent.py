@@ -31,8 +31,8 @@ class Parent:
         (length,) = frames.PREFIX.unpack(self._read(frames.PREFIX.size))
         return frames.decode(self._read(length), expected)
 
-    def _read(self, length: int) -> bytearray:
-        buffer = bytearray(length)
+    def _read(self, length: int) -> memoryview:
+        buffer = frames.allocate(length)
         if self._reader.readinto(buffer) < length:
             raise SystemExit
         return buffer

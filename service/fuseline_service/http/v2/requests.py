@@ -64,23 +64,23 @@ class InferRequest(NamedTuple):
     timeout_ms: float | None
 
 
-def parse_request(body: bytearray, header_length: str | None) -> InferRequest:
+def parse_request(body: memoryview, header_length: str | None) -> InferRequest:
     end = len(body) if header_length is None else _header_end(header_length, len(body))
     subject = f"the body, which has no {HEADER_LENGTH},"
     if header_length is not None:
         subject = f"the header, whose {HEADER_LENGTH} is {end},"
-    given = parse_json(body if end == len(body) else body[:end], subject)
+    given = parse_json(body[:end], subject)
     try:
         header = msgspec.convert(given, _Header)
     except msgspec.ValidationError as error:
         _refuse(str(error))
-    inputs, view = {}, memoryview(body)
+    inputs = {}
     for tensor in header.inputs:
         size, raw = tensor.parameters.binary_data_size, None
         if (size is None) == (tensor.data is None):
             raise _invalid(f"input {tensor.name[:200]!r} needs one of data and binary_data_size")
         if size is not None:
-            if len(raw := view[end : end + size]) < size:
+            if len(raw := body[end : end + size]) < size:
                 raise _invalid(
                     f"input {tensor.name[:200]!r} has a binary_data_size of {size}, but only"
                     f" {len(raw)} bytes of the body are left for it"
