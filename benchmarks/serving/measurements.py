@@ -154,15 +154,19 @@ def padded(bench: Bench) -> Iterator[str]:
 def large(bench: Bench) -> Iterator[str]:
     """A large tensor, there and back"""
     images = np.random.default_rng(0).random((84, 3, 224, 224), np.float32)
+    sizes = {f"{x.nbytes / 1e6:.1f} MB": x for x in (images[:21], images[:42], images)}
     graph = "g (float[n, 3, 224, 224] x) => (float[n, 3, 224, 224] y) { y = Neg(x) }"
-    with bench.both(graph) as (path, servers):
-        sizes = {f"{x.nbytes / 1e6:.1f} MB": x for x in (images[:21], images[:42], images)}
-        targets = {}
+    with (
+        bench.both(graph) as (path, servers),
+        # A model that can be batched takes a large request in pieces, so show the other case too.
+        fuseline(path, bench.threads, {"m": {"batching": "off"}}) as whole,
+    ):
+        servers[f"{OURS}, batching: off"], targets = whole, {}
         for size, x in sizes.items():
             check = _judge(path, requests := [{"x": x}])
             for label, server in servers.items():
                 targets[label + size] = Target(server.port, "m", requests, check)
-        # First, so that nothing that a large request leaves behind is in the resting size.
+        # The largest goes first, so that nothing that it leaves behind is in the resting size.
         growth = {label: _growth(s, targets[label + size]) for label, s in servers.items()}
         tallies = bench.in_turn(targets, clients=1)
     rows = [
@@ -171,12 +175,13 @@ def large(bench: Bench) -> Iterator[str]:
             *(f"{tallies[label + size].ms(50) / x.nbytes * 1e6:.2f}" for size, x in sizes.items()),
             f"{growth[label] / images.nbytes:.2f}",
         )
-        for label in servers
+        for label in sorted(servers)
     ]
     yield from _table(("server", *(f"ms/MB at {s}" for s in sizes), "memory, x its size"), rows)
     yield (
         "The answer is as large as the request. Memory is the peak growth of all of a server's"
-        " processes together, at the largest size; pages that two of them share count twice."
+        " processes together, over five requests of the largest size; pages that two of them share"
+        " count twice."
     )
 
 

@@ -1,5 +1,6 @@
 """Prometheus counters and histograms. A label only ever names a model or version that exists."""
 
+import asyncio
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -124,7 +125,8 @@ class Metrics:
         except Exception as error:
             self._count(tally, ServiceError.of(error).status, time.perf_counter() - start)
             raise
-        self._count(tally, 200, time.perf_counter() - start)
+        # The answer goes out first.
+        asyncio.get_running_loop().call_soon(self._count, tally, 200, time.perf_counter() - start)
 
     def _count(self, tally: RequestTally, status: int, seconds: float) -> None:
         model, version = tally.model if tally.model in self._versions else "", tally.version

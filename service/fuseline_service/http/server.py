@@ -10,6 +10,7 @@ from fuseline_service.building.builder import Builder
 from fuseline_service.building.device import choose_devices
 from fuseline_service.errors import ServiceError
 from fuseline_service.http.app import create_app
+from fuseline_service.http.connection import Connection
 from fuseline_service.metrics import Metrics
 from fuseline_service.models.deployment import Machine
 from fuseline_service.models.registry import Registry
@@ -41,7 +42,7 @@ async def _serve(settings: Settings) -> None:
     )
     config = uvicorn.Config(
         create_app(Registry(machine)),
-        http="httptools",
+        http=Connection,
         ws="none",
         lifespan="on",
         log_config=None,
