@@ -7,7 +7,7 @@ from typing import get_args
 import numpy as np
 
 from fuseline_kernels.extents import evaluate, product, symbol
-from fuseline_kernels.problems.attention import Attention, Bias, Hide
+from fuseline_kernels.problems.attention import Attention, Bias, Hide, Sequences
 from fuseline_kernels.problems.elementwise import Elementwise, Step
 from fuseline_kernels.problems.experts import Experts, Routing
 from fuseline_kernels.problems.functions import Activation
@@ -218,6 +218,19 @@ def attention_cases():
         8, Hide(View(3, (N, 0, 0, 1, 0)), None, LOWEST), extra=(Tensor(BOOL, (B, N)),)
     )
     yield Case("hidden-queries", by_query, small)
+    yield packed_sequences()
+
+
+def packed_sequences():
+    """One row of five sequences, of which one is empty and one has no visible key."""
+    starts = np.array([0, 3, 3, 74, 75, 131])
+    hide = Hide(View(3, (0, 0, 0, 0, 1)), 0, LOWEST)
+    extra = (Tensor(BOOL, (M,)), Tensor(I64, (6,)), floats(symbol("longest")))
+    problem = attention(
+        8, hide, extra=extra, groups=2, sequences=Sequences(4, 5, symbol("longest"))
+    )
+    shaped = {3: lambda keep: keep & (np.arange(131) > 5), 4: lambda _: starts}
+    return Case("packed", problem, ({"b": 1, "n": 131, "m": 131, "longest": 80},), shaped)
 
 
 def rotary(size, pairs, interleaved, halves):

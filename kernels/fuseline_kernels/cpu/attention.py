@@ -2,11 +2,12 @@ from fuseline_kernels.cpu.kernel import (
     Kernel,
     require_at_most,
     require_dense_rows,
+    require_type,
     shape_arguments,
     view_arguments,
 )
 from fuseline_kernels.problems.attention import Attention, Bias, Hide
-from fuseline_kernels.program import Argument, Bucket, Launch
+from fuseline_kernels.program import Argument, Bucket, Launch, Pointer
 
 MAX_HEAD_SIZE = 256
 MAX_MASKS = 8
@@ -19,6 +20,13 @@ def _mask(problem: Attention, mask: Bias | Hide) -> tuple[Argument, ...]:
         return (_BIAS, 0.0, None, *view_arguments(problem, mask.values))
     keep = view_arguments(problem, mask.keep, "bool") if mask.keep else (None,)
     return (_REPLACES if mask.replaces else _ADDS, float(mask.fill), mask.causal_offset, *keep)
+
+
+def _sequences(problem: Attention) -> tuple[Argument, ...]:
+    if (sequences := problem.sequences) is None:
+        return (None,)
+    require_type([problem.inputs[sequences.slot]], "int64")
+    return (sequences.count, sequences.longest, Pointer("input", sequences.slot))
 
 
 def _launches(problem: Attention) -> Bucket:
@@ -42,6 +50,7 @@ def _launches(problem: Attention) -> Bucket:
         *view_arguments(problem, problem.out, space="output"),
         len(problem.masks),
         *(argument for mask in problem.masks for argument in _mask(problem, mask)),
+        *_sequences(problem),
     )
     return Bucket((Launch("attention", arguments),))
 

@@ -33,6 +33,18 @@ class Hide:
     replaces: bool = False
 
 
+@dataclass(frozen=True)
+class Sequences:
+    """The queries, which are also the keys, are sequences laid end to end. Each sees itself alone.
+
+    Input `slot` holds int64 rows: where each of `count` sequences starts, and where the last ends.
+    """
+
+    slot: int
+    count: Extent
+    longest: Extent  # no sequence is longer
+
+
 @dataclass(frozen=True, kw_only=True)
 class Attention(Problem):
     """Heads, groups of heads and windows are all batch axes; a shared key head has stride 0.
@@ -53,6 +65,7 @@ class Attention(Problem):
     scale: float
     masks: tuple[Bias | Hide, ...] = ()
     zeroes_nan: bool = False  # a row whose Softmax is NaN gets weights of 0
+    sequences: Sequences | None = None
 
     def compute(
         self, inputs: list[Array], weights: Weights, outputs: list[Array], sizes: Sizes
@@ -74,6 +87,10 @@ class Attention(Problem):
                     seen = np.tril(seen, evaluate(mask.causal_offset, sizes))
                 fill = np.float32(mask.fill)
                 scores = np.where(seen, scores, fill if mask.replaces else scores + fill)
+            if self.sequences:
+                rows = np.arange(scores.shape[-1])
+                owner = np.searchsorted(inputs[self.sequences.slot], rows, side="right")
+                scores = np.where(owner[:, None] == owner, scores, -np.inf)
             shares = np.exp(scores.astype(float) - scores.max(-1, keepdims=True, initial=-np.inf))
             shares /= shares.sum(-1, keepdims=True)
         if self.zeroes_nan:

@@ -5,13 +5,14 @@ import re
 import numpy as np
 
 from fuseline_kernels.cuda import cuobjdump
-from fuseline_kernels.problems.attention import Bias, Hide
+from fuseline_kernels.problems.attention import Bias, Hide, Sequences
 from fuseline_kernels.tensors import Tensor, View
 from tests.kernels import cases
-from tests.kernels.cases import BOOL, LOWEST, B, M, N, floats, linear
+from tests.kernels.cases import BOOL, I64, LOWEST, B, M, N, floats, linear
 from tests.kernels.cuda.cases import convolution
 
 _KEYS, _SQUARE = View(3, (M, 0, 0, 0, 1)), View(3, (N * M, 0, 0, M, 1))
+_PACKED = (Tensor(BOOL, (B, M)), Tensor(I64, (33,)))
 _SHAPE = (B, N, 768)
 
 REAL_SIZED = {
@@ -26,6 +27,9 @@ REAL_SIZED = {
         128, Hide(_KEYS, M - N, LOWEST), extra=(Tensor(BOOL, (B, M)),), groups=4, zeroes_nan=True
     ),
     "attention-256": cases.attention(256, Hide(None, M - N, -np.inf)),
+    "attention-packed": cases.attention(
+        64, Hide(_KEYS, 0, LOWEST), extra=_PACKED, sequences=Sequences(4, 32, 512)
+    ),
     "rotary": cases.rotary(128, 64, interleaved=False, halves=True),
     "routing": cases.routing(4096, 8, 2, renormalised=True),
     "experts": cases.experts(1024, 3584, 1024, 8, 2),

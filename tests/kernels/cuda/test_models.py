@@ -39,6 +39,17 @@ def test_reduced_precisions_stay_within_their_tolerance(backend, tmp_path, name,
     assert workshop.error(feeds_for(workshop.source)) <= plan.verification.tolerance
 
 
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [("minilm", "auto"), pytest.param("smollm", "fp16", marks=pytest.mark.slow)],
+)
+def test_padding_is_skipped(backend, tmp_path, name, precision):
+    workshop = Workshop(tmp_path, FIXTURES / f"{name}.dynamo.onnx")
+    plan = workshop.build(backend=backend, precision=precision, padding="skip").plan
+    assert set(outcomes(plan)) <= {"applied", "inherited"}
+    assert plan.padding.skipped and plan.verification.scope == "model"
+
+
 def test_on_an_old_card_everything_falls_back_as_expected(standin, tmp_path):
     workshop = Workshop(tmp_path, MINILM)
     backend = targets.select(f"cuda:{CAPABILITIES.index(75)}", staged=True)

@@ -60,6 +60,8 @@ def attention(
     batch: tl.tuple,
     queries: tl.tensor,
     keys: tl.tensor,
+    sequences: tl.tuple,
+    PACKED: tl.constexpr,
     scale: tl.tensor,
     TO_BASE_2: tl.constexpr,
     ZEROES_NAN: tl.constexpr,
@@ -69,6 +71,15 @@ def attention(
     head = tl.program_id(0) // query_tiles
     # The last queries start first: under a causal mask they have the most keys.
     first_query = (query_tiles - 1 - tl.program_id(0) % query_tiles) * tile.M
+    if PACKED:
+        # `queries` was a bound. The outermost batch axis is the row at which a sequence starts.
+        ends = sequences.starts + head // sequences.heads
+        first_row = tl.load(ends).to(tl.int32)
+        head = first_row * sequences.heads + head % sequences.heads
+        queries = tl.load(ends + 1).to(tl.int32) - first_row
+        keys = queries
+        if first_query >= queries:
+            return
     query = first_query + tl.arange(0, tile.M)
     q_data = q.data + locate(head, batch, q.batch)
     k_data = k.data + locate(head, batch, k.batch)

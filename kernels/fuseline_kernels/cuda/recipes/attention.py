@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from fuseline_kernels.cuda.calls import Address, Call, Count, Real, Value, offset
 from fuseline_kernels.cuda.recipes.axes import Axes
@@ -54,7 +55,7 @@ class AttentionRecipe(Recipe[Attention]):
         self.dtype = self.working_type(*slots)
         self.inputs = retyped(self.inputs, self.dtype, *slots)
         self.outputs = retyped(self.outputs, self.dtype)
-        self.rows = problem.queries
+        self.rows = problem.sequences.longest if problem.sequences else problem.queries
         self.head_block = max(power_of_two(problem.head_size), 16)
         self.value_block = max(power_of_two(problem.value_size), 16)
         self.mask_views = [view for view in map(_tensor_of, problem.masks) if view]
@@ -81,6 +82,17 @@ class AttentionRecipe(Recipe[Attention]):
                     break
         return configs
 
+    def _strides(self, axes: Axes, view: View) -> tuple[Value, ...]:
+        return axes.strides(self._from_any_row(view))
+
+    def _from_any_row(self, view: View) -> View:
+        """Packed sequences get one more batch axis, outermost, along which their rows start."""
+        if self.problem.sequences is None:
+            return view
+        by_row, by_column = view.strides[-2:]
+        step = by_row + by_column if view in self.mask_views else by_row
+        return replace(view, strides=(step, *view.strides))
+
     def _masks(self, axes: Axes) -> Iterator[dict[str, Value]]:
         masks = self.problem.masks
         for position, mask in enumerate(masks):
@@ -95,7 +107,7 @@ class AttentionRecipe(Recipe[Attention]):
             kills = not revived and (hide is None or hide.fill <= DEAD_SCORE)
             yield {
                 "data": self.input(view.slot, view.offset) if view else None,
-                "batch": axes.strides(view) if view else None,
+                "batch": self._strides(axes, view) if view else None,
                 "row": offset(view.strides[-2]) if view and not by_key else None,
                 "column": offset(view.strides[-1]) if view else None,
                 "causal": None if causal is None else Count(causal),
@@ -106,10 +118,22 @@ class AttentionRecipe(Recipe[Attention]):
 
     def calls(self, config: Config, schedule: Schedule) -> Iterator[Call]:
         problem = self.problem
-        axes = Axes(problem.batch, [problem.q, problem.k, problem.v, problem.out, *self.mask_views])
+        views = [problem.q, problem.k, problem.v, problem.out, *self.mask_views]
+        batch, heads = problem.batch, product(problem.batch)
+        sequences: Value = None
+        if packed := problem.sequences:
+            batch = (problem.queries, *batch)
+            sequences = {
+                "starts": self.input(packed.slot),
+                "heads": Count(heads),
+                "span": Count(product(batch)),  # unused, but so its range is guarded
+            }
+            heads *= packed.count
+        axes = Axes(batch, [*map(self._from_any_row, views)])
 
         def matrix(view: View, data: Address) -> Value:
-            return {"data": data, "batch": axes.strides(view), "row": offset(view.strides[-2])}
+            strides = self._strides(axes, view)
+            return {"data": data, "batch": strides, "row": offset(view.strides[-2])}
 
         # The exponentials are in base 2. Scores are converted before the masks, which is free,
         # only if no mask's rounding could tell.
@@ -126,8 +150,10 @@ class AttentionRecipe(Recipe[Attention]):
             "SKIPS": any(mask["KILLS"] for mask in masks),
             "DENSE": any(mask["row"] is not None for mask in masks),
             "batch": axes.sizes,
-            "queries": Count(problem.queries),
+            "queries": Count(self.rows),
             "keys": Count(problem.keys, aligned=True),
+            "sequences": sequences,
+            "PACKED": packed is not None,
             "scale": Real(problem.scale * (math.log2(math.e) if early else 1)),
             "TO_BASE_2": 1.0 if early else math.log2(math.e),
             "ZEROES_NAN": problem.zeroes_nan,
@@ -143,5 +169,5 @@ class AttentionRecipe(Recipe[Attention]):
                 "CAPABILITY": self.limits.capability,
             },
         }
-        grid = (product(problem.batch) * ceil_div(problem.queries, config["block_m"]),)
+        grid = (heads * ceil_div(self.rows, config["block_m"]),)
         yield Call("attention.attention", grid, arguments, config["warps"], config["stages"])

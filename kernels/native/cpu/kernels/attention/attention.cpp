@@ -4,6 +4,36 @@
 #include "cpu/kernels/tasks.h"
 
 namespace fuseline::cpu::FUSELINE_ISA {
+namespace {
+
+struct Sequences {
+  int64_t count, longest;
+  const int64_t* starts;  // null where all the queries are one sequence
+};
+
+Sequences read_sequences(Call& call, int64_t queries, int64_t keys) {
+  if (call.absent()) return {1, queries, nullptr};
+  const int64_t count = call.size(INT32_MAX), longest = call.size(INT32_MAX);
+  const auto* starts = static_cast<const int64_t*>(call.dense(sizeof(int64_t), count + 1));
+  bool fits = queries == keys && starts[0] == 0 && starts[count] == queries;
+  for (int64_t i = 0; fits && i < count; ++i)
+    fits = starts[i] <= starts[i + 1] && starts[i + 1] - starts[i] <= longest;
+  require(fits, "the sequences do not add up to the queries");
+  return {count, longest, starts};
+}
+
+// Leaves a head just the queries and keys of one sequence.
+void narrow(Head& head, Range rows) {
+  head.keys = rows.count;
+  head.q += rows.first * head.q_stride, head.k += rows.first * head.k_stride;
+  head.v += rows.first * head.v_stride, head.out += rows.first * head.out_stride;
+  for (int i = 0; i < head.mask_count; ++i)
+    if (Mask& mask = head.masks[i]; mask.values)
+      mask.values = with_values(mask, rows.first, rows.first,
+                                [](auto* values) { return reinterpret_cast<const char*>(values); });
+}
+
+}  // namespace
 
 void attention(Call& call) {
   const Shape batch = call.shape();
@@ -36,18 +66,25 @@ void attention(Call& call) {
     mask.key_stride = values[i].column_stride;
   }
 
-  const int64_t blocks = ceil_div(queries, kStrip);
-  parallel(call, batch.count * blocks, [&](int64_t task) {
-    const Cursor at(batch, task / blocks);
+  const Sequences sequences = read_sequences(call, queries, shared.keys);
+  const int64_t blocks = ceil_div(sequences.longest, kStrip);
+  parallel(call, sequences.count * batch.count * blocks, [&](int64_t task) {
+    const int64_t* start =
+        sequences.starts ? sequences.starts + task / blocks / batch.count : nullptr;
+    const Range rows = start ? Range{start[0], start[1] - start[0]} : Range{0, queries};
+    // Under a causal mask the last blocks take longest, so they start first.
+    const int64_t first = (blocks - 1 - task % blocks) * kStrip;
+    const int64_t count = least(kStrip, rows.count - first);
+    if (count <= 0) return;
+
+    const Cursor at(batch, task / blocks % batch.count);
     Head head = shared;
     head.q = at.in(q), head.k = at.in(k), head.v = at.in(v), head.out = at.in(out);
     for (int i = 0; i < head.mask_count; ++i)
       head.masks[i].values = head.masks[i].kind == Mask::kBias
                                  ? reinterpret_cast<const char*>(at.in(values[i]))
                                  : at.in<char>(values[i]);
-    // Under a causal mask the last blocks take longest, so they start first.
-    const int64_t first = (blocks - 1 - task % blocks) * kStrip;
-    const int64_t count = least(kStrip, queries - first);
+    if (start) narrow(head, rows);
     if (count > kLanes / 4) return attend_block(head, {first, count});
     for (int64_t i = 0; i < count; ++i) attend_row(head, first + i);
   });
