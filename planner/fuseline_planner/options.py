@@ -74,10 +74,3 @@ class Options(BaseModel):
     def _known_engines(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         _refuse_unknown(names, ENGINES, "engine")
         return tuple(sorted(set(names)))
-
-    @field_validator("padding")
-    @classmethod
-    def _padding_is_kept(cls, padding: str) -> str:
-        if padding == "skip":
-            raise ValueError("'skip' is not implemented yet; use 'keep'")
-        return padding

@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from fuseline_kernels.backend import Backend
+from fuseline_planner.batching.analysis import analyse
+from fuseline_planner.batching.confirmation import confirmed
 from fuseline_planner.caching.graph_hash import graph_hash
 from fuseline_planner.caching.keys import digest, target_key
 from fuseline_planner.caching.plans import PlanCache
@@ -18,7 +20,7 @@ from fuseline_planner.errors import InvalidOptions
 from fuseline_planner.loading.load import load_model, spilled
 from fuseline_planner.loading.ports import signature_of
 from fuseline_planner.options import Options
-from fuseline_planner.plan import NearMiss, Plan, Speedup, Verification
+from fuseline_planner.plan import NearMiss, Padding, Plan, Speedup, Verification
 from fuseline_planner.probes.model_inputs import Sample, typed_sample
 from fuseline_planner.probes.sizes import Sizer
 from fuseline_planner.recognition import recognise
@@ -69,9 +71,10 @@ def build(
 
         say("recognising")
         graph, found = recognise(source)
+        shown = analyse(graph, found, options)
         sizer = Sizer(graph)
         policy = Policy(backend, options, sizer.assign(LARGE[backend.kind]))
-        bench = Workbench(model, graph, sizer, policy, placement, Journal(journal))
+        bench = Workbench(model, graph, sizer, policy, placement, Journal(journal), shown.packing)
 
         say("compiling")
         plans = PlanCache(cache, digest(hashed, target_key(backend, threads)), policy)
@@ -82,7 +85,10 @@ def build(
         settled = recalled if recalled and recalled.complete else None
         # Staged kernels wait on copies to and from the device, so their timings mean nothing.
         tune = options.tuning == "measure" and backend.mode == "direct" and not settled
-        verified, speedup = _settle(bench, decisions, feeds, output / "model.onnx", tune, say)
+        path = output / "model.onnx"
+        verified, speedup = _settle(bench, decisions, feeds, shown.padding, path, tune, say)
+        if backend.mode != "offline":
+            shown = confirmed(shown, bench, path, verified.placement, feeds)
         if settled is None:
             plans.keep(verified.decisions, speedup)
         elif choices(verified.decisions) == choices(settled.decisions):
@@ -97,7 +103,8 @@ def build(
         partitions=tuple(described),
         near_misses=tuple(NearMiss(**asdict(miss)) for miss in found.near_misses),
         verification=verified.verification,
-        batching=report.batching(options),
+        batching=shown.batching,
+        padding=shown.padding,
         speedup=speedup,
         runtime=verified.placement.runtime,
     )
@@ -110,6 +117,7 @@ def _settle(
     bench: Workbench,
     decisions: Decisions,
     samples: Sequence[Feeds],
+    padding: Padding | None,
     path: Path,
     tune: bool,
     say: Callable[[str], None],
@@ -122,7 +130,7 @@ def _settle(
         return Verified(decisions, bench.placement, unverified), ()
 
     say("running the source")
-    reference = take_reference(bench, samples)
+    reference = take_reference(bench, samples).under(padding)
     say("verifying partitions")
     decisions = verify_partitions(bench, decisions)
     if tune:
@@ -135,7 +143,7 @@ def _settle(
 
     say("timing against stock")
     laps = race_stock(bench, verified, path, samples)
-    if stock_wins(laps):
+    if stock_wins(laps) and not bench.packing:  # what skipping saves depends on the traffic
         reason = "stock ONNX Runtime ran the whole model faster than the planned one"
         stock = all_declined(verified.decisions, "slower", reason)
         verified = verify_model(bench, stock, reference, path)

@@ -26,7 +26,6 @@ def test_no_options_are_the_defaults(nothing):
         ('{"tolerance": NaN}', "tolerance"),
         ('{"max_workspace_bytes": -1}', "max_workspace_bytes"),
         ('{"allow_recompute": "yes"}', "allow_recompute: .*boolean"),
-        ('{"padding": "skip"}', "'skip' is not implemented"),
         ("[1]", "object"),
         ("{", "JSON"),
     ],

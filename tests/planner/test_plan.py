@@ -35,7 +35,7 @@ def test_the_written_plan_reads_back_and_checks_its_counts(tmp_path):
     assert Plan.model_validate_json((shop.output / "plan.json").read_text()) == plan
     counts = plan.counts
     assert (counts.source_operations, counts.applied, counts.virtual_values) == (11, 5, 6)
-    assert not plan.batching.enabled
+    assert plan.batching.enabled
     tampered = plan.model_dump()
     tampered["counts"]["applied"] += 1
     with pytest.raises(ValidationError, match=r"counts\.applied is 6"):

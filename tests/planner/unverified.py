@@ -11,11 +11,14 @@ import onnx
 from fuseline_kernels import operator, targets
 from fuseline_kernels.extents import evaluate
 from fuseline_kernels.support import SupportError
+from fuseline_planner.batching.analysis import analyse
 from fuseline_planner.graph.capture import capture
 from fuseline_planner.loading.load import load_model
 from fuseline_planner.loading.weights import save_model
 from fuseline_planner.lowering.lower import lower
+from fuseline_planner.options import Options
 from fuseline_planner.partition.partitioner import partition
+from fuseline_planner.runtime.padding import zeroed
 from fuseline_planner.runtime.sessions import Placement, Session
 
 TOLERANCE = 1e-5  # relative L2: a tenth of the contract's, as for one partition
@@ -23,7 +26,7 @@ SIZES = {"batch": 2, "seq": 11, "past": 5, "total": 16, "height": 21, "width": 3
 
 
 class Unverified:
-    def __init__(self, model, like=None):
+    def __init__(self, model, like=None, **options):
         """With `like`, another plan's source gives the expected results."""
         self._folder = tempfile.TemporaryDirectory()
         folder = Path(self._folder.name)
@@ -40,7 +43,8 @@ class Unverified:
                 with suppress(SupportError):
                     choices |= {c: backend.candidates(c.problem, "auto")[0] for c in part.calls}
                     self.applied.append(part)
-        self.lowered = lower(self.graph, backend, choices)
+        self.shown = analyse(self.graph, found, Options(**options))
+        self.lowered = lower(self.graph, backend, choices, packing=self.shown.packing)
         save_model(self.lowered, folder / "lowered.onnx")
         alone = Placement(threads=1)
         self.source = like.source if like else Session(self.path, alone.literal())
@@ -86,6 +90,7 @@ class Unverified:
     def agrees(self, feeds=None, tolerance=TOLERANCE, **sizes):
         feeds = self.feeds(**sizes) | (feeds or {})
         expected, actual = self.source.run(feeds), self.planned.run(feeds)
+        expected = zeroed(expected, feeds, self.shown.padding)
         assert list(actual) == list(expected)
         for name, wanted in expected.items():
             got = actual[name]

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from fuseline_planner.decisions.decision import Decision, Decisions, applied
 from fuseline_planner.decisions.policy import Policy
 from fuseline_planner.graph.semantic import SemanticGraph
-from fuseline_planner.options import Options
 from fuseline_planner.partition.partitions import Partition
-from fuseline_planner.plan import Batching, Counts, PartitionPlan, tally
+from fuseline_planner.plan import Counts, PartitionPlan, tally
 
 
 def describe(partition: Partition, decision: Decision, policy: Policy) -> PartitionPlan:
@@ -49,9 +48,3 @@ def count(graph: SemanticGraph, decisions: Decisions, described: Sequence[Partit
         virtual_values=len(virtual - external),
         **tally(described),
     )
-
-
-def batching(options: Options) -> Batching:
-    if options.batching == "off":
-        return Batching(enabled=False, reason="the option batching is off")
-    return Batching(enabled=False, reason="requests are not merged yet: each one runs by itself")

@@ -60,6 +60,7 @@ class Value:
     symbolic: bool = False  # `load` gives extents
     ramp: Layout | None = None  # each element equals its own address under this layout
     from_data: bool = False  # it depends on a request's elements, not only on its sizes
+    derived_from: tuple[Value | Array, ...] = ()  # the operands of a `Derived` source
 
     def __post_init__(self) -> None:
         self.root: Value = self.base.root if self.base else self
@@ -126,7 +127,8 @@ class Value:
         given = [x.source if isinstance(x, Value) else x for x in (self, *others)]
         sources = tuple(source for source in given if source is not None)
         recipe = Derived(op_type, sources, attributes) if len(sources) == len(given) else None
-        return Value(recipe, self.dtype, Layout.dense(self.shape if shape is None else shape))
+        layout = Layout.dense(self.shape if shape is None else shape)
+        return Value(recipe, self.dtype, layout, derived_from=(self, *others))
 
     def lineage(self) -> list[Value]:
         """The views that lead here, from the root down to this one."""

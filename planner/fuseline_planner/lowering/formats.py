@@ -25,10 +25,13 @@ class Formats:
     def has(self, key: object) -> bool:
         return key in self._forms
 
+    def first(self, key: object) -> tuple[Format, ir.Value]:
+        return next(iter(self._forms[key].items()))
+
     def get(self, key: object, tensor: Tensor, name: str | None = None) -> ir.Value:
         forms, wanted = self._forms[key], format_of(tensor)
         if wanted not in forms:
-            (dtype, channels_last), value = next(iter(forms.items()))
+            (dtype, channels_last), value = self.first(key)
             if channels_last != tensor.channels_last:
                 order = [0, 2, 3, 1] if tensor.channels_last else [0, 3, 1, 2]
                 value = self._writer.apply("Transpose", value, perm=order)

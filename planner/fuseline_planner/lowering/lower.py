@@ -5,7 +5,8 @@ vanish, unless something else needs one of their results, and then they compute 
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from dataclasses import replace
+from functools import cache, cached_property
 from typing import TypeAlias
 
 import onnx_ir as ir
@@ -15,12 +16,15 @@ from fuseline_kernels.backend import Backend, Candidate
 from fuseline_kernels.extents import Symbolic, symbols
 from fuseline_kernels.problems.problem import Problem
 from fuseline_kernels.program import Program
+from fuseline_kernels.tensors import Tensor
+from fuseline_planner.batching.packing import Form, Packing
 from fuseline_planner.graph.rules.opaque import reads
 from fuseline_planner.graph.rules.site import is_small
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.values import FLOATS, Derived
 from fuseline_planner.lowering.arithmetic import Arithmetic
 from fuseline_planner.lowering.formats import Formats, format_of
+from fuseline_planner.lowering.packing import Packer
 from fuseline_planner.lowering.programs import guarded, lazy_weights
 from fuseline_planner.lowering.writer import Writer, describe
 from fuseline_planner.partition.partitions import Call, Partition
@@ -35,10 +39,11 @@ def lower(
     backend: Backend,
     choices: Mapping[Call, Candidate],
     only: Partition | None = None,
+    packing: Packing | None = None,
 ) -> ir.Model:
     """With `only`, the model is cut down to that partition, and its edge keeps its names."""
     source = graph.model
-    lowering = _Lowering(graph, backend, choices, only)
+    lowering = _Lowering(graph, backend, choices, only, packing)
     wanted = only.outputs if only else source.graph.outputs
     # A stack of generators stands in for recursion, which a deep model would exhaust.
     stack: list[Task] = [map(lowering.native, [*([] if only else source.graph.inputs), *wanted])]
@@ -48,7 +53,8 @@ def lower(
         else:
             stack.append(task)
 
-    outputs = [lowering.written[value] for value in wanted]
+    finished = {value: lowering.output(value) for value in dict.fromkeys(wanted)}
+    outputs = [finished[value] for value in wanted]
     for value, output in zip(wanted, outputs, strict=True):
         if only:
             describe(output, graph.values[value].tensor)
@@ -73,15 +79,20 @@ class _Lowering:
         backend: Backend,
         choices: Mapping[Call, Candidate],
         only: Partition | None,
+        packing: Packing | None,
     ) -> None:
         self.graph, self.backend, self.choices, self.only = graph, backend, choices, only
+        self.packing = packing
+        self.packed_calls = packing.calls if packing else {}
         self.writer = Writer(graph.names)
         self.inputs: list[ir.Value] = []
         self.written: dict[Wanted, ir.Value] = {}  # in the model's own form
-        self.packed: dict[object, list[ir.Value]] = {}
+        self.weights: dict[object, list[ir.Value]] = {}
         self.formats = Formats(self.writer)
+        self.packed_formats = Formats(self.writer)  # of tensors that hold the real tokens alone
         self.arithmetic = Arithmetic(self.writer, self._witness)
         self.calls = {value: call for call in choices for value in call.outputs}
+        self.done: set[Call] = set()
         self.rewrites = {value: how for call in choices for value, how in call.rewrites.items()}
         self.edge = (
             {*only.inputs, *(value for value, _ in graph.symbols.values())} if only else set()
@@ -98,6 +109,18 @@ class _Lowering:
         value, axis = self.graph.symbols[name]
         return self.written[value], axis
 
+    @cached_property
+    def packer(self) -> Packer:
+        assert self.packing is not None
+        mask, opset = self.written[self.packing.mask], self.graph.model.opset_imports[""]
+        return Packer(self.writer, self.arithmetic, self.packing, mask, opset)
+
+    def output(self, value: ir.Value) -> ir.Value:
+        axis = self.packing.outputs.get(value.name or "") if self.packing else None
+        if axis is None:
+            return self.written[value]
+        return self.packer.zeroed(self.written[value], self.graph.values[value].tensor, axis)
+
     def native(self, wanted: Wanted) -> Task:
         """Makes `written[wanted]`."""
         if wanted in self.written:
@@ -106,6 +129,7 @@ class _Lowering:
             yield self._derive(wanted, wanted, None)
         elif wanted in self.calls:
             yield self._call(self.calls[wanted])
+            self._unpack(wanted)
             tensor = self.graph.values[wanted].tensor
             self.written[wanted] = self.formats.get(wanted, tensor, wanted.name)
         elif wanted in self.rewrites:
@@ -178,30 +202,56 @@ class _Lowering:
     def _weights(self, call: Call, program: Program) -> list[ir.Value]:
         problem, candidate = call.problem, self.choices[call]
         key = (problem, candidate, call.weight_key or call)
-        if key not in self.packed:
+        if key not in self.weights:
             lazy = lazy_weights(
                 program, lambda: self.backend.pack(problem, candidate, call.weights())
             )
-            self.packed[key] = [self.writer.constant(tensor) for tensor in lazy]
-        return self.packed[key]
+            self.weights[key] = [self.writer.constant(tensor) for tensor in lazy]
+        return self.weights[key]
+
+    def _unpack(self, value: ir.Value) -> None:
+        """Adds a call's output to `formats`, if its kernel wrote the real tokens alone."""
+        if not self.formats.has(value):
+            call = self.calls[value]
+            form = self.packed_calls[call].outputs[call.outputs.index(value)]
+            assert form is not None
+            (dtype, _), packed = self.packed_formats.first(value)
+            tensor = replace(self.graph.values[value].tensor, dtype=dtype)
+            self.formats.add(value, format_of(tensor), self.packer.unpack(packed, tensor, form))
+
+    def _operand(self, key: Wanted, own: Tensor, form: Form | None) -> Task:
+        """Adds a call's input to `formats`, or to `packed_formats` if it has a packed form."""
+        if isinstance(key, ir.Value) and key in self.calls:
+            yield self._call(self.calls[key])
+            if form and self.packed_formats.has(key):
+                return
+            self._unpack(key)
+        elif not self.formats.has(key):
+            yield self.native(key)
+            self.formats.add(key, format_of(own), self.written[key])
+        if form and not self.packed_formats.has(key):
+            packed = self.packer.pack(self.formats.get(key, own), own, form)
+            self.packed_formats.add(key, format_of(own), packed)
 
     def _call(self, call: Call) -> Task:
-        """Adds the call's outputs to `formats`, in the forms that its kernel writes."""
-        if self.formats.has(call.outputs[0]):
+        """Writes the call's outputs, in the forms that its kernel gives them."""
+        if call in self.done:
             return
-        candidate = self.choices[call]
+        self.done.add(call)
+        candidate, packed = self.choices[call], self.packed_calls.get(call)
         checked: Sequence[ir.Value]
         checked, self.unchecked = self.unchecked, []
-        program, witnesses = guarded(self.graph, self.build(call.problem, candidate), checked)
+        problem = packed.problem if packed else call.problem
+        program, witnesses = guarded(self.graph, self.build(problem, candidate), checked)
         operands = []
-        for slot, (own, tensor) in enumerate(zip(call.problem.inputs, program.inputs, strict=True)):
+        for slot, own in enumerate(call.problem.inputs):
             key = call.derived.get(slot, call.inputs[slot])
-            if isinstance(key, ir.Value) and key in self.calls:
-                yield self._call(self.calls[key])
-            elif not self.formats.has(key):
-                yield self.native(key)
-                self.formats.add(key, format_of(own), self.written[key])
-            operands.append(self.formats.get(key, tensor))
+            form = packed.inputs[slot] if packed else None
+            yield self._operand(key, own, form)
+            formats = self.packed_formats if form else self.formats
+            operands.append(formats.get(key, program.inputs[slot]))
+        if len(problem.inputs) > len(operands):
+            operands.append(self.packer.starts)
         yield from map(self.native, witnesses)
 
         operands += [*self._weights(call, program), *(self.written[w] for w in witnesses)]
@@ -209,4 +259,4 @@ class _Lowering:
         op_type, attributes = operator.encode(program)
         self.writer.node(op_type, operands, outputs, attributes, operator.DOMAIN, candidate.kernel)
         for value, output, tensor in zip(call.outputs, outputs, program.outputs, strict=True):
-            self.formats.add(value, format_of(tensor), output)
+            (self.packed_formats if packed else self.formats).add(value, format_of(tensor), output)

@@ -10,6 +10,7 @@ import numpy as np
 from fuseline_planner.errors import InvalidInput
 from fuseline_planner.plan import Plan
 from fuseline_planner.runtime.failures import Cause, SessionFailure
+from fuseline_planner.runtime.padding import zeroed
 from fuseline_planner.runtime.sessions import Feeds, Outputs, Placement, Session, Stop
 from fuseline_planner.runtime.standby import Standby
 
@@ -37,6 +38,7 @@ class Runner:
         plan = Plan.model_validate_json((built / "plan.json").read_bytes())
         placement = Placement.of(plan.runtime, threads=threads, device=device)
         placement = replace(placement, shares_cores=True)  # with other models, and with the server
+        self._padding = plan.padding
         self._planned = Session(built / "model.onnx", placement, our_kernels=True)
         # Nothing has verified ONNX Runtime's fusions on a request like these, so they stay off.
         self._source = Standby(lambda: Session(source(), placement.literal()), idle_seconds)
@@ -58,7 +60,8 @@ class Runner:
             cause, expected = failure.cause, str(failure)
         with self._source.use() as source:
             try:
-                return Result(_plain(source.run(inputs, outputs, stop)), cause)
+                answers = zeroed(source.run(inputs, outputs, stop), inputs, self._padding)
+                return Result(_plain(answers), cause)
             except SessionFailure as failure:
                 reasons = _unequal_axes(source.input_shapes, inputs)
                 reasons += [expected] if cause == "guard" and not reasons else []

@@ -5,14 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
 from fuseline_planner.errors import InvalidSample, OutOfMemory, Terminated, UnsupportedModel
+from fuseline_planner.plan import Padding
 from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.probes.requests import Answered, Requests, answer
 from fuseline_planner.probes.sizes import Scale
 from fuseline_planner.runtime.failures import SessionFailure
+from fuseline_planner.runtime.padding import zeroed
 from fuseline_planner.runtime.sessions import Feeds, Placement, Session
 from fuseline_planner.verification.compare import UNRELATED, nudged, output_errors
 from fuseline_planner.verification.sensitivity import Sensitivity, sensitivity
@@ -35,6 +38,14 @@ class Reference:
     @property
     def requests(self) -> list[Answered]:
         return [request for group in self.groups for request in group]
+
+    def under(self, padding: Padding | None) -> Self:
+        """With zeros where a model that skips padding gives them."""
+        groups = [
+            [replace(one, outputs=zeroed(one.outputs, one.feeds, padding)) for one in group]
+            for group in self.groups
+        ]
+        return replace(self, groups=groups)
 
 
 def check_runnable(source: Path, placement: Placement, *, offline: bool) -> None:

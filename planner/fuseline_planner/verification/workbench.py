@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from fuseline_kernels.backend import Backend
+from fuseline_planner.batching.packing import Packing
 from fuseline_planner.decisions.decision import Decisions, choices
 from fuseline_planner.decisions.policy import Policy
 from fuseline_planner.graph.semantic import SemanticGraph
@@ -41,6 +42,7 @@ class Workbench:
     policy: Policy
     placement: Placement
     journal: Journal
+    packing: Packing | None = None  # only if padding is skipped
 
     @cached_property
     def values(self) -> dict[str, ir.Value]:
@@ -58,8 +60,10 @@ class Workbench:
     def write(self, decisions: Decisions, path: Path) -> None:
         """With no kernel applied this is the source itself, which assumes nothing."""
         chosen = choices(decisions)
-        model = lower(self.graph, self.policy.backend, chosen) if chosen else self.graph.model
-        self._save(model, path)
+        if chosen or self.packing:
+            self._save(lower(self.graph, self.policy.backend, chosen, packing=self.packing), path)
+        else:
+            self._save(self.graph.model, path)
 
     def open(self, model: ir.Model, placement: Placement) -> Session:
         with tempfile.TemporaryDirectory(prefix="fuseline-") as folder:

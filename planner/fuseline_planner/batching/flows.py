@@ -1,0 +1,230 @@
+"""Which axes of an operation's operands run side by side with which axes of its results.
+
+As in an Einsum, such axes share a label. Along an axis with no label, the operation mixes elements.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+from fuseline_kernels.extents import Shape, floor_div
+from fuseline_planner.graph.rules import pointwise
+from fuseline_planner.graph.rules.site import is_small
+from fuseline_planner.graph.semantic import SemanticGraph
+from fuseline_planner.graph.values import Operation, Value
+
+Labels = Sequence[Hashable | None]
+
+
+class Labelled(NamedTuple):
+    value: Value
+    shape: Shape  # the value's own, or another of the same size
+    labels: Labels
+
+
+@dataclass(frozen=True)
+class Flow:
+    operands: Sequence[Labelled]  # without those that only state the result's shape
+    results: Sequence[Labelled]
+
+
+def labelled(value: Value, labels: Labels = ()) -> Labelled:
+    """Labels are for the first axes; the others have none."""
+    rank = len(value.shape)
+    return Labelled(value, value.shape, [*labels[:rank], *[None] * (rank - len(labels))])
+
+
+def _but(value: Value, axes: Collection[int]) -> Labels:
+    rank = len(value.shape)
+    return [None if {axis, axis - rank} & {*axes} else axis for axis in range(rank)]
+
+
+def _alike(
+    operands: Sequence[Value], results: Sequence[Value], labels: Labels, *rest: Value
+) -> Flow:
+    return Flow(
+        [*(labelled(value, labels) for value in operands), *map(labelled, rest)],
+        [labelled(value, labels) for value in results],
+    )
+
+
+def _in_rows(operands: Sequence[Value], result: Value, *rest: Value, width: Any = 1) -> Flow:
+    """Each operand holds as many rows as the result, in any shape."""
+    rows = floor_div(result.size, width)
+
+    def by_row(value: Value) -> Labelled:
+        return Labelled(value, (rows, floor_div(value.size, rows)), (0, None))
+
+    return Flow([*map(by_row, operands), *map(labelled, rest)], [by_row(result)])
+
+
+def reduction(x: Value, result: Value, axes: Collection[int], *rest: Value) -> Flow:
+    labels = _but(x, axes)
+    kept = labels if len(result.shape) == len(labels) else [n for n in labels if n is not None]
+    return Flow([labelled(x, labels), *map(labelled, rest)], [labelled(result, kept)])
+
+
+def _matmul(operation: Operation) -> Flow:
+    batch = range(len(operation.result.shape) - 2)
+    labels = [(*batch, "m", None), (*batch, None, "n"), (*batch, "m", "n")]
+    return Flow([*map(labelled, operation.inputs, labels)], [labelled(operation.result, labels[2])])
+
+
+def _gather(operation: Operation) -> Flow:
+    (data, indices), axis = operation.inputs, operation.attributes["axis"]
+    own, picked = _but(data, [axis]), [("index", n) for n in range(len(indices.shape))]
+    result = labelled(operation.result, [*own[:axis], *picked, *own[axis + 1 :]])
+    return Flow([labelled(data, own), labelled(indices, picked)], [result])
+
+
+def _attention(operation: Operation) -> Flow:
+    given: dict[int, Value | None] = operation.attributes["operands"]
+    operands = [
+        labelled(value, [0] if position != 3 or len(value.shape) == 4 else [])  # 3 is the mask
+        for position, value in given.items()
+        if value
+    ]
+    return Flow(operands, [labelled(value, [0]) for value in operation.outputs if value.ranked])
+
+
+def _rotary_embedding(operation: Operation) -> Flow:
+    x, cos, sin, *positions = operation.inputs
+    own, tables = ("b", "h", "s") if len(x.shape) == 4 else "bs", "" if positions else "bs"
+    operands = [labelled(x, own), labelled(cos, tables), labelled(sin, tables)]
+    return Flow(
+        [*operands, *(labelled(ids, "bs") for ids in positions)], [labelled(operation.result, own)]
+    )
+
+
+def _first_axis(operation: Operation) -> Flow:
+    return _alike(operation.inputs[:1], operation.outputs, [0], *operation.inputs[1:])
+
+
+def _resize(operation: Operation) -> Flow | None:
+    crops = operation.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    return (
+        None if crops or operation.attributes["scales"].get(0, 1) != 1 else _first_axis(operation)
+    )
+
+
+def _along(axes: Callable[[Operation], Collection[int]], count: int | None = 1) -> "Rule":
+    """For an operation that works along some axes of its first `count` operands."""
+
+    def rule(operation: Operation) -> Flow:
+        data = operation.inputs[:count]
+        labels = _but(data[0], axes(operation))
+        return _alike(data, operation.outputs, labels, *operation.inputs[len(data) :])
+
+    return rule
+
+
+def _reduced(operation: Operation) -> Flow:
+    return reduction(operation.inputs[0], operation.result, operation.attributes["axes"])
+
+
+Rule = Callable[[Operation], Flow | None]
+_RULES: dict[str, Rule] = {
+    "attention": _attention,
+    "batch_norm": _first_axis,
+    "concat": _along(lambda operation: [operation.attributes["axis"]], None),
+    "convolution": _first_axis,
+    "gather": _gather,
+    "matmul": _matmul,
+    "max_over": _reduced,
+    "mean_over": _reduced,
+    "norm": lambda op: _in_rows(op.inputs, op.result, width=op.attributes["width"]),
+    "resize": _resize,
+    "rotary": lambda op: _in_rows(op.inputs, op.result, width=op.inputs[0].shape[1]),
+    "rotary_embedding": _rotary_embedding,
+    "softmax": _along(lambda operation: operation.attributes["axes"]),
+    "sum_over": _reduced,
+    "top_k": _along(lambda operation: [operation.attributes.get("axis", -1)]),
+    "triangle": _along(lambda operation: [-2, -1]),
+}
+_ACTIVATIONS = ("gelu", "gelu_tanh", "silu")
+
+# Operators that capture leaves opaque, by how they treat their first operand.
+_POINTWISE = """Acos Acosh Asin Asinh Atanh Binarizer BitwiseNot Celu Cosh Elu IsInf Mish Round
+    Selu Shrink Sinh Softplus Softsign Swish Tan ThresholdedRelu"""
+_LAYERS = """AveragePool ConvInteger ConvTranspose DepthToSpace DequantizeLinear GlobalAveragePool
+    GlobalLpPool GlobalMaxPool GroupNormalization InstanceNormalization LRN LpPool MatMulInteger
+    MaxPool QLinearConv QLinearMatMul QuantizeLinear SpaceToDepth"""
+_CLASSICAL = """Imputer LinearClassifier LinearRegressor Normalizer SVMClassifier SVMRegressor
+    Scaler TreeEnsembleClassifier TreeEnsembleRegressor"""
+_SAME_ORDER = {*_POINTWISE.split(), "Flatten", "Reshape", "Squeeze", "Unsqueeze"}
+_ROW_BY_ROW = {*_LAYERS.split(), *_CLASSICAL.split()}
+_RECURRENT = {"GRU", "LSTM", "RNN"}
+
+
+def _integers(value: Value | None) -> list[int] | None:
+    known = value is not None and is_small(value) and value.is_constant
+    return value.array().reshape(-1).tolist() if value and known else None
+
+
+def _worked_axes(node: ir.Node, inputs: Sequence[Value | None]) -> Collection[int] | None:
+    """The axes that an operator works along, where it leaves the others alone."""
+    x, second, _, fourth = [*inputs, None, None, None][:4]
+    assert x is not None
+    axis, every = node.attributes.get_int("axis"), range(len(x.shape))
+    match node.op_type:
+        case "ArgMax" | "ArgMin" | "Split" | "GatherElements":
+            return [axis or 0]
+        case "LpNormalization":
+            return [-1 if axis is None else axis]
+        case "LogSoftmax" | "Hardmax":  # older opsets take all axes from this one on
+            return every[1 if axis is None else axis :]
+        case "CumSum":
+            return _integers(second)
+        case "Slice":
+            return _integers(fourth)
+        case "Pad" if fourth is None and (pads := _integers(second)):
+            return [n for n in every if any(pads[n :: len(every)])]
+        case name if name.startswith("Reduce"):
+            given = _integers(second) if second else node.attributes.get_ints("axes")
+            return given or None
+    return None
+
+
+def _opaque(graph: SemanticGraph, operation: Operation) -> Flow | None:
+    node, results = operation.nodes[0], [value for value in operation.outputs if value.ranked]
+    inputs = [graph.values[value] if value else None for value in node.inputs]
+    if node.domain not in ("", "ai.onnx.ml") or not (inputs and inputs[0] and results):
+        return None
+    x, *rest = filter(None, inputs)
+    if not x.ranked:
+        return None
+    if node.op_type in _SAME_ORDER:
+        return _in_rows([x], results[0]) if x.size == results[0].size != 0 else None
+    if node.op_type in _ROW_BY_ROW:
+        # MaxPool's second result counts its indices through the whole batch.
+        kept = results[:1] if node.op_type == "MaxPool" else results
+        return _alike([x], kept, [0] * (len(x.shape) > 1), *rest)
+    if node.op_type == "GridSample":
+        return _alike([x, *rest], results, [0])
+    if node.op_type in _RECURRENT and not node.attributes.get_int("layout"):
+        labels: list[Labels] = [[None, 0], [], [], [], [0], [None, 0], [None, 0], []]
+        operands = [labelled(v, own) for v, own in zip(inputs, labels, strict=False) if v]
+        return Flow(operands, [labelled(v, [None] * (len(v.shape) - 2) + [0]) for v in results])
+    if (axes := _worked_axes(node, inputs)) is None:
+        return None
+    if node.op_type.startswith(("Reduce", "Arg")):
+        return reduction(x, results[0], axes, *rest)
+    if node.op_type == "GatherElements":
+        every = range(len(x.shape))
+        return Flow(
+            [labelled(x, _but(x, axes)), labelled(rest[0], every)], [labelled(results[0], every)]
+        )
+    return _alike([x], results, _but(x, axes), *rest)
+
+
+def flow_of(graph: SemanticGraph, operation: Operation) -> Flow | None:
+    """None for an operation that we can't see through."""
+    if rule := _RULES.get(operation.kind):
+        return rule(operation)
+    if operation.kind == "opaque":
+        return _opaque(graph, operation)
+    if operation.kind in _ACTIVATIONS or operation.nodes[0].op_type in pointwise.RULES:
+        return _in_rows(operation.inputs, operation.result)
+    return None
