@@ -17,8 +17,16 @@ M = TypeVar("M", bound=BaseModel)
 _MAX_BYTES = 256 << 20
 
 
+def header(request: Request, name: bytes) -> str | None:
+    """`name` is in lower case. Unlike `request.headers`, this is quick when it finds nothing."""
+    for key, value in request.scope["headers"]:
+        if key == name:
+            return str(value, "latin-1")
+    return None
+
+
 async def read_body(request: Request) -> memoryview:
-    coding = request.headers.get("content-encoding", "identity").lower()
+    coding = (header(request, b"content-encoding") or "identity").lower()
     if coding != "identity" and coding not in WINDOW_BITS:
         message = f"the Content-Encoding {coding[:200]!r} is not supported; use gzip or deflate"
         raise ServiceError("invalid_request", message)
@@ -32,7 +40,7 @@ async def read_body(request: Request) -> memoryview:
 
 async def _read_on(request: Request, start: bytes) -> memoryview:
     """The room is never moved or grown, and the part that is not filled takes no memory."""
-    _check_size(length := int(request.headers.get("content-length", _MAX_BYTES)))
+    _check_size(length := int(header(request, b"content-length") or _MAX_BYTES))
     room, end, more = allocate(length), len(start), True
     room[:end] = start
     while more:

@@ -13,10 +13,9 @@ from starlette.routing import compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fuseline_service.errors import ServiceError
+from fuseline_service.inference.overdue import overdue
 
 Handler = Callable[[Request], Awaitable[Response]]
-
-_WATCH_AFTER_SECONDS = 0.02
 
 
 class Express:
@@ -66,11 +65,11 @@ class WhileConnected:
         task = asyncio.current_task()
         assert task
         self._task = task
-        # Watching takes a task of its own, which a quick request is spared.
-        self._timer = task.get_loop().call_later(_WATCH_AFTER_SECONDS, self._start_watching)
+        # Watching takes a task of its own, which most quick requests are spared.
+        overdue.add(self._start_watching)
 
     def __exit__(self, *raised: object) -> None:
-        self._timer.cancel()
+        overdue.discard(self._start_watching)
         if self._watcher:
             self._watcher.cancel()
         if self._left and self._task.uncancel() == 0:

@@ -64,7 +64,7 @@ async def receive_upload(request: Request, folder: Path) -> Received:
 
 def receive_files(model: bytes, data: Mapping[str, bytes], folder: Path) -> Received:
     """An upload that is in memory already. `data` is by file name."""
-    parts = []
+    parts: list[_Part] = []
     for filename, content in [(None, model), *data.items()]:
         role = "model" if filename is None else "data"
         parts.append(_Part(role, filename, folder / str(len(parts))))

@@ -3,12 +3,14 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Generic, TypeVar
+
+import msgspec
 
 from fuseline_planner.signature import Signature
 from fuseline_service.errors import ServiceError
 from fuseline_service.inference.checks import check_inputs, check_outputs
+from fuseline_service.inference.overdue import TICK_SECONDS, overdue
 from fuseline_service.inference.raw_tensors import Array
 from fuseline_service.inference.scheduler import Job
 from fuseline_service.inference.worker import Outputs
@@ -18,8 +20,7 @@ from fuseline_service.models.registry import Registry
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Question(Generic[T]):
+class Question(msgspec.Struct, Generic[T], frozen=True):
     model: str
     version: int | None
     # Still in the API's own form, since their types come from the model. `infer` empties this, so
@@ -31,8 +32,7 @@ class Question(Generic[T]):
     tensors_only: bool = False  # the API has no form for sequences and maps
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(msgspec.Struct, frozen=True):
     version: int
     signature: Signature
     outputs: Outputs
@@ -48,9 +48,17 @@ async def infer(registry: Registry, question: Question[T], tally: RequestTally) 
     usage, start = deployment.usage, time.monotonic()
     usage.last_at, outcome = time.time(), usage.failed
     timeout_ms = min(question.timeout_ms or model.settings.timeout_ms, model.settings.timeout_ms)
+    deadline, limit = start + timeout_ms / 1000, asyncio.timeout(None)
+
+    def arm() -> None:
+        limit.reschedule(asyncio.get_running_loop().time() + deadline - time.monotonic())
+
     try:
-        async with asyncio.timeout(timeout_ms / 1000):
-            deadline = start + timeout_ms / 1000
+        async with limit:
+            if timeout_ms / 1000 > TICK_SECONDS:
+                overdue.add(arm)
+            else:
+                arm()
             built = deployment.built or await deployment.load()
             inputs = check_inputs(built.signature, question.inputs, question.decode)
             question.inputs.clear()
@@ -63,6 +71,7 @@ async def infer(registry: Registry, question: Question[T], tally: RequestTally) 
         message = f"there was no answer in {timeout_ms:g} ms; raise the {whose} timeout_ms"
         raise ServiceError("deadline_exceeded", message) from None
     finally:
+        overdue.discard(arm)
         outcome.count += 1
         outcome.seconds += time.monotonic() - start
     queue_seconds = job.started - job.queued

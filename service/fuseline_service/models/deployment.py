@@ -18,8 +18,8 @@ from fuseline_service.inference.batching import Rules, default_budget
 from fuseline_service.inference.executions import Executions
 from fuseline_service.inference.messages import Load
 from fuseline_service.inference.scheduler import Scheduler
-from fuseline_service.inference.warming import warm_up_layouts
 from fuseline_service.inference.usage import Usage
+from fuseline_service.inference.warming import warm_up_layouts
 from fuseline_service.inference.worker import Worker, start_worker
 from fuseline_service.metrics import Metrics
 from fuseline_service.store.data_dir import DataDir

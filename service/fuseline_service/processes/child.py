@@ -14,18 +14,20 @@ import psutil
 
 from fuseline_service.processes import frames
 
+_INBOX_BYTES = 1 << 15
+
 
 class ChildLost(Exception):
     """The child ended without an answer."""
 
 
 class _Receiver(asyncio.BufferedProtocol):
-    """Reads each frame straight into a buffer of its own size."""
+    """Takes a small frame in one read, and the rest of a large one straight into its own buffer."""
 
     def __init__(self) -> None:
         self.bodies: asyncio.Queue[memoryview | None] = asyncio.Queue()
         self.lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._prefix = self._buffer = frames.allocate(frames.PREFIX.size)
+        self._inbox = self._buffer = frames.allocate(_INBOX_BYTES)
         self._filled = 0
 
     def get_buffer(self, sizehint: int) -> memoryview:
@@ -33,14 +35,24 @@ class _Receiver(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         self._filled += nbytes
-        if self._filled < len(self._buffer):
-            return
-        self._filled = 0
-        if self._buffer is self._prefix:
-            self._buffer = frames.allocate(frames.PREFIX.unpack(self._prefix)[0])
-        else:
+        if self._buffer is self._inbox:
+            self._empty_inbox()
+        elif self._filled == len(self._buffer):
             self.bodies.put_nowait(self._buffer)
-            self._buffer = self._prefix
+            self._buffer, self._filled = self._inbox, 0
+
+    def _empty_inbox(self) -> None:
+        rest = self._inbox[: self._filled]
+        while len(rest) >= frames.PREFIX.size:
+            body = frames.allocate(frames.PREFIX.unpack_from(rest)[0])
+            here = rest[frames.PREFIX.size : frames.PREFIX.size + len(body)]
+            body[: len(here)] = here
+            if len(here) < len(body):
+                self._buffer, self._filled = body, len(here)
+                return
+            self.bodies.put_nowait(body)
+            rest = rest[frames.PREFIX.size + len(body) :]
+        self._inbox[: len(rest)], self._filled = rest, len(rest)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.bodies.put_nowait(None)

@@ -21,7 +21,7 @@ class Parent:
         logging.basicConfig(format="%(asctime)s %(levelname)s [%(process)d] %(message)s")
         self._socket = socket.socket(fileno=int(sys.argv[1]))
         self._socket.set_inheritable(False)
-        self._reader = self._socket.makefile("rb")
+        self._reader = os.fdopen(self._socket.fileno(), "rb", closefd=False)
 
     def send(self, message: frames.Message, buffers: Sequence[memoryview] = ()) -> None:
         for piece in frames.encode(message, buffers):

@@ -3,10 +3,10 @@
 from fastapi import Request, Response
 
 from fuseline_service.errors import ServiceError
-from fuseline_service.http.bodies import read_body
+from fuseline_service.http.bodies import header, read_body
 from fuseline_service.http.compression import choose_coding
 from fuseline_service.http.express import Handler, WhileConnected
-from fuseline_service.http.v2.requests import HEADER_LENGTH, decode_input, parse_request
+from fuseline_service.http.v2.requests import HEADER_LENGTH_KEY, decode_input, parse_request
 from fuseline_service.http.v2.responses import respond
 from fuseline_service.inference.path import Question, infer
 from fuseline_service.models.registry import Registry
@@ -26,8 +26,8 @@ def infer_handler(registry: Registry) -> Handler:
     async def infer_v2(request: Request) -> Response:
         """Run one forward pass."""
         with registry.machine.metrics.request() as tally:
-            name, headers = request.path_params["name"], request.headers
-            asked = parse_request(await read_body(request), headers.get(HEADER_LENGTH))
+            name = request.path_params["name"]
+            asked = parse_request(await read_body(request), header(request, HEADER_LENGTH_KEY))
             question = Question(
                 name,
                 version_in(request),
@@ -39,7 +39,7 @@ def infer_handler(registry: Registry) -> Handler:
             )
             with WhileConnected(request):
                 answer = await infer(registry, question, tally)
-            accepted = headers.get("accept-encoding")
+            accepted = header(request, b"accept-encoding")
             return await respond(name, asked, answer, choose_coding(accepted) if accepted else None)
 
     return infer_v2

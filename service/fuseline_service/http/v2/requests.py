@@ -1,6 +1,6 @@
 """Reading an inference request: a JSON header, then the bytes of its binary tensors."""
 
-from typing import Annotated, Any, NamedTuple, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import msgspec
 
@@ -8,7 +8,8 @@ from fuseline_service.errors import ServiceError
 from fuseline_service.inference.json_tensors import decode_tensor, parse_json
 from fuseline_service.inference.raw_tensors import Array, read_tensor
 
-HEADER_LENGTH = "Inference-Header-Content-Length"
+_HEADER_LENGTH = "Inference-Header-Content-Length"
+HEADER_LENGTH_KEY = _HEADER_LENGTH.lower().encode()
 
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
@@ -51,12 +52,12 @@ class _Header(_Given):
     parameters: _Parameters = msgspec.field(default_factory=_Parameters)
 
 
-class WireTensor(NamedTuple):
+class WireTensor(msgspec.Struct, frozen=True):
     given: _Input
     raw: memoryview | None
 
 
-class InferRequest(NamedTuple):
+class InferRequest(msgspec.Struct, frozen=True):
     id: str | None
     inputs: dict[str, WireTensor]
     outputs: dict[str, OutputParameters]  # if empty, all of them
@@ -66,9 +67,9 @@ class InferRequest(NamedTuple):
 
 def parse_request(body: memoryview, header_length: str | None) -> InferRequest:
     end = len(body) if header_length is None else _header_end(header_length, len(body))
-    subject = f"the body, which has no {HEADER_LENGTH},"
+    subject = f"the body, which has no {_HEADER_LENGTH},"
     if header_length is not None:
-        subject = f"the header, whose {HEADER_LENGTH} is {end},"
+        subject = f"the header, whose {_HEADER_LENGTH} is {end},"
     given = parse_json(body[:end], subject)
     try:
         header = msgspec.convert(given, _Header)
@@ -97,7 +98,7 @@ def parse_request(body: memoryview, header_length: str | None) -> InferRequest:
 
 
 def decode_input(name: str, tensor: WireTensor, datatype: str) -> Array:
-    given, raw = tensor
+    given, raw = tensor.given, tensor.raw
     if raw is not None and given.datatype == datatype and datatype not in ("SEQUENCE", "MAP"):
         return read_tensor(name, raw, datatype, given.shape)
     if given.datatype != datatype:
@@ -108,9 +109,9 @@ def decode_input(name: str, tensor: WireTensor, datatype: str) -> Array:
 
 def _header_end(text: str, body_length: int) -> int:
     if not (text.isdecimal() and len(text) < 20 and int(text) <= body_length):
-        raise _invalid(f"{HEADER_LENGTH} is {text[:40]!r}, but the body has {body_length} bytes")
+        raise _invalid(f"{_HEADER_LENGTH} is {text[:40]!r}, but the body has {body_length} bytes")
     if int(text) == 0:
-        message = f"a raw binary request, with an {HEADER_LENGTH} of 0, is not supported"
+        message = f"a raw binary request, with an {_HEADER_LENGTH} of 0, is not supported"
         raise ServiceError("unsupported_feature", f"{message}; send a JSON header first")
     return int(text)
 

@@ -12,12 +12,11 @@ from starlette.types import Receive, Scope, Send
 
 from fuseline_service.errors import ServiceError
 from fuseline_service.http.compression import deflate
-from fuseline_service.http.v2.requests import HEADER_LENGTH, InferRequest, OutputParameters
+from fuseline_service.http.v2.requests import HEADER_LENGTH_KEY, InferRequest, OutputParameters
 from fuseline_service.inference.json_tensors import encode_tensor
 from fuseline_service.inference.path import Answer
 from fuseline_service.inference.raw_tensors import Array, datatype_of, to_bytes
 
-_HEADER_LENGTH = HEADER_LENGTH.lower().encode()
 _UNSPECIFIED = OutputParameters()
 _SMALL = 1 << 16  # under this, a copy or a compression costs less than a way around it
 
@@ -60,7 +59,7 @@ async def respond(model: str, asked: InferRequest, answer: Answer, coding: str |
     header = orjson.dumps(fields)
     headers = [(b"content-type", b"application/octet-stream" if pieces else b"application/json")]
     if pieces:
-        headers.append((_HEADER_LENGTH, b"%d" % len(header)))
+        headers.append((HEADER_LENGTH_KEY, b"%d" % len(header)))
     pieces.insert(0, header)
     if coding:
         headers.append((b"content-encoding", coding.encode()))
