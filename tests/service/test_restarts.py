@@ -17,6 +17,7 @@ from tests.service.harness import (
 )
 
 KEPT = adder(5)
+SETTINGS = {"max_queue": 9, "max_batch_tokens": 64, "workers": 2}
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +27,7 @@ def stopped(tmp_path_factory):
     with running(folder) as service:
         service.serve("kept", KEPT), service.serve("gone", KEPT)
         service.serve("counter", COUNTER, samples=[SHORT_COUNT])
-        expect(service.http.patch("/models/kept", json={"max_queue": 9}), 200)
+        expect(service.http.patch("/models/kept", json=SETTINGS), 200)
         expect(service.http.delete("/models/gone"), 204)
         children = service.children()
     assert all(map(ended, children))
@@ -42,7 +43,7 @@ def folder(stopped, tmp_path):
 def test_models_come_back_and_known_files_need_no_build(folder):
     with running(folder, environment={"FUSELINE_MAX_BUILD_SECONDS": "0.001"}) as service:
         assert [model["name"] for model in service.get("/models")["models"]] == ["counter", "kept"]
-        assert service.get("/models/kept")["max_queue"] == 9
+        assert SETTINGS.items() <= service.get("/models/kept").items()
         assert service.answer("kept", {"x": [1]}) == [6]
         assert expect(service.upload("kept", KEPT), 200)["plan_cached"]
         revived = service.serve("gone", KEPT)

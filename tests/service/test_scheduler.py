@@ -9,6 +9,7 @@ import psutil
 import pytest
 import uvloop
 
+from fuseline_planner.runtime.runner import Runner
 from fuseline_service.errors import ServiceError
 from fuseline_service.inference import scheduler as scheduling
 from fuseline_service.inference.batching import Rules
@@ -48,8 +49,8 @@ class Rig:
             self.processes += set(psutil.Process().children()) - set(others)
             yield up
 
-    async def ask(self, *rows, seconds=60):
-        """Returns the task of a request that is in the queue."""
+    def ask(self, *rows, seconds=60):
+        """Requests that are asked with no await between them arrive before any answer does."""
 
         async def request():
             x = np.array(rows).reshape(len(rows), -1)
@@ -59,9 +60,7 @@ class Rig:
             np.testing.assert_array_equal(outputs.tensors["y"], x)
             self.answered.append(rows[0])
 
-        task = asyncio.create_task(request())
-        await asyncio.sleep(0)
-        return task
+        return asyncio.create_task(request())
 
 
 @pytest.fixture(scope="module")
@@ -87,8 +86,8 @@ def play(built, tmp_path):
 
 def test_a_lone_request_goes_at_once_and_a_small_one_between_a_large_ones_pieces(play):
     async def scene(rig):
-        large = await rig.ask(*range(10, 20))
-        await asyncio.gather(large, await rig.ask([1, 1]))
+        large = rig.ask(*range(10, 20))
+        await asyncio.gather(large, rig.ask([1, 1]))
         assert rig.rows == [4, 1, 4, 2]
         assert rig.answered == [[1, 1], 10]
 
@@ -97,10 +96,10 @@ def test_a_lone_request_goes_at_once_and_a_small_one_between_a_large_ones_pieces
 
 def test_a_run_goes_on_while_anyone_waits_for_it_and_no_longer(play):
     async def scene(rig):
-        first, hasty, patient = await rig.ask(1), await rig.ask(ENDLESS), await rig.ask(2)
+        first, hasty, patient = rig.ask(1), rig.ask(ENDLESS), rig.ask(2)
         await first
         hasty.cancel()
-        behind = await rig.ask([3, 3])
+        behind = rig.ask([3, 3])
         assert not (await asyncio.wait([patient, behind], timeout=0.3))[0]
         patient.cancel()
         await behind
@@ -112,9 +111,9 @@ def test_a_run_goes_on_while_anyone_waits_for_it_and_no_longer(play):
 
 def test_the_deadline_of_one_request_does_not_stop_its_mates(play):
     async def scene(rig):
-        first = await rig.ask(1)
-        hasty, patient = await rig.ask(ENDLESS, seconds=0.5), await rig.ask(2)
-        behind = await rig.ask([3, 3])
+        first = rig.ask(1)
+        hasty, patient = rig.ask(ENDLESS, seconds=0.5), rig.ask(2)
+        behind = rig.ask([3, 3])
         await asyncio.wait([first, hasty])
         assert isinstance(hasty.exception(), TimeoutError)
         assert not (await asyncio.wait([patient, behind], timeout=0.3))[0]
@@ -126,11 +125,11 @@ def test_the_deadline_of_one_request_does_not_stop_its_mates(play):
 
 def test_a_run_that_was_sent_ahead_still_counts_as_waiting_and_can_be_dropped(play):
     async def scene(rig):
-        first, endless, ahead = await rig.ask(1), await rig.ask(ENDLESS), await rig.ask([2, 2])
+        first, endless, ahead = rig.ask(1), rig.ask(ENDLESS), rig.ask([2, 2])
         await first
         assert rig.scheduler.depth == 1
         ahead.cancel(), endless.cancel()
-        await (await rig.ask(3, 3, 3))
+        await rig.ask(3, 3, 3)
         assert rig.rows == [1, 3]
 
     play(scene)
@@ -138,8 +137,8 @@ def test_a_run_that_was_sent_ahead_still_counts_as_waiting_and_can_be_dropped(pl
 
 def test_when_a_worker_dies_in_a_batch_only_the_request_that_kills_it_again_fails(play):
     async def scene(rig):
-        first, mate, deadly = await rig.ask(1), await rig.ask(2), await rig.ask(ENDLESS)
-        ahead = await rig.ask([3, 3])
+        first, mate, deadly = rig.ask(1), rig.ask(2), rig.ask(ENDLESS)
+        ahead = rig.ask([3, 3])
         await first
         rig.processes[-1].kill()
         await mate
@@ -156,7 +155,7 @@ def test_a_worker_that_hangs_past_a_deadline_is_replaced(play, monkeypatch):
 
     async def scene(rig):
         with paused(rig.processes[0]):
-            late, behind = await rig.ask(1, seconds=0.01), await rig.ask(2)
+            late, behind = rig.ask(1, seconds=0.01), rig.ask(2)
             await behind
         assert isinstance(late.exception(), TimeoutError)
         assert len(rig.processes) == 2
@@ -166,7 +165,7 @@ def test_a_worker_that_hangs_past_a_deadline_is_replaced(play, monkeypatch):
 
 def test_a_copy_that_cannot_load_is_reported_and_fails_no_request(play):
     async def scene(rig):
-        endless, behind = await rig.ask(ENDLESS), await rig.ask(2)
+        endless, behind = rig.ask(ENDLESS), rig.ask(2)
         rig.broken.add(1)
         rig.scheduler.set_copies(2)
         with pytest.raises(ServiceError):
@@ -180,7 +179,8 @@ def test_a_copy_that_cannot_load_is_reported_and_fails_no_request(play):
 
 def test_a_version_that_is_closed_answers_its_queue_and_then_exits(play):
     async def scene(rig):
-        requests = [await rig.ask(*range(n, n + 6)) for n in range(3)]
+        requests = [rig.ask(*range(n, n + 6)) for n in range(3)]
+        await asyncio.sleep(0)
         await rig.scheduler.close(ServiceError("version_not_found", "deleted"))
         await asyncio.gather(*requests)
         assert not rig.processes[0].is_running()
@@ -192,10 +192,16 @@ def test_a_version_that_was_loaded_on_demand_exits_when_idle_and_comes_back(play
     monkeypatch.setattr(scheduling, "_IDLE_SECONDS", 0)
 
     async def scene(rig):
-        await (await rig.ask(1))
+        await rig.ask(1)
         while rig.processes[0].is_running():
             await asyncio.sleep(0.02)
-        await (await rig.ask(2))
+        await rig.ask(2)
         assert len(rig.processes) == 2
 
     play(scene)
+
+
+def test_a_workers_idle_threads_soon_leave_the_cores_to_other_models(built):
+    options = Runner(built, None, threads=2)._planned._session.get_session_options()
+    assert options.get_session_config_entry("session.force_spinning_stop") == "1"
+    assert int(options.get_session_config_entry("session.intra_op.spin_duration_us")) <= 100

@@ -47,6 +47,27 @@ def test_swapping_versions_under_load_fails_no_request_and_ends_the_old_worker(s
     assert served(service, "swap", version=1) == (1, 1)
 
 
+def test_switching_back_and_forth_under_load_fails_no_request(service):
+    service.serve("seesaw", ONE), service.serve("seesaw", TWO, activate=False)
+    done = threading.Event()
+
+    def client(own):
+        while not done.wait(0.002):
+            body = expect(service.infer("seesaw", {"x": [own] * own}), 200)
+            assert body["outputs"]["y"]["data"] == [own + body["version"]] * own
+
+    with ThreadPoolExecutor(4) as pool:
+        clients = [pool.submit(client, own) for own in (1, 2, 30, 400)]
+        try:
+            for number in (2, 1, 2, 1):
+                expect(patch(service, "seesaw", default_version=number), 200)
+                assert served(service, "seesaw") == (number, number)
+        finally:
+            done.set()
+    for each in clients:
+        each.result()
+
+
 def test_the_old_version_answers_its_queue_after_the_new_one_has_taken_over(service):
     others = service.children()
     service.serve("drain", ONE)

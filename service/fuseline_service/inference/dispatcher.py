@@ -183,7 +183,7 @@ class Dispatcher:
         """Drop the work that nobody waits for any more."""
         self._queue[:] = [part for part in self._queue if not part.owner.result.done()]
         for lane in self.lanes:
-            for run in lane.runs:
+            for run in reversed(lane.runs):  # or the next could start as this one stops
                 if all(part.owner.result.done() for part in run.parts):
                     lane.worker.abandon(run.ticket)
 
