@@ -13,7 +13,7 @@ import psutil
 
 from benchmarks.cpu.contender import stock
 from benchmarks.serving.load import Feeds, Tally, Target
-from benchmarks.serving.servers import Server, SetUp, fuseline, triton
+from benchmarks.serving.servers import Server, SetUp, fuseline, set_workers, triton
 
 OURS, PEER = "Fuseline", "Triton, Python back end + ORT"
 
@@ -82,18 +82,21 @@ def mixed(bench: Bench) -> Iterator[str]:
         f" tokens, median {np.median(lengths):.0f}, mean {lengths.mean():.0f}.\n"
     )
     check = _judge(bench.minilm, requests)
-    options = {"keep": {}, "skip": {"padding": "skip"}}
+    skip = {"padding": "skip"}
+    options = {"padding-keep": {}, "padding-skip": skip, "padding-skip.one-per-core": skip}
     set_ups = {
         "padded": SetUp("padded"),
         "grouped": SetUp("grouped"),
         "apart": SetUp("apart"),
-        "one-per-core": SetUp("grouped", instances=bench.threads),
+        "grouped.one-per-core": SetUp("grouped", instances=bench.threads),
+        "apart.one-per-core": SetUp("apart", instances=bench.threads),
     }
     with (
         fuseline(bench.minilm, bench.threads, options) as ours,
         triton(bench.triton, bench.minilm, bench.threads, set_ups) as theirs,
     ):
-        mine = {f"{OURS}, padding: {n}": Target(ours.port, n, requests, check) for n in options}
+        set_workers(ours, "padding-skip.one-per-core", bench.threads)
+        mine = {f"{OURS}, {n}": Target(ours.port, n, requests, check) for n in options}
         peers = {f"{PEER}, {n}": Target(theirs.port, n, requests, check) for n in set_ups}
         tallies = bench.in_turn(mine | peers, clients=16)
     best = max(peers, key=lambda label: tallies[label].rate)
@@ -112,8 +115,8 @@ def mixed(bench: Bench) -> Iterator[str]:
     yield from _table((*columns, "99th percentile, ms", "clients' share of a core"), rows)
     yield (
         "Triton batches ragged requests. Its model then pads them to the longest, pads them in"
-        " groups of like length, or runs them apart; one-per-core is an instance for each thread,"
-        " with groups."
+        " groups of like length, or runs them apart; one-per-core is a copy of the model for each"
+        " thread: Triton's instances, or Fuseline's workers."
     )
 
 

@@ -53,6 +53,11 @@ def fuseline(
         yield Server(service.client.base_url.port, service.process.pid)
 
 
+def set_workers(server: Server, model: str, workers: int) -> None:
+    url = f"http://127.0.0.1:{server.port}/models/{model}"
+    httpx.patch(url, json={"workers": workers}, timeout=600, trust_env=False).raise_for_status()
+
+
 @contextmanager
 def triton(venv: Path, path: Path, threads: int, set_ups: Mapping[str, SetUp]) -> Iterator[Server]:
     """Serves the model under each name in `set_ups`. `venv` has nvidia-pytriton."""

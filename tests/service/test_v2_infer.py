@@ -246,6 +246,18 @@ def test_bytes_that_are_not_the_tensor_they_claim_are_refused(
     refused(response, 400, "invalid_input", f"'in_{kind}'", words)
 
 
+@pytest.mark.parametrize("body", [b"", b"[]", b"{}", b'{"inputs": [], "\\ud800": 1}'])
+def test_a_body_that_is_no_request_is_refused(service, client, body):
+    refused(service.http.post("/v2/models/classifier/infer", content=body), 400, "invalid_request")
+
+
+def test_a_body_may_come_in_chunks_with_no_length(service, client):
+    x = {"name": "x", "datatype": "FP32", "shape": [50_000, 2], "data": [1, 2] * 50_000}
+    body = json.dumps({"inputs": [x], "outputs": [{"name": "label"}]}).encode()
+    response = service.http.post("/v2/models/classifier/infer", content=iter([body[:9], body[9:]]))
+    assert expect(response, 200)["outputs"][0]["data"] == ["b"] * 50_000
+
+
 def test_bad_compressed_bodies_are_refused(service, client):
     def post(body, coding="gzip"):
         headers = {"Content-Encoding": coding}

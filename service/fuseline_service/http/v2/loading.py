@@ -95,7 +95,7 @@ def _options_in(config: dict[str, Any], true_anyway: dict[str, Any]) -> dict[str
 def _plan_options(parameters: Any) -> dict[str, Any]:
     try:
         entries = msgspec.convert(parameters, dict[str, _Parameter])
-    except msgspec.ValidationError:
+    except (msgspec.ValidationError, UnicodeError):
         example = '{"tuning": {"string_value": "off"}}'
         raise _invalid(f"the config's 'parameters' must be like {example}") from None
     options: dict[str, Any] = {}

@@ -73,7 +73,7 @@ def parse_request(body: memoryview, header_length: str | None) -> InferRequest:
     given = parse_json(body[:end], subject)
     try:
         header = msgspec.convert(given, _Header)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         _refuse(str(error))
     inputs = {}
     for tensor in header.inputs:
