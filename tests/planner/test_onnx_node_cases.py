@@ -10,6 +10,7 @@ from onnx.backend.test.case.node import collect_testcases
 from fuseline_planner.errors import ModelError
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Placement, Session
+from fuseline_planner.verification.compare import relative_error
 from tests.planner.unverified import Unverified
 
 pytestmark = pytest.mark.slow
@@ -52,9 +53,13 @@ def variants(case):
         yield model, {first: np.asarray(feeds[first])}
 
 
-def test_the_planner_passes_what_stock_ort_passes(tmp_path):
+@pytest.fixture(scope="module")
+def cases():
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        cases = collect_testcases()
+        return collect_testcases()
+
+
+def test_the_planner_passes_what_stock_ort_passes(cases, tmp_path):
     failures, passed, fused = [], 0, 0
     for case in cases:
         for model, feeds in variants(case):
@@ -74,3 +79,33 @@ def test_the_planner_passes_what_stock_ort_passes(tmp_path):
     assert not failures, "\n".join(failures)
     assert passed > 1000
     assert fused > 100
+
+
+def with_a_batch_axis(model):
+    dynamic = onnx.ModelProto()
+    dynamic.CopyFrom(model)
+    dynamic.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    for port in dynamic.graph.output:
+        if port.type.HasField("tensor_type"):
+            port.type.tensor_type.ClearField("shape")
+    return dynamic
+
+
+def test_no_operator_is_wrongly_shown_to_keep_rows_apart(cases):
+    independent = 0
+    for case in cases:
+        *_, (model, feeds) = variants(case)
+        if len(feeds) != 1 or not model.graph.input[0].type.tensor_type.shape.dim:
+            continue
+        ((name, x),) = feeds.items()
+        x = np.concatenate([x, np.flip(x)]) if len(x) == 1 else x
+        try:
+            plan = Unverified(with_a_batch_axis(model))
+            whole = plan.source.run({name: x})
+        except (SessionFailure, ModelError):
+            continue
+        if plan.shown.batching.enabled and len(x):
+            independent += 1
+            for output, last in plan.source.run({name: x[-1:]}).items():
+                assert relative_error(last, whole[output][-1:]) < 1e-3, case.name
+    assert independent > 200

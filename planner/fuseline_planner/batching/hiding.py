@@ -1,7 +1,7 @@
 """What a tensor that is computed from the mask holds, where the mask is 0 and where it is 1."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -26,6 +26,7 @@ class Reading:
     place: Extent  # of the tokens in question, in the views that are read
     given: float
     learned: float | None = None  # what stands for a bias from a table of weights
+    worked_out: set[Value] = field(default_factory=set)  # the roots whose number was found
 
     def number(self, value: Value, depth: int = 0) -> float | None:
         if value.scalar is not None:
@@ -46,9 +47,11 @@ class Reading:
         numbers = [self.number(operand, depth + 1) for operand in operands]
         if None in numbers and kind in ("less", "less_equal", "equal"):
             numbers = _gap(*operands)
-        result = _applied(kind, numbers)
+        if (result := _applied(kind, numbers)) is None:
+            return None
+        self.worked_out.add(value.root)
         with np.errstate(all="ignore"):
-            return None if result is None else float(np.array(result).astype(value.dtype))
+            return float(np.array(result).astype(value.dtype))
 
     def score(self, mask: Value | Visibility, *, own_key: bool = False) -> float | None:
         """What one of attention's masks makes of a score of 0, apart from causality."""

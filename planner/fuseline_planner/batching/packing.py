@@ -94,7 +94,8 @@ def _substituted(part: Any, sizes: Mapping[str, Extent]) -> Any:
 
 def _pack(call: Call, skipping: Skipping, packing: Packing) -> PackedCall | None:
     values, problem = skipping.graph.values, call.problem
-    if call.rewrites or not all(values[value].root in skipping.places for value in call.outputs):
+    results = {values[value].root for value in call.outputs}
+    if call.rewrites or not results <= skipping.places.keys() or results & skipping.masked:
         return None
     given = [None if slot in call.derived else values[v] for slot, v in enumerate(call.inputs)]
     try:

@@ -32,6 +32,7 @@ class Tokens(Follower):
         self.rows, self.mask, self._blocks = rows, mask, blocks
         self.fixed_reads: set[int] = set()
         self.uses_mask = False
+        self.masked: set[Value] = set()  # roots whose values at hidden tokens are what hides them
         self._interior = {part for block in blocks.values() for part in block.operations[1:]}
 
     def inputs(self) -> dict[str, Value]:
@@ -91,7 +92,7 @@ class Tokens(Follower):
         place = self.place(x, operation)
         if place is None or all(x.shape[number] != self.axis for number in axes):
             return False
-        padding = Reading(self.mask, place, 0).number(x)
+        padding = Reading(self.mask, place, 0, worked_out=self.masked).number(x)
         if padding is None or not (
             padding == 0 if operation.kind == "sum_over" else padding <= self.hidden
         ):
@@ -131,7 +132,7 @@ class Tokens(Follower):
         where = f"the attention at {describe(block.operations[0])}"
         hidden = False
         for mask in block.masks:
-            score = Reading(self.mask, 1, 0).score(mask)
+            score = Reading(self.mask, 1, 0, worked_out=self.masked).score(mask)
             if isinstance(mask, Visibility) and mask.replaces and not mask.fill <= self.hidden:
                 hidden = False
             hidden |= score is not None and score <= self.hidden

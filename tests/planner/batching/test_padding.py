@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -51,6 +53,7 @@ HEADS = {
     "labels": lambda net, x, w: net.ArgMax(net.linear(x, WIDTH, 5), axis=2),
     "flags": lambda net, x, w: net.Less(x, 0.0).transpose(0, 2, 1),
     "mean": lambda net, x, w: (x * w).sum(1) / net.Max(w.sum(1), 1e-9),
+    "fused sum": lambda net, x, w: (net.Tanh(x) * w).sum(1),
     "maximum": lambda net, x, w: net.ReduceMax(net.Where(w.cast("?"), x, -1e9), [1]),
     "first": lambda net, x, w: net.Tanh(net.linear(net.Gather(x, 0, axis=1), WIDTH, 4)),
     "last": lambda net, x, w: net.Gather(x, -1, axis=1),
@@ -61,7 +64,7 @@ HEADS = {
 @pytest.mark.parametrize("head", HEADS)
 def test_real_tokens_and_pooled_outputs_are_the_sources_and_masked_ones_are_zero(head):
     plan = agrees(Unverified(encoder(HEADS[head]), padding="skip"))
-    assert spans_padding(plan) == ["cpu_elementwise"]  # it makes the mask
+    assert set(spans_padding(plan)) == {"cpu_elementwise"}  # they make and apply the mask
     assert plan.shown.padding.extensible == (head != "last")
 
 
@@ -122,6 +125,48 @@ def test_real_exports_skip_padding(name):
     plan.agrees({"attention_mask": MASK}, batch=len(MASK), seq=MASK.shape[1])
     if name != "t5.script":  # its decoder has no padding, and its encoder a bias by position
         assert not {"cpu_attention", "cpu_linear", "cpu_experts"} & {*spans_padding(plan)}
+
+
+def wander(rng, net, x, weights):
+    """Works along random axes, in random orders of them, and may pool at the end."""
+    sizes = {"batch": x.extent(0), "seq": x.extent(1), "width": WIDTH}
+    axes = list(sizes)
+    for _ in range(rng.integers(1, 5)):
+        order = [axes[n] for n in rng.permutation(3)]
+        axis = axes.index(rng.choice(["seq", "width", "width"]))
+        match rng.integers(7):
+            case 0 | 1:
+                x, axes = x.transpose(*map(axes.index, order)), order
+            case 2 if rng.random() < 0.4:
+                x, axes = x.reshape(*map(sizes.get, order)), order
+            case 3:
+                x = net.Softmax(x, axis=axis)
+            case 4:
+                x = net.Tanh(x) * x.cut(axis, -1, -(2**62), -1) + x.cut(axis, 0, 1)
+            case 5:
+                x = (x.reshape(-1, 4) @ net.weight(4, 4)).reshape(*map(sizes.get, axes))
+            case 6:
+                place = [1 if name != "seq" else -1 for name in axes]
+                x = x * net.Sin(net.positions(sizes["seq"]).cast("f")).reshape(*place) + 1.0
+    x = x.transpose(*map(axes.index, sizes))
+    return (x * weights).sum(1) if rng.random() < 0.5 else net.Neg(x)
+
+
+def test_what_is_shown_of_random_graphs_is_so():
+    skipped = extended = 0
+    for seed in range(60):
+        model = encoder(partial(wander, np.random.default_rng(seed)))
+        if (padding := Unverified(model).shown.padding) is None:
+            continue
+        plan = agrees(Unverified(model, padding="skip"))
+        skipped += 1
+        if padding.extensible:
+            x, mask = normal(2, 7, WIDTH), MASK[[0, 2]]
+            (long,) = plan.source.run({"x": x, "mask": mask}).values()
+            (short,) = plan.source.run({"x": x[:, :6], "mask": mask[:, :6]}).values()
+            np.testing.assert_allclose(long[:, :6], short, 1e-4, 1e-5, err_msg=str(seed))
+            extended += 1
+    assert skipped > 15 and extended > 15
 
 
 def test_the_plan_suggests_skipping_where_it_was_not_asked_for(tmp_path):
