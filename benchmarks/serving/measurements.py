@@ -83,7 +83,7 @@ def mixed(bench: Bench) -> Iterator[str]:
     )
     check = _judge(bench.minilm, requests)
     skip = {"padding": "skip"}
-    options = {"padding-keep": {}, "padding-skip": skip, "padding-skip.one-per-core": skip}
+    options = {"padding-keep": {}, "padding-skip": skip}
     set_ups = {
         "padded": SetUp("padded"),
         "grouped": SetUp("grouped"),
@@ -93,10 +93,12 @@ def mixed(bench: Bench) -> Iterator[str]:
     }
     with (
         fuseline(bench.minilm, bench.threads, options) as ours,
+        fuseline(bench.minilm, 1, {"m": skip}) as narrow,
         triton(bench.triton, bench.minilm, bench.threads, set_ups) as theirs,
     ):
-        set_workers(ours, "padding-skip.one-per-core", bench.threads)
+        set_workers(narrow, "m", bench.threads)
         mine = {f"{OURS}, {n}": Target(ours.port, n, requests, check) for n in options}
+        mine[f"{OURS}, padding-skip.one-per-core"] = Target(narrow.port, "m", requests, check)
         peers = {f"{PEER}, {n}": Target(theirs.port, n, requests, check) for n in set_ups}
         tallies = bench.in_turn(mine | peers, clients=16)
     best = max(peers, key=lambda label: tallies[label].rate)
