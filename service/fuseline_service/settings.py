@@ -3,17 +3,21 @@
 import os
 import re
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
-import psutil
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, PositiveInt, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from fuseline_service import quota
 from fuseline_service.errors import ServiceError
 
 
 def _default_data_dir() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "fuseline")
+
+
+def _most_of_the_memory() -> int:
+    return quota.memory_bytes() * 3 // 4
 
 
 class BuildLimits(BaseSettings):
@@ -23,9 +27,14 @@ class BuildLimits(BaseSettings):
 
     threads: int = Field(0, ge=0, le=4096)
     max_build_seconds: float = Field(1800, gt=0)
-    max_build_bytes: int = Field(
-        default_factory=lambda: psutil.virtual_memory().total * 3 // 4, gt=0
-    )
+    max_build_bytes: PositiveInt = Field(default_factory=_most_of_the_memory)
+    max_nodes: PositiveInt = 200_000
+    max_nesting: PositiveInt = 16  # of subgraphs and function calls
+
+    @field_validator("threads")
+    @classmethod
+    def _one_a_core(cls, threads: int) -> int:
+        return threads or quota.cores()
 
     @classmethod
     def read(cls, **flags: object) -> Self:
@@ -46,7 +55,23 @@ class Settings(BuildLimits):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     data_dir: Path = Field(default_factory=_default_data_dir)
+    store: str | None = None
     device: str = "auto"
+    admin_key: SecretStr | None = None
+    infer_key: SecretStr | None = None
+    no_auth: bool = False
+    log_format: Literal["text", "json"] = "text"
+
+    max_upload_bytes: PositiveInt = 64 << 30
+    max_upload_files: PositiveInt = 10_000
+    max_builds: PositiveInt = 16  # that run or wait for their turn
+    max_loaded_models: PositiveInt = 64
+    max_worker_bytes: PositiveInt = Field(default_factory=_most_of_the_memory)
+    max_cache_bytes: PositiveInt = 32 << 30
+    max_request_bytes: PositiveInt = 256 << 20
+    max_json_depth: int = Field(40, ge=4, le=64)
+    max_elements: PositiveInt = 1 << 28
+    max_response_bytes: PositiveInt = 1 << 30
 
     @field_validator("data_dir")
     @classmethod

@@ -133,7 +133,7 @@ def card(index, model="H100"):
 def test_copies_go_to_the_listed_devices_in_turn():
     assert Settings.read(device="cuda:3,cuda:1").device == "cuda:3,cuda:1"
     check_alike(cards := (card(3), card(1)))
-    machine = Machine(None, cards, 0, None, None)
+    machine = Machine(None, cards, None, None, None)
     assert [machine.device_of(copy).index for copy in range(3)] == [3, 1, 3]
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fuseline_kernels.support import Unavailable
 from fuseline_planner.options import Options
-from fuseline_service.building.messages import Build, Built
+from fuseline_service.building.messages import Build, Built, Stage
 from fuseline_service.building.samples import read_sample
 from fuseline_service.errors import ServiceError
 from fuseline_service.processes.frames import Failed
@@ -13,7 +13,7 @@ from fuseline_service.store.caches import PlanCache
 from fuseline_service.store.folder import Folder
 
 
-def _build(job: Build) -> Built:
+def _build(job: Build, parent: Parent) -> Built:
     from fuseline_kernels.targets import select
     from fuseline_planner.pipeline import build
 
@@ -30,6 +30,7 @@ def _build(job: Build) -> Built:
         samples=[read_sample(Path(path), number) for number, path in enumerate(job.samples, 1)],
         cache=PlanCache(Folder(Path(job.store)), refresh=job.refresh) if job.store else None,
         journal=Path(job.journal),
+        progress=lambda stage: parent.send(Stage(stage)),
     )
     return Built(built.plan.model_dump_json(), built.signature.model_dump_json(), built.plan_cached)
 
@@ -37,7 +38,7 @@ def _build(job: Build) -> Built:
 def main() -> None:
     parent = Parent()
     try:
-        parent.send(_build(parent.receive(Build).message))
+        parent.send(_build(parent.receive(Build).message, parent))
     except Exception as error:
         parent.send(Failed.of(error))
 

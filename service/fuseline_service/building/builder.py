@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fuseline_planner.plan import Plan
 from fuseline_planner.signature import Signature
 from fuseline_service.building.messages import Build, Device
-from fuseline_service.building.supervision import run_build
+from fuseline_service.building.supervision import OnStage, run_build
 from fuseline_service.settings import BuildLimits
 from fuseline_service.store.caches import BuiltCache
 from fuseline_service.store.data_dir import DataDir
@@ -28,14 +28,14 @@ class Builder:
         # One build at a time: two would spoil each other's timings, and double the memory.
         self._turn = asyncio.Lock()
 
-    async def obtain(self, recipe: Recipe) -> Obtained:
+    async def obtain(self, recipe: Recipe, on_stage: OnStage) -> Obtained:
         if built := await asyncio.to_thread(self.cache.get, recipe):
             return Obtained(built, plan_cached=True)
         async with self._turn, self._data.scratch() as scratch:
             if built := await asyncio.to_thread(self.cache.get, recipe):
                 return Obtained(built, plan_cached=True)
             job = await asyncio.to_thread(self._lay_out, recipe, scratch)
-            answer = await run_build(job, scratch, self._limits)
+            answer = await run_build(job, scratch, self._limits, on_stage)
             plan = Plan.model_validate_json(answer.plan)
             signature = Signature.model_validate_json(answer.signature)
             output = Path(job.output)

@@ -31,6 +31,10 @@ class Build(Message, frozen=True):
     refresh: bool = False
 
 
+class Stage(Message, frozen=True):
+    name: str
+
+
 class Built(Message, frozen=True):
     plan: str  # JSON
     signature: str  # JSON

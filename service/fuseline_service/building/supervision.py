@@ -4,10 +4,11 @@ import asyncio
 import logging
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from fuseline_planner.verification.journal import interrupted
-from fuseline_service.building.messages import Build, Built
+from fuseline_service.building.messages import Build, Built, Stage
 from fuseline_service.errors import ServiceError
 from fuseline_service.processes.child import Child, ChildLost, spawn
 from fuseline_service.processes.frames import Failed
@@ -19,7 +20,12 @@ _ATTEMPTS = 8  # each rules out one more kernel
 _POLL_SECONDS = 0.1
 
 
-async def run_build(job: Build, scratch: Path, limits: BuildLimits) -> Built:
+OnStage = Callable[[str], None]
+
+
+async def run_build(
+    job: Build, scratch: Path, limits: BuildLimits, on_stage: OnStage = lambda stage: None
+) -> Built:
     """The child's temporary files go to `scratch`, where a kill can't strand them."""
     deadline = time.monotonic() + limits.max_build_seconds
     environment, attempts = {"TMPDIR": str(scratch)}, 0
@@ -27,7 +33,7 @@ async def run_build(job: Build, scratch: Path, limits: BuildLimits) -> Built:
         async with spawn("fuseline_service.building.build_process", environment) as child:
             try:
                 child.send(job)
-                answer = await _watch(child, deadline, limits)
+                answer = await _watch(child, deadline, limits, on_stage)
             except ChildLost:
                 answer = _crash(await child.ending())
         if isinstance(answer, Built):
@@ -40,12 +46,16 @@ async def run_build(job: Build, scratch: Path, limits: BuildLimits) -> Built:
         await asyncio.to_thread(shutil.rmtree, job.output, ignore_errors=True)
 
 
-async def _watch(child: Child, deadline: float, limits: BuildLimits) -> Built | Failed:
+async def _watch(
+    child: Child, deadline: float, limits: BuildLimits, on_stage: OnStage
+) -> Built | Failed:
     while True:
         try:
             async with asyncio.timeout(_POLL_SECONDS):
-                answer: Built | Failed = (await child.receive(Built | Failed)).message
-                return answer
+                told: Stage | Built | Failed = (await child.receive(Stage | Built | Failed)).message
+            if not isinstance(told, Stage):
+                return told
+            on_stage(told.name)
         except TimeoutError:
             pass
         if time.monotonic() > deadline:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from fuseline_planner.errors import ClientError
+from fuseline_service.cli import serve
 from fuseline_service.cli.terminal import printable
 from fuseline_service.errors import ServiceError
 
@@ -19,30 +20,7 @@ app = typer.Typer(
 )
 
 
-@app.command(epilog="Each flag is also a variable, such as FUSELINE_DATA_DIR.")
-def serve(
-    host: Annotated[str | None, typer.Option(help="[default: 127.0.0.1]")] = None,
-    port: Annotated[int | None, typer.Option(help="0 takes a free one. [default: 8000]")] = None,
-    data_dir: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Holds the models. [default: ~/.local/share/fuseline]"),
-    ] = None,
-    device: Annotated[
-        str | None, typer.Option(help="auto, cpu, cuda, cuda:N or cuda:N,cuda:M. [default: auto]")
-    ] = None,
-    threads: Annotated[
-        int | None, typer.Option(metavar="N", help="For each model. [default: one a core]")
-    ] = None,
-) -> None:
-    """Run the service."""
-    from fuseline_service.settings import Settings
-
-    settings = Settings.read(
-        host=host, port=port, data_dir=data_dir, device=device, threads=threads
-    )
-    from fuseline_service.http import server
-
-    server.serve(settings)
+app.command(epilog=serve.EXAMPLE)(serve.serve)
 
 
 @app.command(epilog="Example: fuseline plan model.onnx --target sm_90 --output planned")

@@ -52,6 +52,7 @@ class ModelView(BaseModel):
     name: str
     version: int
     state: Literal["building", "ready", "failed", "unloaded"]
+    stage: Annotated[str | None, Field(description="How far a build has come, in words.")] = None
     device: str
     error: str | None = None
     graph_hash: str | None = None

@@ -36,7 +36,7 @@ async def _serve(settings: Settings) -> None:
     machine = Machine(
         data,
         devices,
-        settings.threads,
+        settings,
         Builder(data, devices[0], settings),
         Metrics(settings.device, ",".join(device.name for device in devices)),
     )

@@ -33,6 +33,8 @@ def describe(registry: Registry, name: str, asked: int | None = None) -> schemas
         view.plan_cached = deployment.plan_cached
     elif number == model.default_version:
         view.state = "building"  # again, since the cache has nothing for this machine
+    if view.state == "building":
+        view.stage = deployment.stage
     if model.unloaded and version.state == "ready":
         view.state, view.error = "unloaded", None
     return view

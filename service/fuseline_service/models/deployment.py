@@ -9,8 +9,6 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from fuseline_service.building.builder import Builder
 from fuseline_service.building.messages import Device
 from fuseline_service.errors import ServiceError
@@ -22,6 +20,7 @@ from fuseline_service.inference.usage import Usage
 from fuseline_service.inference.warming import warm_up_layouts
 from fuseline_service.inference.worker import Worker, start_worker
 from fuseline_service.metrics import Metrics
+from fuseline_service.settings import Settings
 from fuseline_service.store.data_dir import DataDir
 from fuseline_service.store.records import BuiltModel, ModelSettings, Recipe
 
@@ -34,7 +33,7 @@ class Machine:
 
     data: DataDir
     devices: tuple[Device, ...]  # all alike, so one built model suits them all
-    threads: int
+    settings: Settings
     builder: Builder
     metrics: Metrics
 
@@ -47,8 +46,7 @@ class Machine:
 
     def budget(self, settings: ModelSettings) -> int:
         """Of tokens in one run."""
-        threads = self.threads or psutil.cpu_count(logical=False) or 1
-        return settings.max_batch_tokens or default_budget(self.device.kind, threads)
+        return settings.max_batch_tokens or default_budget(self.device.kind, self.settings.threads)
 
 
 class Deployment:
@@ -67,6 +65,7 @@ class Deployment:
         self.executions = Executions()
         self.usage = Usage()
         self.built: BuiltModel | None = None
+        self.stage = "waiting"  # how far its first worker has come
         self.plan_cached = False
         self.build_seconds = 0.0
         self.fallbacks: Counter[tuple[str, str]] = Counter()  # partitions, by engine and code
@@ -99,6 +98,9 @@ class Deployment:
         self._machine.metrics.plan_cache_asked(hit=plan_cached)
         self.configure(self._settings)
 
+    def _reach(self, stage: str) -> None:
+        self.stage = stage
+
     def _count_run(self, rows: int, seconds: float) -> None:
         self.executions.add(rows, seconds)
         self._machine.metrics.ran(self._name, self.number, rows)
@@ -120,15 +122,16 @@ class Deployment:
                 if attempt == 2:
                     raise ServiceError("damaged_store", "the store does not keep what it is given")
                 start = time.monotonic()
-                self._adopt(*await machine.builder.obtain(self._recipe))
+                self._adopt(*await machine.builder.obtain(self._recipe, self._reach))
                 self.build_seconds = time.monotonic() - start
             assert self.built
+            self._reach("warming up")
             load = Load(
                 built=str(folder),
                 store=str(machine.data.store.objects.root),
                 upload=self._recipe.upload,
                 source=str(scratch / "source"),
-                threads=machine.threads,
+                threads=machine.settings.threads,
                 device=device.index,
                 abandoned=str(scratch / "abandoned"),
                 warm_up=warm_up_layouts(self.built.signature, self.built.plan.verification.shapes),

@@ -1,0 +1,49 @@
+"""`fuseline serve`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+EXAMPLE = """Each flag is also a variable, such as FUSELINE_DATA_DIR.
+
+Example: fuseline serve --host 0.0.0.0 --device cuda"""
+
+
+def serve(
+    host: Annotated[str | None, typer.Option(help="[default: 127.0.0.1]")] = None,
+    port: Annotated[int | None, typer.Option(help="0 takes a free one. [default: 8000]")] = None,
+    data_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Holds the models. [default: ~/.local/share/fuseline]"),
+    ] = None,
+    store: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="s3://bucket/prefix or a folder, shared by replicas."),
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="auto, cpu, cuda, cuda:N or cuda:N,cuda:M. [default: auto]")
+    ] = None,
+    threads: Annotated[
+        int | None, typer.Option(metavar="N", help="For each worker. [default: one a core]")
+    ] = None,
+    admin_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", help="Guards changes. [default: off loopback, one is made]"),
+    ] = None,
+    infer_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Guards inference and reads.")
+    ] = None,
+    no_auth: Annotated[
+        bool | None, typer.Option("--no-auth", help="Make no admin key, on any address.")
+    ] = None,
+    log_format: Annotated[str | None, typer.Option(help="text or json. [default: text]")] = None,
+) -> None:
+    """Run the service."""
+    flags = dict(locals())
+    from fuseline_service.settings import Settings
+
+    settings = Settings.read(**flags)
+    from fuseline_service.http import server
+
+    server.serve(settings)
