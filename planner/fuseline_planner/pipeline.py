@@ -94,7 +94,7 @@ def build(
         elif choices(verified.decisions) == choices(settled.decisions):
             speedup = settled.speedup
 
-    described = [report.describe(part, made, policy) for part, made in verified.decisions.items()]
+    described = report.describe(graph, verified.decisions, policy)
     plan = Plan(
         graph_hash=hashed,
         target=backend.name,

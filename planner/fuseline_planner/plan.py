@@ -54,6 +54,8 @@ class PartitionPlan(Record):
     engine: str
     state: State
     nodes: tuple[str, ...]
+    operators: tuple[str, ...] = ()  # the type of each node
+    reads: tuple[int, ...] = ()  # the partitions whose results it takes
     kernel: str | None = None
     saved: tuple[str, ...] = ()
     workspace_bytes: int = 0

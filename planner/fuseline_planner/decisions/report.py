@@ -9,13 +9,29 @@ from fuseline_planner.partition.partitions import Partition
 from fuseline_planner.plan import Counts, PartitionPlan, tally
 
 
-def describe(partition: Partition, decision: Decision, policy: Policy) -> PartitionPlan:
+def describe(graph: SemanticGraph, decisions: Decisions, policy: Policy) -> list[PartitionPlan]:
+    owners = {node: part.id for part in decisions for node in part.nodes}
+
+    def reads(part: Partition) -> tuple[int, ...]:
+        # By the root, since a view belongs to its first reader and not to what computed it.
+        producers = (graph.values[value].root.producer for value in part.inputs)
+        nodes = (node for producer in producers if producer for node in producer.nodes[-1:])
+        return tuple(sorted({owners[node] for node in nodes if node in owners} - {part.id}))
+
+    return [_describe(part, reads(part), made, policy) for part, made in decisions.items()]
+
+
+def _describe(
+    partition: Partition, reads: tuple[int, ...], decision: Decision, policy: Policy
+) -> PartitionPlan:
     chosen = list(zip(partition.calls, decision.candidates, strict=decision.state == "applied"))
     return PartitionPlan(
         id=partition.id,
         engine=partition.engine,
         state=decision.state,
         nodes=tuple(node.name or "" for node in partition.nodes),
+        operators=tuple(node.op_type for node in partition.nodes),
+        reads=reads,
         kernel=" + ".join(dict.fromkeys(candidate.kernel for _, candidate in chosen)) or None,
         saved=tuple(value.name or "" for value in partition.saved) if chosen else (),
         workspace_bytes=max(
