@@ -47,7 +47,8 @@ class BuildLimits(BaseSettings):
             name = str(fault["loc"][0])
             source = f"--{name.replace('_', '-')}" if name in given else f"FUSELINE_{name.upper()}"
             reason = fault["msg"].removeprefix("Value error, ")
-            message = f"{source} can't be {fault['input']!r}: {reason}"
+            shown = "that" if name.endswith("_key") else repr(fault["input"])
+            message = f"{source} can't be {shown}: {reason}"
             raise ServiceError("invalid_setting", message) from None
 
 
@@ -77,6 +78,14 @@ class Settings(BuildLimits):
     @classmethod
     def _absolute(cls, folder: Path) -> Path:
         return folder.expanduser().resolve()
+
+    @field_validator("admin_key", "infer_key")
+    @classmethod
+    def _fit_for_a_header(cls, key: SecretStr | None) -> SecretStr | None:
+        # A key that was read from a file often ends in a newline.
+        if key is not None and not re.fullmatch(r"[!-~]+", key.get_secret_value().strip()):
+            raise ValueError("a key is printable ASCII, with no spaces")
+        return key and SecretStr(key.get_secret_value().strip())
 
     @field_validator("device")
     @classmethod

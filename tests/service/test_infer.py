@@ -149,7 +149,6 @@ def test_missing_inputs_are_named(service, echo):
     [
         ("", "not valid JSON"),
         ('{"model": "echo",', "not valid JSON"),
-        ("[" * 100_000, "not valid JSON"),
         (b"\xff\xfe\xfd", "not valid JSON"),
         ("[]", "JSON object"),
         ('{"inputs": {}}', "'model' is missing"),

@@ -51,7 +51,8 @@ def test_fields():
         schemas.ReplanQuery: "version wait activate",
         schemas.Patch: "default_version workers max_batch_tokens max_queue timeout_ms",
         schemas.ModelView: """name version state stage device error graph_hash plan_cached inputs
-            outputs counts versions default_version workers max_batch_tokens max_queue timeout_ms""",
+            outputs counts versions default_version workers max_batch_tokens max_queue
+            timeout_ms""",
         schemas.Stats: "models counts fallbacks plan_cache",
         schemas.InferRequest: "model inputs version outputs timeout_ms",
         schemas.InferResponse: "model version outputs timing",

@@ -9,12 +9,16 @@ from pydantic import BaseModel, ValidationError
 
 from fuseline_service.errors import ServiceError, suggest
 from fuseline_service.http.compression import WINDOW_BITS, inflate
-from fuseline_service.inference.json_tensors import parse_json
+from fuseline_service.http.json_limits import parse_within_limits
 from fuseline_service.processes.frames import allocate
+from fuseline_service.settings import Settings
 
 M = TypeVar("M", bound=BaseModel)
 
-_MAX_BYTES = 256 << 20
+
+def settings_of(request: Request) -> Settings:
+    settings: Settings = request.scope["state"]["settings"]
+    return settings
 
 
 def header(request: Request, name: bytes) -> str | None:
@@ -30,22 +34,24 @@ async def read_body(request: Request) -> memoryview:
     if coding != "identity" and coding not in WINDOW_BITS:
         message = f"the Content-Encoding {coding[:200]!r} is not supported; use gzip or deflate"
         raise ServiceError("invalid_request", message)
+    limit, length = settings_of(request).max_request_bytes, header(request, b"content-length")
+    _check_size(room := limit if length is None else int(length), limit)
     chunk, more = await _next_chunk(request)
-    body = await _read_on(request, chunk) if more else memoryview(chunk)
+    _check_size(len(chunk), limit)
+    body = await _read_on(request, chunk, room) if more else memoryview(chunk)
     if coding != "identity":
-        body = memoryview(await asyncio.to_thread(inflate, body, coding, _MAX_BYTES))
-        _check_size(len(body))
+        body = memoryview(await asyncio.to_thread(inflate, body, coding, limit))
+        _check_size(len(body), limit)
     return body
 
 
-async def _read_on(request: Request, start: bytes) -> memoryview:
+async def _read_on(request: Request, start: bytes, length: int) -> memoryview:
     """The room is never moved or grown, and the part that is not filled takes no memory."""
-    _check_size(length := int(header(request, b"content-length") or _MAX_BYTES))
     room, end, more = allocate(length), len(start), True
     room[:end] = start
     while more:
         chunk, more = await _next_chunk(request)
-        _check_size(end := end + len(chunk))
+        _check_size(end := end + len(chunk), length)
         room[end - len(chunk) : end] = chunk
     return room[:end]
 
@@ -57,17 +63,17 @@ async def _next_chunk(request: Request) -> tuple[bytes, bool]:
     return event["body"], event["more_body"]
 
 
-def _check_size(length: int) -> None:
-    if length > _MAX_BYTES:
+def _check_size(length: int, limit: int) -> None:
+    if length > limit:
         raise ServiceError(
             "request_too_large",
-            f"the body, uncompressed, is larger than {_MAX_BYTES >> 20} MiB;"
-            " send fewer rows at a time, and large models to POST /models",
+            f"the body, uncompressed, is larger than {limit:,} bytes; send fewer rows at a time,"
+            " and large models to POST /models, or raise FUSELINE_MAX_REQUEST_BYTES",
         )
 
 
 async def read_json(request: Request, schema: type[M]) -> M:
-    given = parse_json(await read_body(request), "the body")
+    given = parse_within_limits(await read_body(request), "the body", settings_of(request))
     if not isinstance(given, dict):
         fields = ", ".join(schema.model_fields)
         raise ServiceError("invalid_request", f"the body must be a JSON object, of: {fields}")

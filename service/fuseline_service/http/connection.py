@@ -1,7 +1,4 @@
-"""Uvicorn's connection, with a small response's head and body in one packet.
-
-Sent apart they cost two system calls and wake the client twice, a tenth of a short round trip.
-"""
+"""Uvicorn's connection, with a limit on a request's head, and a small response in one packet."""
 
 import asyncio
 from typing import Any, cast
@@ -9,15 +6,29 @@ from typing import Any, cast
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 _SMALL = 1 << 16
+_MAX_HEAD_BYTES = 1 << 20  # several reads, since a read that begins a head may end a body
 
 
 class Connection(HttpToolsProtocol):
+    _head_bytes = 0
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(cast(asyncio.Transport, _Pairing(transport)))
 
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        # Uvicorn collects a head of any length, and notes the method when it has ended.
+        in_head = self.scope is not None and "method" not in self.scope
+        self._head_bytes = self._head_bytes + len(data) if in_head else 0
+        if self._head_bytes > _MAX_HEAD_BYTES:
+            self.send_400_response("The request's address and headers are longer than 1 MiB.")
+
 
 class _Pairing:
-    """A transport that holds a small write until the next one, or the event loop's next turn."""
+    """A transport that holds a small write until the next one, or the event loop's next turn.
+
+    Sent apart, a head and a body wake the client twice: a tenth of a short round trip.
+    """
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport = transport

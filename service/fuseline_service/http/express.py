@@ -13,6 +13,7 @@ from starlette.routing import compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fuseline_service.errors import ServiceError
+from fuseline_service.http.refusals import answer_error
 from fuseline_service.inference.overdue import overdue
 
 Handler = Callable[[Request], Awaitable[Response]]
@@ -21,14 +22,8 @@ Handler = Callable[[Request], Awaitable[Response]]
 class Express:
     """`routes` are POST routes that `app` has too, so that it describes them and answers 405."""
 
-    def __init__(
-        self,
-        app: ASGIApp,
-        routes: Mapping[str, Handler],
-        answer_error: Callable[[Request, Exception], Awaitable[Response]],
-    ) -> None:
+    def __init__(self, app: ASGIApp, routes: Mapping[str, Handler]) -> None:
         self._app = app
-        self._answer_error = answer_error
         self._routes: list[tuple[re.Pattern[str], Handler]] = [
             (compile_path(path)[0], handler) for path, handler in routes.items()
         ]
@@ -46,7 +41,7 @@ class Express:
         try:
             response = await handler(request)
         except Exception as error:
-            await (await self._answer_error(request, error))(scope, receive, send)
+            await (await answer_error(request, error))(scope, receive, send)
             if ServiceError.of(error).status == 500:
                 raise  # the server logs it, with its traceback
         else:

@@ -11,6 +11,8 @@ from fuseline_service.building.device import choose_devices
 from fuseline_service.errors import ServiceError
 from fuseline_service.http.app import create_app
 from fuseline_service.http.connection import Connection
+from fuseline_service.keys import choose_keys
+from fuseline_service.logs import start_log
 from fuseline_service.metrics import Metrics
 from fuseline_service.models.deployment import Machine
 from fuseline_service.models.registry import Registry
@@ -24,7 +26,7 @@ _KEEP_ALIVE_SECONDS = 75  # over the 60 s for which most proxies reuse a connect
 
 
 def serve(settings: Settings) -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    start_log(settings.log_format)
     uvloop.run(_serve(settings))
 
 
@@ -40,8 +42,10 @@ async def _serve(settings: Settings) -> None:
         Builder(data, devices[0], settings),
         Metrics(settings.device, ",".join(device.name for device in devices)),
     )
+    listener = _listen(settings.host, settings.port)
+    keys = choose_keys(settings, listener.getsockname()[0])
     config = uvicorn.Config(
-        create_app(Registry(machine)),
+        create_app(Registry(machine), keys),
         http=Connection,
         ws="none",
         lifespan="on",
@@ -53,7 +57,6 @@ async def _serve(settings: Settings) -> None:
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
-    listener = _listen(settings.host, settings.port)
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     log.info("keeping models in %s", settings.data_dir)
     log.info("listening on http://%s:%d", host, listener.getsockname()[1])

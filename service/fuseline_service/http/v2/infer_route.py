@@ -27,7 +27,8 @@ def infer_handler(registry: Registry) -> Handler:
         """Run one forward pass."""
         with registry.machine.metrics.request() as tally:
             name = request.path_params["name"]
-            asked = parse_request(await read_body(request), header(request, HEADER_LENGTH_KEY))
+            length, limits = header(request, HEADER_LENGTH_KEY), registry.machine.settings
+            asked = parse_request(await read_body(request), length, limits)
             question = Question(
                 name,
                 version_in(request),

@@ -1,12 +1,15 @@
 """Reading an inference request: a JSON header, then the bytes of its binary tensors."""
 
+import math
 from typing import Annotated, Any, NoReturn
 
 import msgspec
 
 from fuseline_service.errors import ServiceError
-from fuseline_service.inference.json_tensors import decode_tensor, parse_json
+from fuseline_service.http.json_limits import parse_within_limits, too_many_elements
+from fuseline_service.inference.json_tensors import decode_tensor
 from fuseline_service.inference.raw_tensors import Array, read_tensor
+from fuseline_service.settings import Settings
 
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 HEADER_LENGTH_KEY = _HEADER_LENGTH.lower().encode()
@@ -65,18 +68,19 @@ class InferRequest(msgspec.Struct, frozen=True):
     timeout_ms: float | None
 
 
-def parse_request(body: memoryview, header_length: str | None) -> InferRequest:
+def parse_request(body: memoryview, header_length: str | None, limits: Settings) -> InferRequest:
     end = len(body) if header_length is None else _header_end(header_length, len(body))
     subject = f"the body, which has no {_HEADER_LENGTH},"
     if header_length is not None:
         subject = f"the header, whose {_HEADER_LENGTH} is {end},"
-    given = parse_json(body[:end], subject)
+    given = parse_within_limits(body[:end], subject, limits)
     try:
-        header = msgspec.convert(given, _Header)
+        header = msgspec.convert(given, _Header, strict=False)  # takes 1.0 for a size
     except (msgspec.ValidationError, UnicodeError) as error:
         _refuse(str(error))
     inputs = {}
     for tensor in header.inputs:
+        tensor.datatype = tensor.datatype.upper()
         size, raw = tensor.parameters.binary_data_size, None
         if (size is None) == (tensor.data is None):
             raise _invalid(f"input {tensor.name[:200]!r} needs one of data and binary_data_size")
@@ -87,6 +91,8 @@ def parse_request(body: memoryview, header_length: str | None) -> InferRequest:
                     f" {len(raw)} bytes of the body are left for it"
                 )
             end += size
+            if tensor.datatype == "BYTES" and math.prod(tensor.shape) > limits.max_elements:
+                raise too_many_elements(f"input {tensor.name[:200]!r}", "strings", limits)
         inputs[tensor.name] = WireTensor(tensor, raw)
     if end < len(body):
         raise _invalid(f"the body has {len(body) - end} bytes more than its inputs account for")

@@ -1,0 +1,78 @@
+"""Who may ask for what. It is decided from a request's head, before any of its body is read."""
+
+import ipaddress
+import re
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from fuseline_service.errors import ServiceError
+from fuseline_service.http.refusals import refusal
+from fuseline_service.keys import Keys
+
+# Probes, and pages that hold nothing of any model.
+_OPEN = re.compile(
+    r"/(healthz|readyz|v2/health/(live|ready)|openapi\.json|favicon\.ico|(docs|viewer)(/.*)?)?"
+)
+# Any other request but a GET counts as a change, so a new route is guarded from its first day.
+_POSTS_THAT_READ = re.compile(
+    r"/v2/models/[^/]+(/versions/[^/]+)?/infer|/infer|/v2/repository/index"
+)
+
+
+class Access:
+    def __init__(self, app: ASGIApp, keys: Keys) -> None:
+        self._app = app
+        self._keys = keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and (obstacle := self._obstacle(scope)):
+            return await refusal(obstacle)(scope, receive, send)
+        return await self._app(scope, receive, send)
+
+    def _obstacle(self, scope: Scope) -> ServiceError | None:
+        method, path, keys = scope["method"], scope["path"], self._keys
+        gets = method in ("GET", "HEAD")
+        if gets or (method == "POST" and _POSTS_THAT_READ.fullmatch(path)):
+            if keys.infer is None or (gets and _OPEN.fullmatch(path)):
+                return None
+            wanted, accepted = "the inference key or the admin key", (keys.infer, keys.admin)
+        elif keys.admin:
+            wanted, accepted = "the admin key", (keys.admin, None)
+        else:
+            return _from_another_site(Headers(scope=scope), keys.loopback)
+        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+        offered = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        if not offered:
+            remedy = "send it as the header `Authorization: Bearer KEY`"
+            return ServiceError("unauthorized", f"this request needs {wanted}; {remedy}")
+        if any(key and key.matches(offered) for key in accepted):
+            return None
+        return ServiceError("unauthorized", f"the key that was sent is not {wanted}")
+
+
+def _from_another_site(headers: Headers, loopback: bool) -> ServiceError | None:
+    """Any web page can make its visitor's browser post a form, but the browser says that it did."""
+    origin, site, host = headers.get("origin"), headers.get("sec-fetch-site"), headers.get("host")
+    if origin is None and site is None:
+        return None
+    ours = (
+        site in ("same-origin", "none") if site else origin in (f"http://{host}", f"https://{host}")
+    )
+    # A site can point its own name at 127.0.0.1, and is then of the same origin to the browser.
+    if ours and (not loopback or _names_this_machine(host or "")):
+        return None
+    return ServiceError(
+        "cross_origin",
+        "a web page of another origin can't change models; open the viewer at localhost,"
+        " or start the service with --admin-key and send the key",
+    )
+
+
+def _names_this_machine(host: str) -> bool:
+    with suppress(ValueError):
+        name = urlsplit(f"//{host}").hostname or ""
+        return name.rpartition(".")[2] == "localhost" or ipaddress.ip_address(name).is_loopback
+    return False

@@ -1,0 +1,57 @@
+"""Limits on JSON that are checked on its text, since its objects take many times the memory."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from fuseline_service.errors import ServiceError
+from fuseline_service.inference.json_tensors import parse_json
+from fuseline_service.settings import Settings
+
+_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes, one up or one down
+_NO_BRACKET = bytes(set(range(256)) - set(b"[{]}"))
+
+
+def parse_within_limits(body: memoryview, subject: str, limits: Settings) -> Any:
+    text = bytes(body)
+    if len(text) > limits.max_elements or _containers(text) > limits.max_json_depth:
+        _check(_as_utf8(text), subject, limits)
+    return parse_json(text, subject)
+
+
+def too_many_elements(subject: str, noun: str, limits: Settings) -> ServiceError:
+    return ServiceError(
+        "request_too_large",
+        f"{subject} holds more than {limits.max_elements:,} {noun}; send fewer rows at a time, or"
+        " numbers as binary tensors under /v2, or raise FUSELINE_MAX_ELEMENTS",
+    )
+
+
+def _check(text: bytes, subject: str, limits: Settings) -> None:
+    # Past this many strings, keys included, the count below is over the limit in any case.
+    bare = _STRING.sub(b"0", text, count=2 * limits.max_elements + 2)
+    containers = _containers(bare)
+    if containers + bare.count(b",") > limits.max_elements:
+        raise too_many_elements(subject, "JSON values", limits)
+    steps = np.frombuffer(bare.translate(_STEPS, _NO_BRACKET), np.int8)[: 2 * containers]
+    if steps.cumsum(dtype=np.int32).max(initial=0) > limits.max_json_depth:
+        raise ServiceError(
+            "request_too_large",
+            f"{subject} is nested more than {limits.max_json_depth} deep; send a tensor as"
+            ' {"shape": [...], "data": [...]} with flat data, or raise FUSELINE_MAX_JSON_DEPTH',
+        )
+
+
+def _containers(text: bytes) -> int:
+    return text.count(b"[") + text.count(b"{")
+
+
+def _as_utf8(text: bytes) -> bytes:
+    if not (encoding := json.detect_encoding(text)).startswith("utf-8"):
+        with suppress(UnicodeError):  # the parser will say so
+            return text.decode(encoding, "surrogatepass").encode("utf-8", "surrogatepass")
+    return text

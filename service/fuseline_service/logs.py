@@ -1,0 +1,51 @@
+"""The log, on standard error: lines of text, or one JSON object a line."""
+
+import json
+import logging
+import os
+from contextvars import ContextVar
+from datetime import UTC, datetime
+
+_FORMAT = "FUSELINE_LOG_FORMAT"
+
+# It holds one id while a request lasts. Tasks that the request starts inherit the list, and may
+# outlive it.
+request_ids: ContextVar[list[str]] = ContextVar("request_ids")
+
+
+def start_log(form: str | None = None) -> None:
+    """A child process gives no form, and gets its parent's."""
+    if form:
+        os.environ[_FORMAT] = form
+    handler = logging.StreamHandler()
+    text = _Text("%(asctime)s %(levelname)s %(message)s")
+    handler.setFormatter(_Json() if os.environ.get(_FORMAT) == "json" else text)
+    logging.basicConfig(level=logging.INFO if form else logging.WARNING, handlers=[handler])
+    logging.captureWarnings(True)
+
+
+class _Text(logging.Formatter):
+    """A name from a model can neither start a line of its own nor steer a terminal."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        record.msg, record.args = _escaped(record.getMessage()), None
+        return "\n    ".join(map(_escaped, super().format(record).split("\n")))
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if ids := request_ids.get(None):
+            entry["request_id"] = ids[0]
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+def _escaped(text: str) -> str:
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
