@@ -1,39 +1,67 @@
 """`fuseline doctor`: shows each finding as it comes, and then the verdict."""
 
-import asyncio
-import json
+from typing import TYPE_CHECKING, Annotated
 
-from msgspec.structs import asdict
+import typer
 
-from fuseline_service.cli.terminal import printable
-from fuseline_service.doctor.messages import Finding
-from fuseline_service.doctor.supervision import examine
+from fuseline_service.cli.parameters import AsJson
+from fuseline_service.cli.terminal import print_json, printable
 from fuseline_service.errors import ServiceError
 
+if TYPE_CHECKING:
+    from fuseline_service.doctor.messages import Finding
 
-def diagnose(device: str, as_json: bool) -> bool:
-    """Whether all is well. Under `auto` the CPU can serve, so what only a GPU needs may lack."""
-    if "," in device:
-        message = f"doctor checks one device at a time; give --device {device.split(',')[0]}"
-        raise ServiceError("invalid_setting", message)
-    findings: list[Finding] = []
+EXAMPLE = "Example: fuseline doctor --device cuda:1 --json"
 
-    def found(finding: Finding) -> None:
-        findings.append(finding)
-        if not as_json:
-            print(f"{finding.status:8}{finding.name:23} {printable(finding.detail)}", flush=True)
-            if finding.remedy:
-                print(f"{'':32}remedy: {finding.remedy}")
 
-    asyncio.run(examine(device, found))
+def doctor(
+    device: Annotated[
+        str | None, typer.Option(help="auto, cpu, cuda or cuda:N. [default: auto]")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check the libraries, the GPU and every kernel.
+
+    It names the remedy for what is missing. The exit status is 1 if a check fails, or if --device
+    names a GPU and something that it needs is missing.
+    """
+    from msgspec.structs import asdict
+
+    from fuseline_service.settings import Settings
+
+    device = Settings.read(device=device).device
+    findings = _examine(device, quietly=as_json)
+    # Under `auto` the CPU can serve, so what only a GPU needs may lack.
     tolerated = ("ok", "missing") if device == "auto" else ("ok",)
     faults = [finding.name for finding in findings if finding.status not in tolerated]
     if as_json:
-        print(json.dumps({"ok": not faults, "checks": list(map(asdict, findings))}, indent=2))
+        print_json({"ok": not faults, "checks": list(map(asdict, findings))})
     elif faults:
         print(f"\nNot in order: {', '.join(faults)}.")
     elif any(finding.status == "missing" for finding in findings):
         print("\nFuseline works here. What is missing matters only for serving on a GPU.")
     else:
         print("\nFuseline works here.")
-    return not faults
+    if faults:
+        raise typer.Exit(1)
+
+
+def _examine(device: str, quietly: bool) -> list["Finding"]:
+    import asyncio
+
+    from fuseline_service.doctor.supervision import examine
+
+    if "," in device:
+        message = f"doctor checks one device at a time; give --device {device.split(',')[0]}"
+        raise ServiceError("invalid_setting", message)
+    findings: list[Finding] = []
+
+    def found(finding: "Finding") -> None:
+        findings.append(finding)
+        if not quietly:
+            print(f"{finding.status:8}{finding.name:23} {printable(finding.detail)}", flush=True)
+            if finding.remedy:
+                print(f"{'':32}remedy: {finding.remedy}")
+
+    asyncio.run(examine(device, found))
+    return findings

@@ -1,14 +1,23 @@
-"""`fuseline plan`: the service's build, under its limits, on a local file."""
+"""The service's build, under its limits, on a local file: for `plan` and `bench`."""
 
 import asyncio
+import re
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from fuseline_planner.options import Options
 from fuseline_planner.plan import Plan
+from fuseline_planner.tuning.results import Comparison
+from fuseline_service.bench.messages import Bench
+from fuseline_service.bench.supervision import run_bench
+from fuseline_service.building.device import choose_devices
 from fuseline_service.building.messages import Build
 from fuseline_service.building.supervision import run_build
+from fuseline_service.cli.parameters import check_files
+from fuseline_service.cli.progress import status_line
 from fuseline_service.errors import ServiceError
 from fuseline_service.settings import BuildLimits
 
@@ -16,12 +25,37 @@ from fuseline_service.settings import BuildLimits
 def plan_file(
     model: Path, target: str, options: str | None, samples: list[Path], output: Path | None
 ) -> Plan:
-    for path in (model, *samples):
-        if not path.is_file():
-            raise ServiceError("invalid_request", f"there is no file {path}")
     if output:
         _check_output(output, model)
     limits = BuildLimits.read()
+    with status_line() as status, _job(model, target, options, samples, limits) as (job, scratch):
+        built = asyncio.run(run_build(job, scratch, limits, status.stage))
+        if output:
+            _deliver(Path(job.output), output)
+    return Plan.model_validate_json(built.plan)
+
+
+def bench_file(
+    model: Path,
+    target: str,
+    options: str | None,
+    samples: list[Path],
+    shapes: list[dict[str, list[int]]],
+) -> Comparison:
+    limits = BuildLimits.read()
+    with status_line() as status, _job(model, target, options, samples, limits) as (job, scratch):
+        return asyncio.run(run_bench(Bench(job, shapes), scratch, limits, status.stage))
+
+
+@contextmanager
+def _job(
+    model: Path, target: str, options: str | None, samples: list[Path], limits: BuildLimits
+) -> Iterator[tuple[Build, Path]]:
+    check_files(model, *samples)
+    policy = Options.parse(options)
+    if re.fullmatch(r"cuda(:[0-9]+)?", target):
+        # A build takes ONNX Runtime's CUDA provider for granted, as the service checks it at start.
+        asyncio.run(choose_devices(target, limits.threads))
     with tempfile.TemporaryDirectory(prefix="fuseline-") as scratch:
         job = Build(
             model=str(model.absolute()),
@@ -29,13 +63,10 @@ def plan_file(
             output=str(Path(scratch, "built")),
             journal=str(Path(scratch, "journal")),
             target=target,
-            options=Options.parse(options).model_dump_json(),
+            options=policy.model_dump_json(),
             threads=limits.threads,
         )
-        built = asyncio.run(run_build(job, Path(scratch), limits))
-        if output:
-            _deliver(Path(job.output), output)
-    return Plan.model_validate_json(built.plan)
+        yield job, Path(scratch)
 
 
 def _check_output(output: Path, model: Path) -> None:

@@ -1,39 +1,75 @@
-"""A plan for the terminal: a table by engine, then each distinct reason once."""
+"""Plans, comparisons and lists of models, for a person to read."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
-from fuseline_planner.plan import Plan, State, Verification
-from fuseline_service.cli.terminal import printable
+from fuseline_planner.plan import Plan, Shapes, Speedup, State, Verification
+from fuseline_planner.tuning.results import Case, Comparison
+from fuseline_service.cli.terminal import print_lines, print_table
+from fuseline_service.http.schemas import ModelView
 
 _STATES: tuple[State, ...] = ("applied", "inherited", "fallback")
+_SHAPES_SHOWN = 3  # a decoder has two inputs for each layer's cache
 
 
 def print_plan(plan: Plan) -> None:
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    """A table by engine, then each distinct reason once."""
     counts = plan.counts
-    console.print(
+    print_lines(
         f"Plan for {plan.target}: {counts.source_operations} operations in {counts.partitions}"
-        f" partitions, {counts.portable} of them left to ONNX Runtime\n"
+        f" partitions, {counts.portable} of them left to ONNX Runtime",
+        "",
     )
-    console.print(_table(plan))
-    console.print()
-    for line in (*_reasons(plan), _verdict(plan.verification), *_speeds(plan)):
-        console.print(printable(line))
-
-
-def _table(plan: Plan) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_footer=True)
-    table.add_column("engine", "total")
-    for state in _STATES:
-        table.add_column(state, str(getattr(plan.counts, state)), justify="right")
     found = Counter((part.engine, part.state) for part in plan.partitions)
-    for engine in sorted({engine for engine, state in found if state in _STATES}):
-        table.add_row(engine, *(str(found[engine, state]) for state in _STATES))
-    return table
+    engines = sorted({engine for engine, state in found if state in _STATES})
+    rows = [(engine, *(found[engine, state] for state in _STATES)) for engine in engines]
+    total = ("total", *(getattr(counts, state) for state in _STATES))
+    print_table([("engine", *_STATES), *rows, total])
+    batching = f"Batching is {'on' if plan.batching.enabled else 'off'}: {plan.batching.reason}"
+    print_lines(
+        "", *_reasons(plan), _verdict(plan.verification), batching, *map(_speed, plan.speedup)
+    )
+
+
+def print_comparison(comparison: Comparison) -> None:
+    counts = comparison.counts
+    threads = f" with {comparison.threads} thread{'s' * (comparison.threads != 1)}"
+    print_lines(
+        f"On {comparison.hardware}{threads}: {counts.applied} of {counts.recognized} recognised"
+        f" partitions run on Fuseline's kernels, and {counts.fallback} fell back"
+    )
+    for case in comparison.cases:
+        print_lines("", _shapes(case.shapes), f"  {_agreement(case, comparison.tolerance)}")
+        if timing := case.timing:
+            sides = {"stock ONNX Runtime": timing.stock, "Fuseline": timing.planned}
+            rows = [
+                (f"  {name}", _figure(side.best_ms), _figure(side.median_ms), f"{side.noise:.0%}")
+                for name, side in sides.items()
+            ]
+            print_table([("", "best ms", "median ms", "noise"), *rows])
+            verdict = {
+                "faster": "Fuseline is faster",
+                "slower": "Fuseline is slower",
+                "unclear": "The difference is within the noise",
+            }[timing.verdict]
+            print(
+                f"  {verdict}: {timing.speedup:.2f} times stock's speed, in {timing.rounds} rounds"
+            )
+
+
+def print_models(views: Sequence[ModelView]) -> None:
+    if not views:
+        print("There are no models; `fuseline upload MODEL.onnx` adds one.")
+        return
+    rows = []
+    for view in views:
+        counts = (view.counts.applied, view.counts.fallback) if view.counts else ("-", "-")
+        versions = ",".join(map(str, view.versions))
+        rows.append((view.name, view.version, view.state, view.device, *counts, versions))
+    header = ("name", "version", "state", "device", "applied", "fallback", "versions")
+    print_table([header, *rows], left=(0, 2, 3, 6))
+    if notes := [f"{v.name}: {v.error or v.stage}" for v in views if v.error or v.stage]:
+        print_lines("", *notes)
 
 
 def _reasons(plan: Plan) -> list[str]:
@@ -61,13 +97,29 @@ def _verdict(check: Verification) -> str:
     return f"{text} ({check.note})" if check.note else text
 
 
-def _speeds(plan: Plan) -> list[str]:
-    lines = []
-    for timed in plan.speedup:
-        shapes = [f"{name}={'x'.join(map(str, shape))}" for name, shape in timed.shapes.items()]
-        lines.append(
-            f"Speed at {' '.join(shapes[:3])}{' ...' if len(shapes) > 3 else ''}:"
-            f" {timed.planned_ms:.3g} ms, {timed.stock_ms / timed.planned_ms:.2f} times as fast as"
-            " stock ONNX Runtime"
-        )
-    return lines
+def _speed(timed: Speedup) -> str:
+    return (
+        f"Speed at {_shapes(timed.shapes)}: {_figure(timed.planned_ms)} ms,"
+        f" {timed.stock_ms / timed.planned_ms:.2f} times as fast as stock ONNX Runtime"
+    )
+
+
+def _agreement(case: Case, tolerance: float) -> str:
+    text = {
+        "agree": "The answers agree",
+        "unsure": "The answers can't be judged",
+        "differ": "The answers DIFFER, so nothing was timed",
+    }[case.answers]
+    if case.relative_error is not None:
+        text += f"; relative error {case.relative_error:.1e}, tolerance {tolerance:.0e}"
+    return f"{text} ({case.note})" if case.note else text
+
+
+def _shapes(shapes: Shapes) -> str:
+    each = [f"{name}={'x'.join(map(str, shape))}" for name, shape in shapes.items()]
+    return " ".join(each[:_SHAPES_SHOWN] + ["..."] * (len(each) > _SHAPES_SHOWN)) or "no inputs"
+
+
+def _figure(milliseconds: float) -> str:
+    """Three digits, and no exponent."""
+    return f"{milliseconds:.0f}" if milliseconds >= 99.5 else f"{milliseconds:#.3g}"

@@ -1,6 +1,29 @@
-"""Showing text that came from a model file."""
+"""Standard output. Text from a model file or a server shows as text, and never drives it."""
+
+import json
+from collections.abc import Collection, Iterable, Sequence
 
 
 def printable(text: str) -> str:
-    """Control characters as escapes, so that a node's name can't drive the terminal."""
+    """Control characters as escapes."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def print_lines(*lines: str) -> None:
+    print(*map(printable, lines), sep="\n")
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))  # in ASCII, which leaves no control character bare
+
+
+def print_table(rows: Iterable[Sequence[object]], *, left: Collection[int] = (0,)) -> None:
+    """Plain columns that are never cut or wrapped, so that `grep` and `awk` can read them."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (
+            cell.ljust(widths[n]) if n in left else cell.rjust(widths[n])
+            for n, cell in enumerate(row)
+        )
+        print("  ".join(padded).rstrip())

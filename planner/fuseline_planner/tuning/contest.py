@@ -1,0 +1,142 @@
+"""A planned model beside stock ONNX Runtime, on a user's shapes: first answers, then times."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from fuseline_kernels.backend import Backend
+from fuseline_planner.decisions.policy import Policy
+from fuseline_planner.errors import InvalidInput, InvalidSample
+from fuseline_planner.graph.capture import capture
+from fuseline_planner.loading.load import load_model
+from fuseline_planner.loading.ports import signature_of
+from fuseline_planner.options import Options
+from fuseline_planner.plan import Plan
+from fuseline_planner.probes.model_inputs import Sample, model_inputs, shapes_of, typed_sample
+from fuseline_planner.probes.requests import Requests
+from fuseline_planner.probes.sizes import Sizer
+from fuseline_planner.runtime.failures import SessionFailure
+from fuseline_planner.runtime.sessions import Feeds, Session
+from fuseline_planner.tuning.model import small_and_large
+from fuseline_planner.tuning.race import race
+from fuseline_planner.tuning.results import Case, Comparison, Timing
+from fuseline_planner.tuning.scales import LARGE
+from fuseline_planner.verification.journal import Journal
+from fuseline_planner.verification.judgement import judge
+from fuseline_planner.verification.reference import Reference, check_runnable, take_reference
+from fuseline_planner.verification.workbench import Workbench, placement_for
+
+GivenShapes = Mapping[str, Sequence[int]]
+
+_RACE_SECONDS = 5.0
+_RUNS = 24  # that a slow model gets time for: fewer rounds could not tell a lead from luck
+_MAX_ELEMENTS = 1 << 31
+_ANSWERS: dict[str, Literal["agree", "unsure"]] = {"agrees": "agree", "unsure": "unsure"}
+
+
+class Contest:
+    """Raises a `ClientError` that names what is wrong with the model or with a case."""
+
+    def __init__(self, model: Path, backend: Backend, options: Options, threads: int) -> None:
+        options.check_target(backend.kind)
+        source = load_model(model)
+        self._ports = {port.name: port for port in signature_of(source).inputs}
+        placement = placement_for(backend, options, threads)
+        check_runnable(model, placement, offline=False)
+        graph = capture(source)
+        sizer = Sizer(graph)
+        policy = Policy(backend, options, sizer.assign(LARGE[backend.kind]))
+        self._bench = Workbench(model, graph, sizer, policy, placement, Journal(None))
+
+    def prepare(self, shapes: Sequence[GivenShapes], samples: Sequence[Sample]) -> list[Reference]:
+        """The right answer to each case. With none given, they are the two that tuning uses."""
+        bench = self._bench
+        cases: list[Feeds] = [*map(self._made_up, shapes)]
+        cases += [typed_sample(bench.graph.model, one, n) for n, one in enumerate(samples, 1)]
+        if not cases:
+            source = Session(bench.source, bench.placement.literal())
+            cases = small_and_large(
+                Requests(bench.graph, bench.sizer, source), bench.policy.backend.kind
+            )
+        if not cases:
+            raise InvalidInput("the model ran on no generated input; give shapes or a sample")
+        return [self._reference(feeds) for feeds in cases]
+
+    def run(
+        self, references: Sequence[Reference], plan: Plan, path: Path, say: Callable[[str], None]
+    ) -> Comparison:
+        """`path` is the model that `plan` describes."""
+        bench, cases = self._bench, []
+        threads, tolerance = bench.placement.threads, plan.verification.tolerance
+        placement = replace(bench.placement, **plan.runtime.model_dump())
+        try:
+            planned = Session(path, placement, our_kernels=True)
+            stock = Session(bench.source, bench.placement)
+            for number, reference in enumerate(references, 1):
+                say(f"comparing case {number} of {len(references)}")
+                cases.append(_case(planned, stock, reference.under(plan.padding), tolerance))
+        except SessionFailure as failure:
+            raise InvalidInput(f"the two can't be compared on these inputs: {failure}") from failure
+        return Comparison(
+            target=plan.target,
+            hardware=bench.policy.backend.hardware,
+            threads=threads,
+            tolerance=tolerance,
+            counts=plan.counts,
+            cases=tuple(cases),
+        )
+
+    def _made_up(self, shapes: GivenShapes) -> Feeds:
+        """Inputs that `shapes` leaves out follow the axes that they share with the others."""
+        for name, shape in shapes.items():
+            self._check_shape(name, shape)
+        graph, sizes = self._bench.graph, self._bench.sizer.read(shapes)
+        if (feeds := model_inputs(graph, sizes, np.random.default_rng(0), shapes)) is None:
+            raise InvalidInput("not every input follows from these shapes; give more, or a sample")
+        return feeds
+
+    def _check_shape(self, name: str, shape: Sequence[int]) -> None:
+        if name not in self._ports:
+            raise InvalidInput(
+                f"there is no input '{name}'; the model has {', '.join(self._ports)}"
+            )
+        if (axes := self._ports[name].shape) is not None:
+            fixed = {n: size for n, size in enumerate(axes) if isinstance(size, int) and size >= 0}
+            if len(shape) != len(axes) or any(shape[n] != size for n, size in fixed.items()):
+                declared = ", ".join(map(str, axes))
+                raise InvalidInput(f"'{name}' has the shape [{declared}], not {list(shape)}")
+        if math.prod(shape) > _MAX_ELEMENTS:
+            raise InvalidInput(f"'{name}' is too large at {list(shape)}; give a smaller shape")
+
+    def _reference(self, feeds: Feeds) -> Reference:
+        shapes = shapes_of(feeds)
+        listed = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
+        try:
+            reference = take_reference(self._bench, [feeds])
+        except InvalidSample as refusal:
+            raise InvalidInput(f"the model can't run {listed}: {refusal.__cause__}") from refusal
+        if not self._bench.sizer.admits(shapes):
+            raise InvalidInput(
+                f"the shapes {listed} break what a plan assumes, as that axes of one name are"
+                " equal; the source model would serve them, so there is nothing to compare"
+            )
+        return reference
+
+
+def _case(planned: Session, stock: Session, reference: Reference, tolerance: float) -> Case:
+    request = reference.requests[0]
+    judgement, timing = judge(planned, reference, tolerance), None
+    if judgement.verdict in _ANSWERS:
+        runs = [stock.bound(request.feeds), planned.bound(request.feeds)]
+        timing = Timing.of(*race(runs, max(_RACE_SECONDS, _RUNS * request.seconds)))
+    return Case(
+        shapes=shapes_of(request.feeds),
+        answers=_ANSWERS.get(judgement.verdict, "differ"),
+        relative_error=judgement.error,
+        note=judgement.reason,
+        timing=timing,
+    )

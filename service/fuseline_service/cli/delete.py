@@ -1,0 +1,33 @@
+"""`fuseline delete`."""
+
+from typing import Annotated
+
+import typer
+
+from fuseline_service.cli.parameters import DEFAULT_URL, AsJson, Key, Url
+from fuseline_service.cli.terminal import print_json, print_lines
+
+EXAMPLE = "Example: fuseline delete embedder --version 1"
+
+
+def delete(
+    name: Annotated[str, typer.Argument(help="The model's name in the service.")],
+    version: Annotated[
+        int | None, typer.Option(metavar="N", help="Only this one. [default: every version]")
+    ] = None,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Delete a model, or one version, from a service."""
+    from fuseline_service.cli.client import Client
+
+    with Client(url, key) as client:
+        # Asking first also keeps a DELETE away from a server that is not Fuseline.
+        existing = client.model(name, version).versions
+        client.delete(name, version)
+    deleted = existing if version is None else [version]
+    if as_json:
+        print_json({"name": name, "deleted": deleted})
+    else:
+        print_lines(*(f"Deleted {name} version {number}" for number in deleted))

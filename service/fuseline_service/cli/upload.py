@@ -1,0 +1,53 @@
+"""`fuseline upload`."""
+
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from fuseline_service.cli.parameters import (
+    DEFAULT_URL,
+    AsJson,
+    Key,
+    ModelFile,
+    OptionsJson,
+    Samples,
+    Url,
+)
+from fuseline_service.cli.terminal import print_json, print_lines
+from fuseline_service.errors import ServiceError
+
+EXAMPLE = "Example: fuseline upload model.onnx --name embedder"
+
+
+def upload(
+    model: ModelFile,
+    name: Annotated[
+        str | None, typer.Option(help="To serve it under. [default: the file's stem]")
+    ] = None,
+    options: OptionsJson = None,
+    samples: Samples = None,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Send a model and its data files to a service.
+
+    It waits until the new version serves. One that fails or is interrupted is removed again.
+    """
+    from fuseline_service.cli.client import Client
+    from fuseline_service.cli.form import Form
+    from fuseline_service.cli.publishing import publish
+    from fuseline_service.cli.report import print_plan
+
+    with Client(url, key) as client:
+        form = Form(model, model.stem if name is None else name, options, samples or [])
+        view, new = publish(client, form)
+        if as_json:
+            print_json(view.model_dump(mode="json", exclude_unset=True))
+            return
+        with suppress(ServiceError):  # the model serves, even if its plan can't be had
+            print_plan(client.plan(view.name, view.version))
+            print()
+    state = "now serves" if new else "has these files and options already, and serves"
+    print_lines(f"{view.name} version {view.version} {state} on {view.device} at {client.address}")
