@@ -1,59 +1,73 @@
+"""The command as a whole, `plan`, and how `serve` fails to start."""
+
+# ruff: noqa: F811 (a fixture is imported, and then named as an argument)
+
 import json
 import os
 import socket
 import subprocess
-import sys
 
+import onnx
 import onnxruntime
 import pytest
+import typer.main
 
 import fuseline_kernels
 from examples.local_service import local_service
-from tests.service.harness import UNTUNED, encoder, error_against_source, tokens
+from fuseline_service.cli import app
+from tests.service.command_line import (
+    COMMAND,
+    HOSTILE,
+    HOSTILE_AS_TEXT,
+    NO_GPU,
+    fails_with,
+    fuseline,  # noqa: F401
+    on_a_terminal,
+    rows,
+    spawned,
+    succeeded,
+)
+from tests.service.harness import (
+    COUNTER,
+    FOR_EVER,
+    ROOT,
+    UNTUNED,
+    encoder,
+    error_against_source,
+    tokens,
+)
 
-NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
-
-
-@pytest.fixture
-def fuseline(tmp_path):
-    (tmp_path / "encoder.onnx").write_bytes(encoder())
-
-    def run(*arguments, python=(), **variables):
-        defaults = {"FUSELINE_DATA_DIR": "data", "FUSELINE_PORT": "0", "FUSELINE_THREADS": "1"}
-        return subprocess.run(
-            [sys.executable, *python, "-m", "fuseline_service", *map(str, arguments)],
-            cwd=tmp_path,
-            env={**os.environ, **NO_GPU, **defaults, **variables},
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
-
-    return run
-
-
-def fails_with(result, *words):
-    assert (result.returncode, result.stdout) == (1, "")
-    assert "Traceback" not in result.stderr
-    sentence = result.stderr.splitlines()[-1]
-    assert sentence.startswith("error: ")
-    for word in words:
-        assert word in sentence
+pytestmark = pytest.mark.usefixtures("fuseline")
 
 
-def test_help_imports_nothing_heavy(fuseline):
-    result = fuseline("--help", python=("-X", "importtime"))
+def test_help_imports_nothing_heavy():
+    result = spawned("--help", PYTHONPROFILEIMPORTTIME="1")
     assert "serve" in result.stdout
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
-    assert not imported & {"fastapi", "numpy", "onnx", "onnxruntime", "pydantic", "rich"}
+    heavy = "asyncio fastapi httpx msgspec numpy onnx onnxruntime psutil pydantic rich"
+    assert not imported & set(heavy.split())
+
+
+def test_each_command_has_an_example_and_its_flags_are_documented(fuseline):
+    page = (ROOT / "docs/command-line.md").read_text()
+    for name, command in typer.main.get_command(app).commands.items():
+        assert f"Example: fuseline {name}" in succeeded(fuseline(name, "--help"))
+        if name != "serve":
+            flags = [each.opts[0] for each in command.params if each.opts[0].startswith("--")]
+            assert "--json" in flags
+            assert f"## `fuseline {name}`" in page
+            assert [flag for flag in flags if f"`{flag}" not in page] == []
+
+
+def test_a_misused_command_line_has_a_status_of_its_own(fuseline):
+    assert fuseline("plan", "encoder.onnx", "--jsn").returncode == 2
 
 
 def test_plan_prints_json_alone_and_writes_a_model_that_stock_ort_runs(fuseline, tmp_path):
-    result = fuseline(
-        "plan", "encoder.onnx", "--options", json.dumps(UNTUNED), "--json", "--output", "out"
-    )
-    assert result.returncode == 0, result.stderr
+    flags = "--options", json.dumps(UNTUNED), "--json", "--output", "out", "--fail-on-fallback"
+    result = fuseline("plan", "encoder.onnx", *flags)
+    assert (result.returncode, result.stderr) == (0, "")
     plan = json.loads(result.stdout)
     assert plan == json.loads((tmp_path / "out/plan.json").read_text())
     assert plan["counts"]["applied"] > 0
@@ -66,14 +80,54 @@ def test_plan_prints_json_alone_and_writes_a_model_that_stock_ort_runs(fuseline,
     assert error_against_source(planned.run(None, batch)[0], encoder(), batch) < 1e-4
 
 
-def test_plan_prints_a_table_and_each_reason_once(fuseline):
+def test_plan_prints_a_table_and_each_reason_once_and_can_fail_on_a_fallback(fuseline):
+    model = onnx.load("encoder.onnx")
+    for number, node in enumerate(model.graph.node):
+        node.name = f"{HOSTILE}{number}"
+    onnx.save(model, "encoder.onnx")
     options = json.dumps({**UNTUNED, "disabled_engines": ["residual_norm"]})
-    result = fuseline("plan", "encoder.onnx", "--options", options)
-    rows = [line.split() for line in result.stdout.splitlines()]
-    assert ["attention", "1", "0", "0"] in rows, result.stderr
-    assert ["residual_norm", "0", "0", "3"] in rows
+    result = fuseline("plan", "encoder.onnx", "--options", options, "--fail-on-fallback")
+    assert ["attention", "1", "0", "0"] in rows(result.stdout), result.stderr
+    assert ["residual_norm", "0", "0", "3"] in rows(result.stdout)
     assert result.stdout.count("Fallback of residual_norm (policy)") == 1
+    assert f"[at {HOSTILE_AS_TEXT}1 and 2 more]" in result.stdout
     assert "Verified: the whole model" in result.stdout
+    assert result.returncode == 3
+    assert result.stderr.startswith("error: 3 of ")
+
+
+def test_what_a_library_logs_about_a_model_shows_as_text(fuseline):
+    model = onnx.load_from_string(COUNTER)
+    model.graph.node[0].input[0] = HOSTILE  # nothing defines it, and onnx-ir warns of that
+    onnx.save(model, "dangling.onnx")
+    result = fuseline("plan", "dangling.onnx")
+    fails_with(result)
+    assert all(map(str.isprintable, result.stderr.split("\n")))
+    assert any(HOSTILE_AS_TEXT in line for line in result.stderr.splitlines()[:-1])
+
+
+def test_plan_shows_its_stages_on_a_terminal_and_ctrl_c_leaves_no_files(tmp_path):
+    (tmp_path / "counter.onnx").write_bytes(COUNTER)
+    (tmp_path / "endless.json").write_text(json.dumps(FOR_EVER))
+    (scratch := tmp_path / "scratch").mkdir()
+    arguments = "plan", "counter.onnx", "--sample", "endless.json"
+    with on_a_terminal(*arguments, TMPDIR=str(scratch)) as terminal:
+        terminal.wait_for("running the source")
+        status, shown = terminal.press_ctrl_c()
+    assert status == 130
+    assert shown.endswith("error: interrupted\r\n")
+    assert "recognising" in shown
+    assert "Traceback" not in shown
+    assert not any(scratch.iterdir())
+
+
+def test_a_reader_that_has_left_ends_the_command_quietly(service):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [*COMMAND, "models", "--url", str(service.http.base_url)]
+    with os.fdopen(writer) as pipe:
+        result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, timeout=300)
+    assert (result.returncode, result.stderr) == (141, b"")
 
 
 @pytest.mark.slow
@@ -90,30 +144,32 @@ def test_plan_compiles_for_a_gpu_that_is_not_here_and_says_it_verified_nothing(f
         (["encoder.onnx", "--options", '{"tunin": 1}'], "did you mean 'tuning'"),
         (["encoder.onnx", "--output", "."], "holds the source model"),
         (["encoder.onnx", "--target", "tpu"], "no target 'tpu'"),
+        (["encoder.onnx", "--target", "cuda"], "'cuda' can't be used"),
+        (["."], "is a folder"),
     ],
 )
 def test_a_mistake_in_plan_is_a_sentence(fuseline, arguments, words):
     fails_with(fuseline("plan", *arguments), words)
 
 
-def test_a_bad_setting_is_named_as_it_was_given(fuseline):
-    fails_with(fuseline("serve", "--device", "gpu"), "--device", "cuda:N")
-    fails_with(fuseline("serve", FUSELINE_PORT="eighty"), "FUSELINE_PORT", "eighty")
+def test_a_bad_setting_is_named_as_it_was_given():
+    fails_with(spawned("serve", "--device", "gpu"), "--device", "cuda:N")
+    fails_with(spawned("serve", FUSELINE_PORT="eighty"), "FUSELINE_PORT", "eighty")
 
 
-def test_asking_for_cuda_without_it_is_an_error_at_start(fuseline):
-    fails_with(fuseline("serve", "--device", "cuda"), "'cuda' can't be used")
+def test_asking_for_cuda_without_it_is_an_error_at_start():
+    fails_with(spawned("serve", "--device", "cuda"), "'cuda' can't be used")
 
 
-def test_auto_says_what_it_chose_and_why_and_the_data_directory_is_locked(fuseline, tmp_path):
+def test_auto_says_what_it_chose_and_why_and_the_data_directory_is_locked(tmp_path):
     with local_service(tmp_path, "--device", "auto", environment=NO_GPU) as service:
         assert "using cpu" in service.log.read_text()
         assert "because CUDA is not available" in service.log.read_text()
         assert 'actual="cpu",requested="auto"' in service.client.get("/metrics").text
-        fails_with(fuseline("serve"), "another service is using it")
+        fails_with(spawned("serve"), "another service is using it")
 
 
-def test_a_port_in_use_is_a_sentence(fuseline):
+def test_a_port_in_use_is_a_sentence():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        fails_with(fuseline("serve", "--device", "cpu", "--port", port), str(port), "--port")
+        fails_with(spawned("serve", "--device", "cpu", "--port", port), str(port), "--port")

@@ -1,0 +1,105 @@
+"""`fuseline bench`. No test here expects either side to be the faster."""
+
+# ruff: noqa: F811 (a fixture is imported, and then named as an argument)
+
+import json
+
+import numpy as np
+import pytest
+
+from fuseline_kernels.cpu.backend import CpuBackend
+from fuseline_planner.errors import InvalidInput
+from fuseline_planner.options import Options
+from fuseline_planner.pipeline import build
+from fuseline_planner.tuning.contest import Contest
+from fuseline_planner.tuning.race import Times
+from fuseline_planner.tuning.results import Timing
+from fuseline_service.cli import planning
+from tests.service.command_line import fails_with, fuseline, rows, succeeded  # noqa: F401
+from tests.service.harness import UNTUNED, encoder, parse, tokens
+
+QUICKLY = "--options", json.dumps(UNTUNED)
+
+
+def contest(folder, model):
+    (folder / "source.onnx").write_bytes(model)
+    return Contest(folder / "source.onnx", CpuBackend(), Options(**UNTUNED), threads=1)
+
+
+def test_each_shape_and_sample_is_a_case_and_other_inputs_follow(fuseline):
+    np.savez("real.npz", **tokens([4, 2, 3]))
+    cases = "--shape", "input_ids=2x9", "--shape", "input_ids=1x5", "--sample", "real.npz"
+    found = json.loads(succeeded(fuseline("bench", "encoder.onnx", *cases, *QUICKLY, "--json")))
+    assert found["counts"]["applied"] > 0
+    for case, shape in zip(found["cases"], ([2, 9], [1, 5], [3, 4]), strict=True):
+        assert case["shapes"] == {"input_ids": shape, "attention_mask": shape}
+        assert case["answers"] == "agree"
+        assert 0 < case["relative_error"] < found["tolerance"] == 1e-4
+        stock, planned = case["timing"]["stock"], case["timing"]["planned"]
+        assert 0 < planned["best_ms"] <= planned["median_ms"]
+        ratio = stock["best_ms"] / planned["best_ms"]
+        assert case["timing"]["speedup"] == pytest.approx(ratio, rel=0.02)  # each is rounded
+
+
+@pytest.mark.slow
+def test_with_no_shapes_it_takes_a_small_and_a_large_one(fuseline):
+    text = succeeded(fuseline("bench", "encoder.onnx", *QUICKLY))
+    assert text.count("The answers agree") == text.count("times stock's speed") == 2
+    assert rows(text).count(["best", "ms", "median", "ms", "noise"]) == 2
+
+
+def test_a_model_that_answers_differently_is_not_timed_and_fails(fuseline, tmp_path, monkeypatch):
+    ours = contest(tmp_path, encoder(seed=1))
+    other, output = tmp_path / "encoder.onnx", tmp_path / "built"
+    plan = build(other, output, backend=CpuBackend(), options=Options(**UNTUNED), threads=1).plan
+    references = ours.prepare([{"input_ids": [2, 9]}], [])
+    found = ours.run(references, plan, output / "model.onnx", lambda stage: None)
+    assert [(case.answers, case.timing) for case in found.cases] == [("differ", None)]
+    # A real build would never hand over such a model, so the command is given this finding.
+    monkeypatch.setattr(planning, "bench_file", lambda *_: found)
+    result = fuseline("bench", "encoder.onnx")
+    assert result.returncode == 3
+    assert "The answers DIFFER" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("stock", "planned", "verdict"),
+    [
+        ([10, 10.1] * 4, [5, 5.1] * 4, "faster"),
+        ([5, 5.1] * 4, [10, 10.1] * 4, "slower"),
+        ([10, 14] * 4, [8, 12] * 4, "unclear"),  # each is further from itself than from the other
+        ([10, 10], [5, 5], "unclear"),  # two rounds can be won by luck
+    ],
+)
+def test_a_winner_is_named_only_beyond_the_noise(stock, planned, verdict):
+    assert Timing.of(Times(tuple(stock)), Times(tuple(planned))).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("shapes", "words"),
+    [
+        ({"z": [1]}, "no input 'z'; the model has a, b"),
+        ({"a": [3]}, r"has the shape \[n, 4\], not \[3\]"),
+        ({"a": [3, 5]}, r"has the shape \[n, 4\], not \[3, 5\]"),
+        ({"a": [999_999_999, 4]}, "too large"),
+        ({"a": [3, 4], "b": [2, 4]}, r"can't run a \[3, 4\], b \[2, 4\]"),
+        ({"a": [3, 4], "b": [1, 4]}, "break what a plan assumes"),
+    ],
+)
+def test_a_shape_that_does_not_fit_is_named_before_any_build(tmp_path, shapes, words):
+    model = parse("g (float[n, 4] a, float[n, 4] b) => (float[n, 4] y) { y = Add(a, b) }")
+    with pytest.raises(InvalidInput, match=words):
+        contest(tmp_path, model).prepare([shapes], [])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--shape", "8x128"], "as input_ids=8x128"),
+        (["--shape", "input_ids=8,128"], "as input_ids=8x128"),
+        (["--shape", "input=8x128"], "no input 'input'"),
+        (["--target", "sm_90"], "use cpu, cuda or cuda:N"),
+    ],
+)
+def test_a_mistake_in_bench_is_a_sentence(fuseline, arguments, words):
+    fails_with(fuseline("bench", "encoder.onnx", *arguments), words)
