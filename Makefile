@@ -10,13 +10,20 @@ NATIVE := kernels/build.toml $(shell find kernels/native)
 PEERS := .venv-peers
 TRITON := .venv-triton
 PYTEST := $(BIN)/python -m pytest
+# Programs from conda-forge that the slow tests run.
+TOOLS := build/tools
+TOOL_PACKAGES := docker-compose=5.5.1 etcd=3.4.16 kubernetes-helm=4.2.0 kubernetes-server=1.34.3 \
+	seaweedfs=4.18
+TOOLS_INSTALLED := $(TOOLS)/.installed-$(firstword $(shell echo $(TOOL_PACKAGES) | cksum))
 
+# Debian keeps nginx and debootstrap in /usr/sbin, which is not on a user's PATH.
+export PATH := $(CURDIR)/$(TOOLS)/bin:$(PATH):/usr/sbin
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 # The tests start many processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve demo test test-slow test-all lint zoo bench bench-serving
+.PHONY: serve demo test test-slow test-all test-image tools lint zoo bench bench-serving
 
 serve: $(INSTALLED)
 	$(BIN)/fuseline serve $(ARGS)
@@ -28,13 +35,19 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(PYTEST) -m "not slow" -n auto --maxprocesses 8 --dist loadfile $(ARGS)
 
-test-slow: $(INSTALLED)
+test-slow: $(INSTALLED) tools
 	$(PYTEST) -m slow -n 2 --dist loadfile $(ARGS)
 	PYTHON=$(BIN)/python tests/kernels/cpu/other_build.sh asan
 	PYTHON=$(BIN)/python tests/kernels/cpu/other_build.sh neon
 
 test-all: test
 	$(MAKE) test-slow
+
+# Follows the Dockerfile in a clean Debian root under build/image. Needs root and debootstrap.
+test-image: $(INSTALLED)
+	$(PYTEST) --capture=no tests/deploy/image/rehearsal.py $(ARGS)
+
+tools: $(TOOLS_INSTALLED)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -57,6 +70,15 @@ bench-serving: $(INSTALLED) $(TRITON)/.installed build/zoo/minilm.dynamo.onnx
 build/zoo/minilm.dynamo.onnx:
 	$(MAKE) $(PEERS)/.installed
 	$(PEERS)/bin/python zoo/export.py build/zoo minilm
+
+# They are Go programs, which need none of their packages' dependencies.
+$(TOOLS_INSTALLED):
+	@command -v micromamba >/dev/null || \
+		{ echo "The slow tests get their programs with micromamba: install it."; exit 1; }
+	rm -rf $(TOOLS)
+	micromamba create --yes --quiet --no-deps --prefix "$(CURDIR)/$(TOOLS)" \
+		--override-channels --channel conda-forge $(TOOL_PACKAGES)
+	@touch $@
 
 $(TRITON)/.installed: benchmarks/serving/requirements.txt
 	$(PYTHON) -m venv $(TRITON)
