@@ -1,0 +1,5 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "fuseline.metadata" . | nindent 2 }}
+  annotations: {{ toJson .Values.serviceAccount.annotations }}
