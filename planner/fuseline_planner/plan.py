@@ -179,3 +179,16 @@ class Plan(Record):
         ids = {part.id for part in self.partitions}
         _require(len(ids) == len(self.partitions), "partition ids repeat")
         return self
+
+    def without_kernels(self, reason: Fallback) -> Self:
+        """The plan of the same model once its source serves it, exactly as it is written."""
+        declined = {"state": "fallback", "fallback": reason, "kernel": None, "saved": ()}
+        declined |= {"workspace_bytes": 0, "deterministic": True, "timing": {}}
+        partitions = tuple(
+            part.model_copy(update=declined) if part.state == "applied" else part
+            for part in self.partitions
+        )
+        counts = self.counts.model_copy(update=tally(partitions) | {"virtual_values": 0})
+        runtime = Runtime(provider=self.runtime.provider, ort_fusions=False)
+        changes = {"partitions": partitions, "counts": counts, "runtime": runtime, "speedup": ()}
+        return self.model_validate(dict(self) | changes)

@@ -202,6 +202,6 @@ def test_a_version_that_was_loaded_on_demand_exits_when_idle_and_comes_back(play
 
 
 def test_a_workers_idle_threads_soon_leave_the_cores_to_other_models(built):
-    options = Runner(built, None, threads=2)._planned._session.get_session_options()
+    options = Runner(built, None, threads=2)._session._session.get_session_options()
     assert options.get_session_config_entry("session.force_spinning_stop") == "1"
     assert int(options.get_session_config_entry("session.intra_op.spin_duration_us")) <= 100

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from fuseline_planner.runtime.failures import Cause, SessionFailure
 from fuseline_planner.runtime.padding import zeroed
 from fuseline_planner.runtime.sessions import Feeds, Outputs, Placement, Session, Stop
 from fuseline_planner.runtime.standby import Standby
+from fuseline_planner.runtime.tables import Tables
 
 __all__ = ["Result", "Runner", "Stop"]
 
@@ -34,14 +36,23 @@ class Runner:
         threads: int,
         device: int = 0,
         idle_seconds: float = 300,
+        our_kernels: bool = True,
     ) -> None:
+        """Without `our_kernels`, the source model serves every request."""
         plan = Plan.model_validate_json((built / "plan.json").read_bytes())
         placement = Placement.of(plan.runtime, threads=threads, device=device)
         placement = replace(placement, shares_cores=True)  # with other models, and with the server
         self._padding = plan.padding
-        self._planned = Session(built / "model.onnx", placement, our_kernels=True)
-        # Nothing has verified ONNX Runtime's fusions on a request like these, so they stay off.
-        self._source = Standby(lambda: Session(source(), placement.literal()), idle_seconds)
+        self._tables = cache(partial(Tables, built / "model.onnx"))
+        # On CUDA, Gather answers an index past its table with zeros, and raises nothing.
+        self._checks_first = placement.provider == "cuda"
+        # Nothing has verified ONNX Runtime's fusions on the source model, so they stay off.
+        literal, self._source = placement.literal(), None
+        if our_kernels:
+            self._session = Session(built / "model.onnx", placement, our_kernels=True)
+            self._source = Standby(lambda: Session(source(), literal), idle_seconds)
+        else:
+            self._session = Session(source(), replace(literal, frugal=False))
 
     def run(
         self,
@@ -52,27 +63,40 @@ class Runner:
         fall_back: bool = True,
     ) -> Result:
         """Raises `InvalidInput`, `OutOfMemory`, `Terminated` or `DeviceLost`."""
+        if self._checks_first:
+            self._tables().check(inputs, failed=False)
         try:
-            return Result(_plain(self._planned.run(inputs, outputs, stop)))
+            answers = self._session.run(inputs, outputs, stop)
         except SessionFailure as failure:
-            if not fall_back:
-                raise InvalidInput(str(failure)) from failure
-            cause, expected = failure.cause, str(failure)
-        with self._source.use() as source:
-            try:
-                answers = zeroed(source.run(inputs, outputs, stop), inputs, self._padding)
-                return Result(_plain(answers), cause)
-            except SessionFailure as failure:
-                reasons = _unequal_axes(source.input_shapes, inputs)
-                reasons += [expected] if cause == "guard" and not reasons else []
-                shapes = ", ".join(f"{name} {list(np.shape(a))}" for name, a in inputs.items())
-                raise InvalidInput(
-                    f"the model can't run these inputs ({shapes}): "
-                    + "; ".join([*reasons, str(failure)])
-                ) from failure
+            self._tables().check(inputs, failed=True)
+            if self._source is None or not fall_back:
+                raise self._refusal(inputs, failure) from failure
+            with self._source.use() as source:
+                try:
+                    answers = source.run(inputs, outputs, stop)
+                except SessionFailure as verdict:
+                    guard = str(failure) if failure.cause == "guard" else None
+                    raise self._refusal(inputs, verdict, guard) from verdict
+            return Result(_plain(zeroed(answers, inputs, self._padding)), failure.cause)
+        if self._source is None:
+            return Result(_plain(zeroed(answers, inputs, self._padding)), "execution")
+        return Result(_plain(answers))
+
+    def trim(self, inputs: Feeds) -> None:
+        """Give back the memory that large requests left. Any inputs of the right form will do."""
+        self._session.trim(inputs)
 
     def close(self) -> None:
-        self._source.unload()
+        if self._source:
+            self._source.unload()
+
+    def _refusal(
+        self, inputs: Feeds, failure: SessionFailure, guard: str | None = None
+    ) -> InvalidInput:
+        reasons = _unequal_axes(self._session.input_shapes, inputs) or [guard or ""]
+        shapes = ", ".join(f"{name} {list(np.shape(array))}" for name, array in inputs.items())
+        told = "; ".join(filter(None, [*reasons, str(failure)]))
+        return InvalidInput(f"the model can't run these inputs ({shapes}): {told}")
 
 
 def _unequal_axes(declared: Mapping[str, Sequence[int | str | None]], inputs: Feeds) -> list[str]:

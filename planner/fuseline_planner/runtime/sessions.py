@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -13,8 +13,9 @@ import numpy as np
 
 import fuseline_kernels
 from fuseline_kernels.tensors import Array
+from fuseline_planner.errors import Terminated
 from fuseline_planner.plan import Runtime
-from fuseline_planner.runtime.failures import DeviceLost, translate
+from fuseline_planner.runtime.failures import DeviceLost, SessionFailure, translate
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, on import
 
@@ -85,14 +86,16 @@ class Stop:
 class Session:
     """A loaded model. It raises `SessionFailure`, `OutOfMemory`, `Terminated` or `DeviceLost`."""
 
-    def __init__(self, path: Path, placement: Placement, *, our_kernels: bool = False) -> None:
-        self._path, self._placement = path, placement
+    def __init__(
+        self, model: Path | bytes, placement: Placement, *, our_kernels: bool = False
+    ) -> None:
+        """Give weights by a path: given bytes, ONNX Runtime keeps them beside the weights."""
+        self._path, self._placement = model if isinstance(model, Path) else Path("/"), placement
         options = _options(placement)
         if our_kernels:
             options.register_custom_ops_library(fuseline_kernels.library_path())
         with self._translated():
-            # From a path: given bytes, ONNX Runtime keeps them beside the weights.
-            self._session = _open(str(path), options, placement)
+            self._session = _open(model, options, placement)
         if placement.provider == "cuda" and _CUDA not in self._session.get_providers():
             raise RuntimeError(cuda_provider_problem(placement.device) or "CUDA did not start")
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
@@ -111,6 +114,16 @@ class Session:
             else:
                 results = self._session.run(wanted, dict(feeds), options)
             return dict(zip(wanted, results, strict=True))
+
+    def trim(self, feeds: Feeds) -> None:
+        """Give back the host memory that earlier runs left in the arena.
+
+        ONNX Runtime does that only as a run ends, so this begins one that is stopped already.
+        """
+        (stop := Stop()).set()
+        stop.options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        with suppress(Terminated, SessionFailure):
+            self.run(feeds, stop=stop)
 
     def bound(self, feeds: Feeds) -> Callable[[], object]:
         """One run to its end, for timing. On CUDA its tensors stay on the device."""
@@ -182,7 +195,7 @@ def _options(placement: Placement) -> Any:
     return options
 
 
-def _open(model: str | bytes, options: Any, placement: Placement) -> Any:
+def _open(model: Path | bytes, options: Any, placement: Placement) -> Any:
     providers: list[Any] = [_CPU]
     if placement.provider == "cuda":
         _load_cuda_libraries()
