@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
+from tests.planner.building import FIXTURES
 from tests.service.harness import (
     UNTUNED,
     adder,
@@ -106,11 +107,13 @@ def test_what_comes_while_the_worker_is_busy_runs_as_one_batch(look_up):
     assert list(look_up.runs() - before) == [3, 1 + 4 + 1]
 
 
-def test_one_bad_request_fails_alone(look_up):
+def test_one_bad_request_fails_alone_and_its_mates_still_share_a_run(look_up):
+    before = look_up.runs()
     with look_up.busy({"ids": [[0]]}) as pool:
         first, bad, last = look_up.queue(pool, *({"ids": [[n]]} for n in (1, 99, 2)))
     assert (data(first), data(last)) == ([11], [12])
-    refused(bad.result(), 400, "invalid_input", "ids [1, 1]", "99")
+    refused(bad.result(), 400, "invalid_input", "input 'ids' holds 99", "4 rows")
+    assert list(look_up.runs() - before) == [2, 1 + 3]
     assert look_up.metric("runtime_fallbacks_total") == 0
 
 
@@ -207,3 +210,17 @@ def test_under_concurrent_requests_of_mixed_sizes_each_client_gets_its_own_answe
     runs = service.metric("fuseline_batch_rows_count", model=name)
     assert service.metric("fuseline_batch_rows_bucket", model=name, le="128.0") == runs
     expect(service.http.delete(f"/models/{name}"), 204)
+
+
+def test_a_text_that_is_too_long_fails_alone_and_counts_as_no_fallback(service):
+    bert = Served(service, "batched-bert", (FIXTURES / "minilm.script.onnx").read_bytes())
+    bert.set(max_batch_tokens=1000)
+    before, requests = bert.runs(), [tokens([160]), tokens([161]), tokens([159])]
+    with bert.busy(tokens([4])) as pool:
+        first, too_long, last = bert.queue(pool, *requests)
+    refused(too_long.result(), 400, "invalid_input", "'input_ids'", "too long", "has 160")
+    for inputs, answer in ((requests[0], first), (requests[2], last)):
+        assert error_against_source(first_output(answer), bert.model, inputs) < 1e-4
+    assert list(bert.runs() - before) == [3, 1 + 1 + 2]
+    for name in ("runtime_fallbacks_total", "fallback_executions_total", "plan_fallbacks"):
+        assert bert.metric(name) == 0

@@ -13,6 +13,7 @@ from fuseline_planner.runtime.runner import Runner
 from fuseline_service.errors import ServiceError
 from fuseline_service.inference import scheduler as scheduling
 from fuseline_service.inference.batching import Rules
+from fuseline_service.inference.capacity import Capacity
 from fuseline_service.inference.messages import Load
 from fuseline_service.inference.scheduler import Job, Scheduler
 from fuseline_service.inference.worker import start_worker
@@ -26,7 +27,7 @@ SLOW_ECHO = """(int64[n, k] x) => (int64[n, k] y) <int64 zero = {0}, bool go = {
         => (bool again, int64 next) { again = Identity(more)  next = Identity(same) }>
     y = Add(x, nothing)
 }"""
-ENDLESS = 2**62
+ENDLESS = AMPLE = 2**62
 
 
 class Rig:
@@ -36,7 +37,12 @@ class Rig:
         self.built, self.folder = built, folder
         self.rows, self.answered, self.processes, self.broken = [], [], [], set()
         self.scheduler = Scheduler(
-            "echo", self._start, lambda: None, lambda rows, _: self.rows.append(rows)
+            "echo",
+            self._start,
+            lambda: None,
+            lambda rows, _: self.rows.append(rows),
+            Capacity(1),
+            max_response_bytes=AMPLE,
         )
         self.scheduler.set_rules(Rules(4, inputs=frozenset("x"), sequences=frozenset("x")))
 
@@ -45,7 +51,8 @@ class Rig:
         built = self.folder if copy in self.broken else self.built
         abandoned, unused = str(self.folder / f"abandoned-{copy}"), str(self.folder / "none")
         others = psutil.Process().children()
-        async with start_worker(Load(str(built), unused, "", unused, 1, 0, abandoned, [])) as up:
+        load = Load(str(built), unused, "", unused, 1, 0, abandoned, [], AMPLE, AMPLE)
+        async with start_worker(load) as up:
             self.processes += set(psutil.Process().children()) - set(others)
             yield up
 
@@ -159,6 +166,25 @@ def test_a_worker_that_hangs_past_a_deadline_is_replaced(play, monkeypatch):
             await behind
         assert isinstance(late.exception(), TimeoutError)
         assert len(rig.processes) == 2
+
+    play(scene)
+
+
+def test_a_worker_that_keeps_dying_comes_back_ever_later(play, monkeypatch):
+    waits, sleep = [], asyncio.sleep
+
+    async def note(seconds):
+        waits.append(seconds)
+
+    async def scene(rig):
+        monkeypatch.setattr(scheduling, "_STEADY_SECONDS", AMPLE)
+        monkeypatch.setattr(asyncio, "sleep", note)
+        for lives in range(1, 4):
+            rig.processes[-1].kill()
+            while len(waits) < lives:
+                await sleep(0.02)
+            await rig.ask(lives)
+        assert waits == [0, 0.25, 0.5]
 
     play(scene)
 

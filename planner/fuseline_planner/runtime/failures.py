@@ -10,7 +10,9 @@ Cause: TypeAlias = Literal["guard", "execution"]
 
 _GUARD = "fuseline guard: "
 _OUT_OF_MEMORY = re.compile(
-    r"Failed to allocate|bad_alloc|bad allocation|out.of.memory|ALLOC_FAILED", re.IGNORECASE
+    r"Failed to allocate|bad_alloc|bad allocation|out.of.memory|ALLOC_FAILED"
+    r"|size overflowed|SafeIntOnOverflow|tensor would require more than",  # too large to try
+    re.IGNORECASE,
 )
 # After any of these, every later call on the CUDA context fails too.
 _STICKY = re.compile(

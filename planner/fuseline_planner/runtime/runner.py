@@ -44,8 +44,7 @@ class Runner:
         placement = replace(placement, shares_cores=True)  # with other models, and with the server
         self._padding = plan.padding
         self._tables = cache(partial(Tables, built / "model.onnx"))
-        # On CUDA, Gather answers an index past its table with zeros, and raises nothing.
-        self._checks_first = placement.provider == "cuda"
+        self.on_gpu = placement.provider == "cuda"
         # Nothing has verified ONNX Runtime's fusions on the source model, so they stay off.
         literal, self._source = placement.literal(), None
         if our_kernels:
@@ -63,7 +62,7 @@ class Runner:
         fall_back: bool = True,
     ) -> Result:
         """Raises `InvalidInput`, `OutOfMemory`, `Terminated` or `DeviceLost`."""
-        if self._checks_first:
+        if self.on_gpu:  # where Gather answers an index past its table with zeros, and no error
             self._tables().check(inputs, failed=False)
         try:
             answers = self._session.run(inputs, outputs, stop)

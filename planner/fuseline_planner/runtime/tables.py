@@ -1,6 +1,7 @@
 """Tells a client that its request reaches past one of the model's tables, and with which input."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,7 +33,8 @@ class Tables:
         self._lookups, probes = find_lookups(model)
         self._probes = None
         if self._lookups:
-            self._probes = Session(probes, Placement(threads=1).literal())
+            with suppress(SessionFailure):  # the model's own errors are then all there is to tell
+                self._probes = Session(probes, Placement(threads=1).literal())
 
     def check(self, inputs: Feeds, *, failed: bool) -> None:
         """Raises `PastTheTable`. A slice past the end is blamed only if the run failed."""

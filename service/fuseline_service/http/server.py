@@ -1,6 +1,7 @@
 """Putting the service together, and running it until it is told to stop."""
 
 import logging
+import signal
 import socket
 
 import uvicorn
@@ -60,6 +61,8 @@ async def _serve(settings: Settings) -> None:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     log.info("keeping models in %s", settings.data_dir)
     log.info("listening on http://%s:%d", host, listener.getsockname()[1])
+    # Once it has drained, uvicorn raises the signal again, which would spoil the exit status.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     await uvicorn.Server(config).serve([listener])
 
 

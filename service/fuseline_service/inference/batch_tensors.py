@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fuseline_service.inference.batching import Part
+from fuseline_service.inference.batching import Part, T
 from fuseline_service.inference.raw_tensors import Array
 
 
@@ -64,3 +64,20 @@ def place(part: Part[Any], piece: Mapping[str, Array], whole: dict[str, Array]) 
         if whole[name].shape[1:] != rows.shape[1:]:
             raise Misfit(f"{name!r} has rows of {whole[name].shape[1:]} and of {rows.shape[1:]}")
         whole[name][part.start : part.stop] = rows
+
+
+def size_of(tensor: Array) -> int:
+    """In bytes, as the binary form has it: each string comes after four that give its length."""
+    if tensor.dtype.hasobject:
+        return sum(4 + len(text.encode()) for text in tensor.flat)
+    return tensor.nbytes
+
+
+def suspects(parts: Sequence[Part[T]], rows: Sequence[int]) -> Sequence[Part[T]]:
+    """The parts that hold these rows of a batch, or with no rows the longest. Never none."""
+    if not rows:
+        longest = max(part.request.length for part in parts)
+        return [part for part in parts if part.request.length == longest]
+    ends = np.cumsum([part.stop - part.start for part in parts])
+    holders = set(np.searchsorted(ends, rows, "right").tolist())
+    return [part for number, part in enumerate(parts) if number in holders] or parts

@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from fuseline_service.errors import ServiceError
-from fuseline_service.inference.batch_tensors import Misfit, cut, join, place
+from fuseline_service.inference.batch_tensors import Misfit, cut, join, place, size_of, suspects
 from fuseline_service.inference.batching import Part, Request, Rules, take_batch
+from fuseline_service.inference.limits import response_too_large
 from fuseline_service.inference.raw_tensors import Array
-from fuseline_service.inference.worker import Outputs, Worker, WorkerLost
+from fuseline_service.inference.worker import BadRows, Outputs, Worker, WorkerLost
 
 
 @dataclass(eq=False)
@@ -25,6 +26,7 @@ class Job:
     # Of a job that is split: the answer so far, and the rows that it has.
     gathered: Outputs | None = None
     gathered_rows: int = 0
+    gathered_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,12 +47,13 @@ class Lane:
 
 
 class Dispatcher:
-    def __init__(self, on_run: Callable[[int, float], None]) -> None:
+    def __init__(self, on_run: Callable[[int, float], None], max_response_bytes: int) -> None:
         """`on_run` gets the rows and the seconds of each run that succeeds."""
         self.rules = Rules(budget=1)
         self.lanes: list[Lane] = []
         self._queue: list[Part[Job]] = []
         self._on_run = on_run
+        self._max_response_bytes = max_response_bytes
 
     @property
     def depth(self) -> int:
@@ -161,15 +164,16 @@ class Dispatcher:
         try:
             for part, tensors in zip(parts, cut(parts, answer.tensors), strict=True):
                 if not part.owner.result.done():
-                    _deliver(part, {name: tensors[name] for name in part.owner.outputs}, answer)
+                    own = {name: tensors[name] for name in part.owner.outputs}
+                    _deliver(part, own, answer, self._max_response_bytes)
         except (Misfit, MemoryError) as error:
             self._failed(parts, error)
             self.feed()
 
     def _failed(self, parts: list[Part[Job]], error: Exception) -> None:
-        """Nothing tells whose fault a batch's failure is, so each part gets a run of its own."""
+        """Each part that may be to blame for a batch's failure gets a run of its own."""
         if len(parts) > 1:
-            for part in parts:
+            for part in suspects(parts, error.rows) if isinstance(error, BadRows) else parts:
                 part.alone = True
             self._queue[:0] = [part for part in parts if not part.owner.result.done()]
             return
@@ -193,10 +197,16 @@ def _fail(job: Job, error: Exception) -> None:
         job.result.set_exception(error)
 
 
-def _deliver(part: Part[Job], tensors: dict[str, Array], run: Outputs) -> None:
+def _deliver(part: Part[Job], tensors: dict[str, Array], run: Outputs, limit: int) -> None:
     job = part.owner
     if part.whole:
         job.result.set_result(Outputs(tensors, {}, run.compute_seconds, run.fallback))
+        return
+    # The first piece tells the size of the whole, unless it holds strings.
+    job.gathered_bytes += sum(map(size_of, tensors.values()))
+    row_bytes = sum(each[:1].nbytes for each in tensors.values() if not each.dtype.hasobject)
+    if (size := max(job.gathered_bytes, row_bytes * part.request.rows)) > limit:
+        job.result.set_exception(response_too_large(size, limit))
         return
     before = job.gathered or Outputs({}, {}, 0, None)
     place(part, tensors, before.tensors)

@@ -1,7 +1,16 @@
 """What the service says to a worker, and what it answers. Tensors follow as raw buffers."""
 
+from enum import IntEnum
+
 from fuseline_service.inference.raw_tensors import Layout
 from fuseline_service.processes.frames import Message
+
+
+class Exit(IntEnum):
+    """The statuses with which a worker ends itself."""
+
+    TOO_LARGE = 80  # its resident memory passed `Load.max_bytes`
+    DEVICE_LOST = 81  # only a new process gets a working CUDA context
 
 
 class Load(Message, frozen=True):
@@ -14,6 +23,9 @@ class Load(Message, frozen=True):
     device: int
     abandoned: str  # the file of `AbandonedRuns`
     warm_up: list[Layout]  # the inputs of a first run, where the upload has no sample
+    max_bytes: int
+    max_response_bytes: int
+    our_kernels: bool = True  # or else the source model serves
 
 
 class Loaded(Message, frozen=True):
@@ -26,6 +38,13 @@ class Run(Message, frozen=True):
     outputs: list[str]
     deadline: float  # by time.monotonic, which all processes of a machine share
     fall_back: bool  # whether the source model may serve it
+
+
+class Blamed(Message, frozen=True):
+    """The run failed for an input that is known."""
+
+    message: str
+    rows: list[int]  # those at fault; none if it is their length
 
 
 class Ran(Message, frozen=True):

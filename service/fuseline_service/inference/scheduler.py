@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 
 from fuseline_service.errors import ServiceError
 from fuseline_service.inference.batching import Rules
+from fuseline_service.inference.capacity import Capacity
 from fuseline_service.inference.dispatcher import Dispatcher, Job, Lane
 from fuseline_service.inference.worker import Outputs, Worker, WorkerLost
 
@@ -16,6 +17,7 @@ __all__ = ["Job", "Scheduler"]
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 300  # how long a version that was loaded on demand stays after its last use
+_SPARED_SECONDS = 2  # after a load, in which the version may yet be made the default
 _STEADY_SECONDS = 10  # a worker that lasts this long is not in a crash loop
 _MAX_BACKOFF_SECONDS = 30
 # A worker stops at a deadline by itself, between two nodes. This is how long it gets to do so.
@@ -33,17 +35,22 @@ class Scheduler:
         start_worker: Callable[[int], AbstractAsyncContextManager[Worker]],
         on_restart: Callable[[], None],
         on_run: Callable[[int, float], None],
+        capacity: Capacity,
+        max_response_bytes: int,
     ) -> None:
-        self._name = name
+        self.name = name
+        self._capacity = capacity
         self._start_worker = start_worker
         self._on_restart = on_restart
-        self._dispatcher = Dispatcher(on_run)
+        self._dispatcher = Dispatcher(on_run, max_response_bytes)
         self._copies = 1
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._up: set[int] = set()
+        self._backoff: dict[int, float] = {}  # how long each copy is to wait after its next loss
         self._awaiting_load: list[asyncio.Future[None]] = []
         self._resident = False
-        self._wanted_until = 0.0
+        self._wanted_until = self._spared_until = 0.0
+        self._our_kernels = True
         self._changed = asyncio.Event()
         self._closed: ServiceError | None = None
         self.failure: ServiceError | None = None  # why the last attempt to load failed
@@ -56,6 +63,21 @@ class Scheduler:
     def loaded(self) -> bool:
         return bool(self._up)
 
+    @property
+    def idle_until(self) -> float | None:
+        busy = self._needs(0) or any(lane.runs for lane in self._dispatcher.lanes)
+        return None if busy else self._wanted_until
+
+    def give_way(self) -> None:
+        """End the stay of a version that was loaded on demand."""
+        self._wanted_until = min(self._wanted_until, self._spared_until)
+        self._attend()
+
+    def retire_kernels(self) -> None:
+        """Workers that run our kernels end their runs, and are started again."""
+        self._our_kernels = False
+        self._attend()
+
     async def load(self) -> None:
         """Return once every copy is up and warm, or raise what stops one."""
         self._want()
@@ -67,7 +89,7 @@ class Scheduler:
         if self._dispatcher.depth >= max_queue:
             raise ServiceError(
                 "queue_full",
-                f"{max_queue} requests are waiting for model {self._name!r};"
+                f"{max_queue} requests are waiting for model {self.name!r};"
                 " try again shortly, or raise its max_queue",
             )
         self._want()
@@ -121,34 +143,46 @@ class Scheduler:
         # The first copy may have to build the model, so the others wait to see that it loads.
         for copy in range(self._copies if self._up else 1):
             if copy not in self._up and (copy not in self._tasks or self._tasks[copy].done()):
-                self._tasks[copy] = asyncio.create_task(self._keep_a_worker(copy))
+                self._tasks[copy] = asyncio.create_task(self._hold_a_place(copy))
+
+    async def _hold_a_place(self, copy: int) -> None:
+        try:
+            await self._keep_a_worker(copy)
+        finally:
+            self._capacity.release(self, copy)
 
     async def _keep_a_worker(self, copy: int) -> None:
-        backoff = 0.0
         while self._needs(copy):
             started = time.monotonic()
             try:
+                replacing = self._resident or bool(self._awaiting_load)
+                await self._capacity.admit(self, copy, replacing=replacing)
                 async with self._start_worker(copy) as worker:
                     self.failure, started = None, time.monotonic()
                     await self._serve(copy, worker)
                 continue
             except WorkerLost as loss:
-                log.warning("model %r: %s", self._name, loss)
+                log.warning("model %r: %s", self.name, loss)
                 self._on_restart()
+                if loss.code == "out_of_memory":
+                    continue  # one request's doing, for which the others need not wait
             except Exception as error:
                 failure = ServiceError.of(error)
                 bug = error if failure.status == 500 else None
-                log.warning("model %r can't serve: %r", self._name, str(failure), exc_info=bug)
+                log.warning("model %r can't serve: %r", self.name, str(failure), exc_info=bug)
                 self._end_loads(failure)
                 if not self._up:
-                    self.failure = failure
+                    # A version that only found no room on demand is as good as it was.
+                    if self._resident or failure.code != "too_many_models":
+                        self.failure = failure
                     self._dispatcher.fail_queued(failure)
                     if failure.code != "worker_lost":
                         return  # it would only fail again; the next request for it tries anew
             if time.monotonic() - started > _STEADY_SECONDS:
-                backoff = 0.0
+                self._backoff.pop(copy, None)
+            backoff = self._backoff.get(copy, 0)
+            self._backoff[copy] = min(max(2 * backoff, 0.25), _MAX_BACKOFF_SECONDS)
             await asyncio.sleep(backoff)
-            backoff = min(max(2 * backoff, 0.25), _MAX_BACKOFF_SECONDS)
 
     async def _serve(self, copy: int, worker: Worker) -> None:
         with self._dispatcher.lane(worker) as lane:
@@ -165,13 +199,15 @@ class Scheduler:
     async def _watch(self, copy: int, lane: Lane, listener: asyncio.Task[None]) -> None:
         """Return when the worker has nothing more to do, or raise how it was lost."""
         while not listener.done():
-            lane.open, now = copy < self._copies, time.monotonic()
+            retired = lane.worker.our_kernels and not self._our_kernels
+            lane.open, now = copy < self._copies and not retired, time.monotonic()
             self._dispatcher.feed()
-            staying = self._needs(copy) or (lane.open and now < self._wanted_until)
+            spared = now < self._spared_until or not self._capacity.crowded
+            staying = lane.open and (self._needs(copy) or (spared and now < self._wanted_until))
             if not (staying or lane.runs):
                 return
             if lane.runs and now > lane.due + _GRACE_SECONDS:
-                raise WorkerLost("hung")
+                raise WorkerLost.because("hung")
             with suppress(TimeoutError):
                 async with asyncio.timeout(_WATCH_SECONDS if staying else _DRAIN_WATCH_SECONDS):
                     await self._changed.wait()
@@ -184,4 +220,5 @@ class Scheduler:
             if error:
                 waiter.set_exception(error)
             else:
+                self._spared_until = time.monotonic() + _SPARED_SECONDS
                 waiter.set_result(None)

@@ -1,6 +1,8 @@
 """The child that holds one model version in ONNX Runtime, and runs one batch at a time."""
 
 import json
+import logging
+import os
 import threading
 import time
 from collections.abc import Mapping
@@ -11,10 +13,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fuseline_planner.errors import OutOfMemory
 from fuseline_service.errors import ServiceError
 from fuseline_service.inference.abandoned import AbandonedRuns
-from fuseline_service.inference.messages import Load, Loaded, Ran, Run
+from fuseline_service.inference.limits import out_of_memory, response_too_large
+from fuseline_service.inference.messages import Blamed, Exit, Load, Loaded, Ran, Run
 from fuseline_service.inference.raw_tensors import pack, unpack
+from fuseline_service.inference.warming import warm_up_inputs
+from fuseline_service.inference.watchdog import Watchdog
 from fuseline_service.processes.frames import Failed, Frame
 from fuseline_service.processes.parent import Parent
 
@@ -22,26 +28,10 @@ if TYPE_CHECKING:
     from fuseline_planner.runtime.runner import Runner, Stop
     from fuseline_service.store.uploads import Uploads
 
-_TICK_SECONDS = 0.05
+log = logging.getLogger(__name__)
+
+_BRIEF_SECONDS = 0.005  # a run this short has not touched much memory
 _WARM_UP_SECONDS = 60
-
-
-class _Alarm:
-    """Stops a run that nobody waits for. It polls, so that setting it wakes no thread."""
-
-    def __init__(self, abandoned: AbandonedRuns) -> None:
-        self._abandoned = abandoned
-        self.set_for: tuple[Run, Stop] | None = None
-        threading.Thread(target=self._watch, daemon=True).start()
-
-    def is_due(self, run: Run) -> bool:
-        return time.monotonic() > run.deadline or run.ticket in self._abandoned
-
-    def _watch(self) -> None:
-        while True:
-            time.sleep(_TICK_SECONDS)
-            if (watched := self.set_for) and self.is_due(watched[0]):
-                watched[1].set()
 
 
 def _uploads(load: Load) -> "Uploads":
@@ -70,7 +60,6 @@ def _warm_up(runner: "Runner", load: Load) -> str:
     """A model may refuse inputs that we made up, and still be good."""
     from fuseline_planner.runtime.runner import Stop
     from fuseline_planner.runtime.sessions import DeviceLost
-    from fuseline_service.inference.warming import warm_up_inputs
 
     stop = Stop()
     (limit := threading.Timer(_WARM_UP_SECONDS, stop.set)).start()
@@ -87,7 +76,7 @@ def _warm_up(runner: "Runner", load: Load) -> str:
     return f"is warm, after a first run of {(time.perf_counter() - start) * 1000:.1f} ms"
 
 
-def _run(runner: "Runner", request: Frame[Run], stop: "Stop") -> Frame[Ran]:
+def _run(runner: "Runner", request: Frame[Run], stop: "Stop", limit: int) -> Frame[Ran]:
     inputs = unpack(request.message.inputs, request.buffers)
     start = time.perf_counter()
     result = runner.run(inputs, request.message.outputs, stop, fall_back=request.message.fall_back)
@@ -96,37 +85,81 @@ def _run(runner: "Runner", request: Frame[Run], stop: "Stop") -> Frame[Ran]:
     tensors = {name: out for name, out in result.outputs.items() if isinstance(out, np.ndarray)}
     others = {n: json.dumps(out).encode() for n, out in result.outputs.items() if n not in tensors}
     layouts, buffers = pack(tensors)
+    if (size := sum(map(len, (*buffers, *others.values())))) > limit:
+        raise response_too_large(size, limit)
     return Frame(Ran(layouts, others, seconds, result.fallback), buffers)
+
+
+def _explain(
+    error: Exception, runner: "Runner", load: Load, stopped_for_memory: bool
+) -> Blamed | Failed:
+    from fuseline_planner.runtime.tables import PastTheTable
+
+    if isinstance(error, PastTheTable):
+        return Blamed(str(error), list(error.rows))
+    # On a GPU it is most likely the device's memory, which the limit is not about.
+    refused = isinstance(error, OutOfMemory | MemoryError) and not runner.on_gpu
+    if refused or stopped_for_memory:
+        error = out_of_memory(load.max_bytes)
+    return Failed.of(error)
+
+
+def _serve(parent: Parent, runner: "Runner", load: Load, watchdog: Watchdog) -> None:
+    from fuseline_planner.runtime.runner import Stop
+    from fuseline_planner.runtime.sessions import DeviceLost
+
+    while True:
+        stop, request = Stop(), parent.receive(Run)
+        run = request.message
+        watchdog.watched = (run, stop)
+        try:
+            if watchdog.is_due(run):
+                raise ServiceError("deadline_exceeded", "the deadline passed before the run began")
+            answer = _run(runner, request, stop, load.max_response_bytes)
+        except DeviceLost as fault:
+            log.error("the device is lost: %s", fault)
+            os._exit(Exit.DEVICE_LOST)
+        except Exception as error:
+            watchdog.watched = None
+            refusal = _explain(error, runner, load, watchdog.too_large == run.ticket)
+        else:
+            watchdog.watched = None
+            parent.send(*answer)
+            seconds = answer.message.seconds
+            del request, answer
+            if seconds > _BRIEF_SECONDS:
+                watchdog.relieve()
+            continue
+        del request  # the error is gone too, and with it the tensors in its traceback
+        watchdog.keep_within_limit()
+        parent.send(refusal)
 
 
 def main() -> None:
     parent = Parent()
-    from fuseline_planner.runtime.runner import Runner, Stop
+    from fuseline_planner.runtime.runner import Runner
     from fuseline_planner.runtime.sessions import DeviceLost
 
     load: Load = parent.receive(Load).message
+    watchdog = Watchdog(AbandonedRuns(load.abandoned), load.max_bytes)
     try:
-        source = cache(partial(_check_out_source, load))
-        runner = Runner(Path(load.built), source, threads=load.threads, device=load.device)
+        runner = Runner(
+            Path(load.built),
+            cache(partial(_check_out_source, load)),
+            threads=load.threads,
+            device=load.device,
+            our_kernels=load.our_kernels,
+        )
         loaded = Loaded(_warm_up(runner, load))
+    except DeviceLost as fault:
+        log.error("the device is lost: %s", fault)
+        os._exit(Exit.DEVICE_LOST)
     except Exception as error:
         parent.send(Failed.of(error))
         return
-    alarm = _Alarm(AbandonedRuns(load.abandoned))
+    watchdog.loaded(lambda: runner.trim(warm_up_inputs(load.warm_up, {})))
     parent.send(loaded)
-    while True:
-        stop, request = Stop(), parent.receive(Run)
-        alarm.set_for = (request.message, stop)
-        try:
-            if alarm.is_due(request.message):
-                raise ServiceError("deadline_exceeded", "the deadline passed before the run began")
-            parent.send(*_run(runner, request, stop))
-        except DeviceLost:
-            raise  # only a new process gets a working context
-        except Exception as error:
-            parent.send(Failed.of(error))
-        alarm.set_for = None
-        del request
+    _serve(parent, runner, load, watchdog)
 
 
 if __name__ == "__main__":

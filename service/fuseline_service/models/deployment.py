@@ -5,14 +5,20 @@ import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from fuseline_planner.plan import Fallback
 from fuseline_service.building.builder import Builder
 from fuseline_service.building.messages import Device
 from fuseline_service.errors import ServiceError
 from fuseline_service.inference.batching import Rules, default_budget
+from fuseline_service.inference.capacity import Capacity
+from fuseline_service.inference.crashes import Crashes, verdict
 from fuseline_service.inference.executions import Executions
 from fuseline_service.inference.messages import Load
 from fuseline_service.inference.scheduler import Scheduler
@@ -36,6 +42,10 @@ class Machine:
     settings: Settings
     builder: Builder
     metrics: Metrics
+
+    @cached_property
+    def capacity(self) -> Capacity:
+        return Capacity(self.settings.max_loaded_models)
 
     @property
     def device(self) -> Device:
@@ -61,7 +71,11 @@ class Deployment:
             self._start_worker,
             lambda: machine.metrics.worker_restarted(name),
             self._count_run,
+            machine.capacity,
+            machine.settings.max_response_bytes,
         )
+        self._crashes = Crashes()
+        self._retired: Fallback | None = None  # why the source model serves, if it does
         self.executions = Executions()
         self.usage = Usage()
         self.built: BuiltModel | None = None
@@ -82,7 +96,10 @@ class Deployment:
         if built := self.built:
             plan, kind = built.plan, self._machine.device.kind
             budget = self._machine.budget(settings)
-            rules = Rules.of(built.signature, plan.batching, plan.padding, kind, budget)
+            padding = plan.padding
+            if padding and self._retired:  # the source model works on masked tokens too
+                padding = padding.model_copy(update={"skipped": False})
+            rules = Rules.of(built.signature, plan.batching, padding, kind, budget)
             self.scheduler.set_rules(rules)
 
     async def recall(self) -> None:
@@ -91,11 +108,17 @@ class Deployment:
             self._adopt(built, plan_cached=True)
 
     def _adopt(self, built: BuiltModel, plan_cached: bool) -> None:
-        self.built, self.plan_cached = built, plan_cached
+        self.plan_cached = plan_cached
+        self._machine.metrics.plan_cache_asked(hit=plan_cached)
+        self._follow(built)
+
+    def _follow(self, built: BuiltModel) -> None:
+        if self._retired:
+            built = built.model_copy(update={"plan": built.plan.without_kernels(self._retired)})
+        self.built = built
         self.fallbacks = Counter(
             (part.engine, part.fallback.code) for part in built.plan.partitions if part.fallback
         )
-        self._machine.metrics.plan_cache_asked(hit=plan_cached)
         self.configure(self._settings)
 
     def _reach(self, stage: str) -> None:
@@ -135,7 +158,35 @@ class Deployment:
                 device=device.index,
                 abandoned=str(scratch / "abandoned"),
                 warm_up=warm_up_layouts(self.built.signature, self.built.plan.verification.shapes),
+                max_bytes=machine.settings.max_worker_bytes,
+                max_response_bytes=machine.settings.max_response_bytes,
             )
-            async with start_worker(load) as worker:
+            async with self._planned_or_source(load) as worker:
                 log.info("model %r: a worker on %s %s", self._name, device.name, worker.warm_up)
                 yield worker
+
+    @asynccontextmanager
+    async def _planned_or_source(self, load: Load) -> AsyncIterator[Worker]:
+        assert self.built
+        source, crash = replace(load, our_kernels=False), self._crashes.take_suspect()
+        if crash and self.built.plan.counts.applied:
+            async with AsyncExitStack() as trial:
+                reason = None
+                with suppress(ServiceError):  # a source that does not even load is no better
+                    worker = await trial.enter_async_context(start_worker(source))
+                    reason = await verdict(crash, worker)
+                if reason:
+                    self._retire_kernels(reason)
+                    yield worker
+                    return
+            log.warning("model %r keeps its plan, since its source model fails too", self._name)
+        async with start_worker(source if self._retired else load, self._crashes.add) as worker:
+            worker.keeps_runs = bool(self._crashes.recent)
+            yield worker
+
+    def _retire_kernels(self, reason: Fallback) -> None:
+        assert self.built
+        log.error("model %r: %s", self._name, reason.message)
+        self._retired = reason
+        self._follow(self.built)
+        self.scheduler.retire_kernels()

@@ -1,15 +1,17 @@
 """A child process's end of its connection to the service."""
 
 import fcntl
-import logging
 import os
 import signal
 import socket
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from fuseline_service.logs import start_log
 from fuseline_service.processes import frames
 
 
@@ -18,7 +20,10 @@ class Parent:
 
     def __init__(self) -> None:
         _die_with_parent()
-        logging.basicConfig(format="%(asctime)s %(levelname)s [%(process)d] %(message)s")
+        start_log()
+        # When memory runs out, Linux ends this process before the one that holds every connection.
+        with suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
         self._socket = socket.socket(fileno=int(sys.argv[1]))
         self._socket.set_inheritable(False)
         self._reader = os.fdopen(self._socket.fileno(), "rb", closefd=False)
@@ -40,9 +45,10 @@ class Parent:
 
 def _die_with_parent() -> None:
     """Standard input is a pipe that closes when the parent ends, however it ends."""
-    # On Linux the kernel then ends our whole process group by SIGIO, even while native code
-    # holds the interpreter's lock.
-    signal.signal(signal.SIGIO, signal.SIG_DFL)
+    # On Linux the kernel then kills our whole process group, even one that is stopped, or whose
+    # native code holds the interpreter's lock.
+    if hasattr(fcntl, "F_SETSIG"):
+        fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(0, fcntl.F_SETOWN, -os.getpgrp())
     fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
 

@@ -1,4 +1,5 @@
 import json
+import re
 import threading
 import time
 from pathlib import Path
@@ -77,6 +78,29 @@ def test_what_the_source_refuses_too_is_the_clients_error(shop, feeds, said):
     assert not any(noise in str(refusal.value) for noise in (" /", "::", ".h:", "ONNXRuntimeError"))
 
 
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Reshape(x, n)",
+        "Expand(x, n)",
+        "Tile(x, n)",
+        "Squeeze(x, n)",
+        "ReduceSum(x, n)",
+        "TopK(x, n)",
+        "Pad(x, n)",
+        "GatherND(x, n)",
+        "Split(x, n)",
+    ],
+)
+def test_no_error_of_onnx_runtime_shows_its_sources_or_our_folders(tmp_path, node):
+    results = "y, unused" if node.startswith("TopK") else "y"
+    text = f"(float[a, b] x, int64[c] n) => (float[] y) {{ {results} = {node} }}"
+    session = Session(save(tmp_path, parse(text)), Placement(threads=1))
+    with pytest.raises(SessionFailure, match=rf"^{node.partition('(')[0]} node '': .") as failure:
+        session.run({"x": normal(2, 3), "n": np.int64([7])})
+    assert not re.search(r"/|::|\.(h|cc)\b|ONNXRuntimeError", str(failure.value))
+
+
 def test_a_stop_ends_a_run_that_would_not_end(tmp_path):
     text = """(int64 turns, float[1] x) => (float[1] y) {
         y = Loop(turns, "", x)<body = turn (int64 i, bool go, float[1] v) => (bool on, float[1] w) {
@@ -91,10 +115,12 @@ def test_a_stop_ends_a_run_that_would_not_end(tmp_path):
     assert runner.run({"turns": np.array(1), "x": normal(1)}).outputs["y"] == -normal(1)
 
 
-def test_a_tensor_that_cannot_be_allocated_is_told_apart(tmp_path):
-    runner = runner_of(tmp_path, "(int64[1] size) => (float[] y) { y = ConstantOfShape(size) }")
-    with pytest.raises(OutOfMemory):
-        runner.run({"size": np.int64([2**55])})
+@pytest.mark.parametrize("node", ["ConstantOfShape(size)", "Expand(x, size)", "Tile(x, size)"])
+def test_a_tensor_that_cannot_be_allocated_or_even_measured_is_told_apart(tmp_path, node):
+    runner = runner_of(tmp_path, f"(int64[2] size) => (float[] y) {{ y = {node} }}", x=normal(1, 1))
+    for size in ([2**55, 1], [2**62, 1], [2**40, 2**40]):
+        with pytest.raises(OutOfMemory):
+            runner.run({"size": np.int64(size)})
 
 
 def test_sequences_and_maps_come_back_as_json_and_only_if_asked_for(tmp_path):
