@@ -106,6 +106,7 @@ def test_what_a_library_logs_about_a_model_shows_as_text(fuseline):
     assert any(HOSTILE_AS_TEXT in line for line in result.stderr.splitlines()[:-1])
 
 
+@pytest.mark.slow
 def test_plan_shows_its_stages_on_a_terminal_and_ctrl_c_leaves_no_files(tmp_path):
     (tmp_path / "counter.onnx").write_bytes(COUNTER)
     (tmp_path / "endless.json").write_text(json.dumps(FOR_EVER))
@@ -144,7 +145,9 @@ def test_plan_compiles_for_a_gpu_that_is_not_here_and_says_it_verified_nothing(f
         (["encoder.onnx", "--options", '{"tunin": 1}'], "did you mean 'tuning'"),
         (["encoder.onnx", "--output", "."], "holds the source model"),
         (["encoder.onnx", "--target", "tpu"], "no target 'tpu'"),
-        (["encoder.onnx", "--target", "cuda"], "'cuda' can't be used"),
+        pytest.param(
+            ["encoder.onnx", "--target", "cuda"], "'cuda' can't be used", marks=pytest.mark.slow
+        ),
         (["."], "is a folder"),
     ],
 )

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 
 from fuseline_service.cli.data_files import data_files
@@ -102,11 +103,8 @@ def link(path, target):
     return path
 
 
-def names(service):
-    return [model["name"] for model in service.get("/models")["models"]]
-
-
-def test_a_model_goes_from_the_hubs_cache_to_the_service_and_is_listed_and_deleted(admin, guarded):
+def in_the_hubs_cache():
+    """A model that adds [11, 22]. One data file is in the blobs that all repositories share."""
     repository = Path("hub/models--us--summer")
     snapshot = repository / "snapshots/0123/onnx"
     odd = 'weights/é; "1".bin'
@@ -114,8 +112,15 @@ def test_a_model_goes_from_the_hubs_cache_to_the_service_and_is_listed_and_delet
     link(snapshot / "plain.bin", write(repository / "blobs/b", np.float32([1, 2]).tobytes()))
     shared = write(Path("hub/blobs/c0/c0ffee"), np.float32([10, 20]).tobytes())
     link(snapshot / odd, link(repository / "blobs/c", shared))
-    model = link(snapshot / "summer.onnx", model)
+    return link(snapshot / "summer.onnx", model)
 
+
+def names(service):
+    return [model["name"] for model in service.get("/models")["models"]]
+
+
+def test_a_model_goes_from_the_hubs_cache_to_the_service_and_is_listed_and_deleted(admin, guarded):
+    model = in_the_hubs_cache()
     result = admin("upload", model, *QUICKLY, "--json")
     first = json.loads(succeeded(result))
     assert (first, result.stderr) == (guarded.get("/models/summer"), "")
@@ -135,6 +140,11 @@ def test_a_model_goes_from_the_hubs_cache_to_the_service_and_is_listed_and_delet
     fails_with(admin("delete", "summer", "--version", 7), "no version 7", status=6)
     assert succeeded(admin("delete", "summer")) == "Deleted summer version 1\n"
     fails_with(admin("delete", "summer"), "no model 'summer'", status=6)
+
+
+@pytest.mark.slow
+def test_plan_reads_a_model_from_the_hubs_cache_too(fuseline):
+    assert "Verified: the whole model" in succeeded(fuseline("plan", in_the_hubs_cache()))
 
 
 def test_delete_takes_one_version_alone(admin, guarded):
@@ -216,8 +226,15 @@ def test_a_key_comes_from_the_flag_or_from_either_variable(admin):
     fails_with(admin("models", "--key", "wrong"), "refused the key", status=5)
     succeeded(admin("models", "--key", READER, **nobody))
     succeeded(admin("models", **reader))
-    write(Path("large.onnx"), b"\xff" * (32 << 20))  # the refusal comes while it is being sent
-    fails_with(admin("upload", "large.onnx", **reader), "its admin key", status=5)
+    fails_with(admin("upload", "encoder.onnx", **reader), "its admin key", status=5)
+
+
+def test_a_large_upload_learns_of_a_wrong_key_before_it_is_sent(admin):
+    write(Path("large.onnx"), summing("large.bin"))
+    os.truncate(write(Path("large.bin"), b""), size := 256 << 20)
+    before = psutil.Process().io_counters().read_chars
+    fails_with(admin("upload", "large.onnx", "--key", READER), "its admin key", status=5)
+    assert psutil.Process().io_counters().read_chars - before < size
 
 
 def test_an_address_needs_no_scheme_and_loopback_goes_past_a_proxy(admin, guarded):

@@ -1,6 +1,7 @@
 """Asking a service over HTTP. Whatever goes wrong becomes a `ServiceError`."""
 
 import ipaddress
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
@@ -45,7 +46,15 @@ class Client:
     def plan(self, name: str, version: int) -> Plan:
         return self._read(Plan, self._ask("GET", _path(name, version, "/plan")))
 
-    def upload(self, content: Any, headers: dict[str, str]) -> ModelView:
+    def check_key(self) -> None:
+        """By a form with nothing in it: httpx reads no refusal before it has sent a whole body."""
+        try:
+            self._ask("POST", "models", headers={"Content-Type": "multipart/form-data"})
+        except ServiceError as error:
+            if error.code == "unauthorized":
+                raise
+
+    def upload(self, content: Iterable[bytes], headers: dict[str, str]) -> ModelView:
         """Returns once the files are stored, and the build has still to come."""
         path = "models?wait=false"
         response = self._ask("POST", path, content=content, headers=headers, timeout=_PATIENT)

@@ -1,6 +1,7 @@
 """Finding the data files that a model names, and no file that is none of its business."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -23,6 +24,17 @@ def data_files(model: Path) -> dict[str, Path]:
     homes = _homes(model)
     locations = sorted({PurePosixPath(location) for location in _locations(proto)})
     return {str(location): _find(location, model.parent, homes) for location in locations}
+
+
+def loadable(model: Path, spare: Path) -> Path:
+    """The model, or a copy in `spare` if ONNX Runtime would refuse the links to its data files."""
+    files = data_files(model) if model.is_symlink() else {}
+    if all(file.is_relative_to(model.resolve().parent) for file in files.values()):
+        return model
+    for location, file in (files | {model.name: model}).items():
+        (spare / location).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, spare / location)
+    return spare / model.name
 
 
 def _locations(message: Message) -> Iterator[str]:
@@ -51,12 +63,12 @@ def _homes(model: Path) -> list[Path]:
 def _find(location: PurePosixPath, folder: Path, homes: list[Path]) -> Path:
     name = str(location)
     if not name.isprintable():
-        raise ModelError(f"the model names a data file {name!r}, which can't be sent by that name")
+        raise ModelError(f"the model names a data file {name!r}, with a control character")
     escapes = location.is_absolute() or ".." in location.parts
     file = Path(os.path.realpath(folder / location))
     if escapes or not any(map(file.is_relative_to, homes)):
         raise ModelError(
-            f"the model's data file {name!r} lies outside its folder, so nothing was sent;"
+            f"the model's data file {name!r} lies outside its folder;"
             " save the model with its data files beside it"
         )
     if not file.is_file():

@@ -45,13 +45,13 @@ class Form:
         for path in samples:
             self._add_file("sample", path, "sample")
         self._pieces.append(f"--{self._boundary}--\r\n".encode())
-        self._length = sum(p.size if isinstance(p, _File) else len(p) for p in self._pieces)
+        self.length = sum(p.size if isinstance(p, _File) else len(p) for p in self._pieces)
 
     @property
     def headers(self) -> dict[str, str]:
         return {
             "Content-Type": f"multipart/form-data; boundary={self._boundary}",
-            "Content-Length": str(self._length),
+            "Content-Length": str(self.length),
         }
 
     def stream(self, on_sent: Callable[[int, int], None]) -> Iterator[bytes]:
@@ -59,7 +59,7 @@ class Form:
         for piece in self._pieces:
             for block in piece.blocks() if isinstance(piece, _File) else [piece]:
                 yield block
-                on_sent(sent := sent + len(block), self._length)
+                on_sent(sent := sent + len(block), self.length)
 
     def _add_file(self, role: str, path: Path, filename: str) -> None:
         quoted = filename.replace("\\", "\\\\").replace('"', '\\"')

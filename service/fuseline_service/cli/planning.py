@@ -16,6 +16,7 @@ from fuseline_service.bench.supervision import run_bench
 from fuseline_service.building.device import choose_devices
 from fuseline_service.building.messages import Build
 from fuseline_service.building.supervision import run_build
+from fuseline_service.cli.data_files import loadable
 from fuseline_service.cli.parameters import check_files
 from fuseline_service.cli.progress import status_line
 from fuseline_service.errors import ServiceError
@@ -58,7 +59,7 @@ def _job(
         asyncio.run(choose_devices(target, limits.threads))
     with tempfile.TemporaryDirectory(prefix="fuseline-") as scratch:
         job = Build(
-            model=str(model.absolute()),
+            model=str(loadable(model, Path(scratch, "source")).absolute()),
             samples=[str(path.absolute()) for path in samples],
             output=str(Path(scratch, "built")),
             journal=str(Path(scratch, "journal")),

@@ -11,6 +11,7 @@ from fuseline_service.errors import ServiceError
 from fuseline_service.http.schemas import ModelView
 
 _POLL_SECONDS = 0.2
+_WORTH_A_CHECK_BYTES = 16 << 20
 
 
 class Published(NamedTuple):
@@ -24,6 +25,8 @@ def publish(client: Client, form: Form) -> Published:
     earlier = [
         n for each in client.models().models if each.name == form.name for n in each.versions
     ]
+    if form.length > _WORTH_A_CHECK_BYTES:
+        client.check_key()
     with status_line() as status:
         view = client.upload(form.stream(status.sent), form.headers)
         new = view.version not in earlier

@@ -16,8 +16,8 @@ def print_plan(plan: Plan) -> None:
     """A table by engine, then each distinct reason once."""
     counts = plan.counts
     print_lines(
-        f"Plan for {plan.target}: {counts.source_operations} operations in {counts.partitions}"
-        f" partitions, {counts.portable} of them left to ONNX Runtime",
+        f"Plan for {plan.target}: {_count(counts.source_operations, 'operation')} in"
+        f" {_count(counts.partitions, 'partition')}, {counts.portable} of them left to ONNX Runtime",
         "",
     )
     found = Counter((part.engine, part.state) for part in plan.partitions)
@@ -33,10 +33,10 @@ def print_plan(plan: Plan) -> None:
 
 def print_comparison(comparison: Comparison) -> None:
     counts = comparison.counts
-    threads = f" with {comparison.threads} thread{'s' * (comparison.threads != 1)}"
+    threads = _count(comparison.threads, "thread")
     print_lines(
-        f"On {comparison.hardware}{threads}: {counts.applied} of {counts.recognized} recognised"
-        f" partitions run on Fuseline's kernels, and {counts.fallback} fell back"
+        f"On {comparison.hardware} with {threads}: {counts.applied} of {counts.recognized}"
+        f" recognised partitions run on Fuseline's kernels, and {counts.fallback} fell back"
     )
     for case in comparison.cases:
         print_lines("", _shapes(case.shapes), f"  {_agreement(case, comparison.tolerance)}")
@@ -118,6 +118,10 @@ def _agreement(case: Case, tolerance: float) -> str:
 def _shapes(shapes: Shapes) -> str:
     each = [f"{name}={'x'.join(map(str, shape))}" for name, shape in shapes.items()]
     return " ".join(each[:_SHAPES_SHOWN] + ["..."] * (len(each) > _SHAPES_SHOWN)) or "no inputs"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def _figure(milliseconds: float) -> str:
