@@ -26,6 +26,12 @@ def contest(folder, model):
     return Contest(folder / "source.onnx", CpuBackend(), Options(**UNTUNED), threads=1)
 
 
+def compared(ours, model, shapes):
+    output = model.parent / "built"
+    plan = build(model, output, backend=CpuBackend(), options=Options(**UNTUNED), threads=1).plan
+    return ours.run(ours.prepare(shapes, []), plan, output / "model.onnx", lambda stage: None)
+
+
 def test_each_shape_and_sample_is_a_case_and_other_inputs_follow(fuseline):
     np.savez("real.npz", **tokens([4, 2, 3]))
     cases = "--shape", "input_ids=2x9", "--shape", "input_ids=1x5", "--sample", "real.npz"
@@ -50,16 +56,31 @@ def test_with_no_shapes_it_takes_a_small_and_a_large_one(fuseline):
 
 def test_a_model_that_answers_differently_is_not_timed_and_fails(fuseline, tmp_path, monkeypatch):
     ours = contest(tmp_path, encoder(seed=1))
-    other, output = tmp_path / "encoder.onnx", tmp_path / "built"
-    plan = build(other, output, backend=CpuBackend(), options=Options(**UNTUNED), threads=1).plan
-    references = ours.prepare([{"input_ids": [2, 9]}], [])
-    found = ours.run(references, plan, output / "model.onnx", lambda stage: None)
+    found = compared(ours, tmp_path / "encoder.onnx", [{"input_ids": [2, 9]}])
     assert [(case.answers, case.timing) for case in found.cases] == [("differ", None)]
     # A real build would never hand over such a model, so the command is given this finding.
     monkeypatch.setattr(planning, "bench_file", lambda *_: found)
     result = fuseline("bench", "encoder.onnx")
     assert result.returncode == 3
     assert "The answers DIFFER" in result.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("graph", "shapes", "answers"),
+    [
+        ("(float[n] x) => (float[n] y) { y = RandomNormalLike(x) }", {"x": [9]}, "agree|unsure"),
+        ("(string[n] x) => (string[n] y) { y = Identity(x) }", {"x": [3]}, "agree"),
+        ("(float x) => (float y) { y = Neg(x) }", {"x": []}, "agree"),
+        ("() => (float y) { y = Constant<value = float {1}>() }", {}, "agree"),
+    ],
+    ids=["random", "strings", "a scalar", "no inputs"],
+)
+def test_an_unusual_model_is_timed_with_no_false_alarm(tmp_path, graph, shapes, answers):
+    ours = contest(tmp_path, parse(f"g {graph}"))
+    [case] = compared(ours, tmp_path / "source.onnx", [shapes] if shapes else []).cases
+    assert case.answers in answers.split("|")
+    assert case.timing.rounds > 1
 
 
 @pytest.mark.parametrize(
@@ -97,7 +118,7 @@ def test_a_shape_that_does_not_fit_is_named_before_any_build(tmp_path, shapes, w
     [
         (["--shape", "8x128"], "as input_ids=8x128"),
         (["--shape", "input_ids=8,128"], "as input_ids=8x128"),
-        (["--shape", "input=8x128"], "no input 'input'"),
+        pytest.param(["--shape", "input=8x128"], "no input 'input'", marks=pytest.mark.slow),
         (["--target", "sm_90"], "use cpu, cuda or cuda:N"),
     ],
 )

@@ -156,6 +156,7 @@ def test_delete_takes_one_version_alone(admin, guarded):
     succeeded(admin("delete", "twice"))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("admin")
 def test_upload_shows_its_progress_on_a_terminal_and_ctrl_c_takes_it_back(guarded):
     write(Path("counter.onnx"), COUNTER)

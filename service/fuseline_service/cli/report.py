@@ -17,7 +17,8 @@ def print_plan(plan: Plan) -> None:
     counts = plan.counts
     print_lines(
         f"Plan for {plan.target}: {_count(counts.source_operations, 'operation')} in"
-        f" {_count(counts.partitions, 'partition')}, {counts.portable} of them left to ONNX Runtime",
+        f" {_count(counts.partitions, 'partition')},"
+        f" {counts.portable} of them left to ONNX Runtime",
         "",
     )
     found = Counter((part.engine, part.state) for part in plan.partitions)
