@@ -15,6 +15,7 @@ import typer.main
 import fuseline_kernels
 from examples.local_service import local_service
 from fuseline_service.cli import app
+from fuseline_service.cli.progress import status_line
 from tests.service.command_line import (
     COMMAND,
     HOSTILE,
@@ -96,14 +97,10 @@ def test_plan_prints_a_table_and_each_reason_once_and_can_fail_on_a_fallback(fus
     assert result.stderr.startswith("error: 3 of ")
 
 
-def test_what_a_library_logs_about_a_model_shows_as_text(fuseline):
-    model = onnx.load_from_string(COUNTER)
-    model.graph.node[0].input[0] = HOSTILE  # nothing defines it, and onnx-ir warns of that
-    onnx.save(model, "dangling.onnx")
-    result = fuseline("plan", "dangling.onnx")
-    fails_with(result)
-    assert all(map(str.isprintable, result.stderr.split("\n")))
-    assert any(HOSTILE_AS_TEXT in line for line in result.stderr.splitlines()[:-1])
+def test_what_a_child_process_logs_shows_as_text(capfd):
+    with status_line():
+        subprocess.run(["sh", "-c", 'printf "%s\\n" "$0" >&2', HOSTILE], check=True)
+    assert capfd.readouterr().err == f"{HOSTILE_AS_TEXT}\n"
 
 
 @pytest.mark.slow
