@@ -12,6 +12,8 @@ from fuseline_service.http.express import Express
 from fuseline_service.http.infer_route import infer_route, json_handler
 from fuseline_service.http.model_routes import model_routes
 from fuseline_service.http.monitoring_routes import monitoring_routes
+from fuseline_service.http.openapi import complete_openapi
+from fuseline_service.http.page_routes import page_routes
 from fuseline_service.http.refusals import EXPECTED, answer_error
 from fuseline_service.http.request_log import RequestLog
 from fuseline_service.http.v2.infer_route import MODEL_PATHS, infer_handler
@@ -36,8 +38,8 @@ def create_app(registry: Registry, keys: Keys) -> ASGIApp:
         title="Fuseline",
         version="1",  # of the API, which only ever grows
         lifespan=lifespan,
+        docs_url=None,
         redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
         responses={"4XX": {"model": schemas.Error}, "5XX": {"model": schemas.Error}},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
@@ -46,6 +48,8 @@ def create_app(registry: Registry, keys: Keys) -> ASGIApp:
     app.include_router(model_routes(registry, lifecycle))
     app.include_router(monitoring_routes(registry))
     app.include_router(v2_routes(registry, lifecycle, infer_v2))
+    app.include_router(page_routes())
+    complete_openapi(app)
     for kind in (*EXPECTED, Exception):  # the server logs the last, with its traceback
         app.add_exception_handler(kind, answer_error)
     express = {f"{path}/infer": infer_v2 for path in MODEL_PATHS} | {"/infer": infer_json}

@@ -8,8 +8,9 @@ from fuseline_planner.options import Options
 from fuseline_planner.plan import Plan
 from fuseline_service.errors import ServiceError
 from fuseline_service.http import schemas
-from fuseline_service.http.bodies import documented, read_body, read_json
+from fuseline_service.http.bodies import read_body, read_json
 from fuseline_service.http.intake import receive_upload
+from fuseline_service.http.openapi import EXAMPLE, Name, json_body
 from fuseline_service.http.views import describe
 from fuseline_service.inference.json_tensors import parse_json
 from fuseline_service.models.lifecycle import Lifecycle, Published, Rollout
@@ -17,22 +18,28 @@ from fuseline_service.models.registry import Registry
 from fuseline_service.store.records import check_name
 
 _FILE = {"type": "string", "format": "binary"}
-_UPLOAD_BODY = documented(
-    {
-        "multipart/form-data": {
-            "type": "object",
-            "required": ["model"],
-            "properties": {
-                "model": _FILE,
-                "data": {"type": "array", "items": _FILE},
-                "sample": {"type": "array", "items": _FILE},
-                "name": {"type": "string"},
-                "options": {"type": "string", "description": "JSON"},
-            },
+_FILES = {"type": "array", "items": _FILE}
+_FORM = {
+    "type": "object",
+    "required": ["model"],
+    "additionalProperties": False,
+    "properties": {
+        "model": _FILE | {"description": "The ONNX file, such as /viewer/example.onnx."},
+        "data": _FILES | {"description": "Its data files, under the names that it uses."},
+        "sample": _FILES | {"description": "Inputs to verify with, as .npz or JSON."},
+        "name": {"type": "string", "examples": [EXAMPLE]},
+        "options": {"type": "string", "description": "JSON", "examples": ['{"tuning": "off"}']},
+    },
+}
+_UPLOAD_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {
+            "multipart/form-data": {"schema": _FORM},
+            "application/octet-stream": {"schema": _FILE},
         },
-        "application/octet-stream": _FILE,
     }
-)
+}
 _PUBLISHES: dict[str, Any] = {
     "status_code": 201,
     "response_model_exclude_defaults": True,
@@ -83,12 +90,12 @@ def model_routes(registry: Registry, lifecycle: Lifecycle) -> APIRouter:
         return schemas.ModelList(models=[describe(registry, m.name) for m in registry.models()])
 
     @router.get("/{name}", response_model_exclude_defaults=True)
-    async def get_model(name: str, query: Version) -> schemas.ModelView:
+    async def get_model(name: Name, query: Version) -> schemas.ModelView:
         """A version's state, inputs, outputs and counts."""
         return describe(registry, name, query.version)
 
     @router.get("/{name}/plan")
-    async def get_plan(name: str, query: Version) -> Plan:
+    async def get_plan(name: Name, query: Version) -> Plan:
         """What became of each part of the model, and why."""
         model = registry.model(name)
         deployment = registry.servable(model, model.number(query.version))
@@ -97,9 +104,11 @@ def model_routes(registry: Registry, lifecycle: Lifecycle) -> APIRouter:
     @router.patch(
         "/{name}",
         response_model_exclude_defaults=True,
-        openapi_extra=documented({"application/json": schemas.Patch.model_json_schema()}),
+        openapi_extra=json_body(
+            schemas.Patch.model_json_schema(), {"max_queue": 64}, required=True
+        ),
     )
-    async def configure(name: str, request: Request) -> schemas.ModelView:
+    async def configure(name: Name, request: Request) -> schemas.ModelView:
         """Change settings, with no new plan."""
         patch = await read_json(request, schemas.Patch)
         settings = patch.model_dump(exclude={"default_version"}, exclude_none=True)
@@ -110,11 +119,11 @@ def model_routes(registry: Registry, lifecycle: Lifecycle) -> APIRouter:
 
     @router.post(
         "/{name}/replan",
-        openapi_extra=documented({"application/json": Options.model_json_schema()}),
+        openapi_extra=json_body(Options.model_json_schema(), {"tuning": "off"}, required=False),
         **_PUBLISHES,
     )
     async def replan(
-        name: str,
+        name: Name,
         request: Request,
         response: Response,
         query: Annotated[schemas.ReplanQuery, Query()],
@@ -126,7 +135,7 @@ def model_routes(registry: Registry, lifecycle: Lifecycle) -> APIRouter:
         return published(name, outcome, query.wait, response)
 
     @router.delete("/{name}", status_code=204)
-    async def delete(name: str, query: Version) -> None:
+    async def delete(name: Name, query: Annotated[schemas.DeleteQuery, Query()]) -> None:
         """Delete every version, or one."""
         await lifecycle.delete(name, query.version)
 

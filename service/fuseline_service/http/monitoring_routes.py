@@ -6,6 +6,7 @@ from prometheus_client import generate_latest
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from fuseline_service.http import schemas
+from fuseline_service.http.openapi import NEEDS_NO_KEY
 from fuseline_service.http.views import summarise
 from fuseline_service.models.gauges import Gauges
 from fuseline_service.models.registry import Registry
@@ -16,12 +17,12 @@ def monitoring_routes(registry: Registry) -> APIRouter:
     collectors = registry.machine.metrics.registry
     collectors.register(Gauges(registry))
 
-    @router.get("/healthz")
+    @router.get("/healthz", openapi_extra=NEEDS_NO_KEY)
     async def alive() -> schemas.Health:
         """Whether the process answers."""
         return schemas.Health(status="alive")
 
-    @router.get("/readyz")
+    @router.get("/readyz", openapi_extra=NEEDS_NO_KEY)
     async def ready() -> schemas.Health:
         """Whether the stored models have been loaded."""
         registry.check_restored()

@@ -4,8 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from fuseline_planner.plan import Counts
+from fuseline_planner.plan import Counts, Speedup
 from fuseline_planner.signature import Datatype, Port
+from fuseline_service.http.openapi import EXAMPLE, EXAMPLE_ROW
 
 _DAY_MS = 86_400_000
 _MAX_WORKERS = 64  # each is a process, with its own copy of the weights
@@ -18,22 +19,26 @@ class _Given(BaseModel):
 
 
 class Error(BaseModel):
-    error: str
-    code: str
+    error: str = Field(examples=["the model has no input 'y'; there are: 'x'"])
+    code: str = Field(examples=["invalid_input"])
 
 
 class VersionQuery(_Given):
-    version: int | None = None
+    version: int | None = Field(None, description="Left out, it is the default version.")
+
+
+class DeleteQuery(_Given):
+    version: int | None = Field(None, description="Left out, every version is deleted.")
 
 
 class RolloutQuery(_Given):
-    wait: bool = True
-    activate: bool = True
+    wait: bool = Field(True, description="If false, answer at once and build in the background.")
+    activate: bool = Field(True, description="Whether it becomes the default version, once ready.")
 
 
 class UploadQuery(RolloutQuery):
-    name: str | None = None
-    options: str | None = None
+    name: str | None = Field(None, description="For a body that is the model's file alone.")
+    options: str | None = Field(None, description="Likewise; as JSON.")
 
 
 class ReplanQuery(RolloutQuery, VersionQuery):
@@ -60,6 +65,7 @@ class ModelView(BaseModel):
     inputs: tuple[Port, ...] | None = None
     outputs: tuple[Port, ...] | None = None
     counts: Counts | None = None
+    speedup: tuple[Speedup, ...] | None = None
     versions: list[int]
     default_version: int | None
     workers: int
@@ -95,6 +101,10 @@ class Health(BaseModel):
 
 
 class InferRequest(_Given):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"model": EXAMPLE, "inputs": {"x": [[*EXAMPLE_ROW]]}}]}
+    )
+
     model: str
     inputs: dict[str, Any] = Field(
         {}, description='By name: a nested list, or {"shape": [...], "data": [...]}.'
@@ -107,7 +117,7 @@ class InferRequest(_Given):
 class Output(BaseModel):
     datatype: Datatype
     shape: list[int] | None = Field(description="Null for a SEQUENCE or a MAP.")
-    data: Any
+    data: Any = Field(description="A tensor's values, flat and row-major.", examples=[[0.5, 0]])
 
 
 class Timing(BaseModel):

@@ -30,6 +30,7 @@ def describe(registry: Registry, name: str, asked: int | None = None) -> schemas
     elif built := deployment.built:
         view.graph_hash, view.counts = built.plan.graph_hash, built.plan.counts
         view.inputs, view.outputs = built.signature.inputs, built.signature.outputs
+        view.speedup = built.plan.speedup
         view.plan_cached = deployment.plan_cached
     elif number == model.default_version:
         view.state = "building"  # again, since the cache has nothing for this machine

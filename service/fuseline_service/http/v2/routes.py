@@ -1,5 +1,6 @@
 """The routes under /v2. Triton's client takes no status but 200 as success."""
 
+import base64
 from importlib.metadata import version
 from typing import Any, TypeVar
 
@@ -9,9 +10,18 @@ from fastapi import APIRouter, Request, Response
 from fuseline_service.errors import ServiceError
 from fuseline_service.http.bodies import read_body
 from fuseline_service.http.express import Handler
-from fuseline_service.http.v2 import views
+from fuseline_service.http.openapi import (
+    EXAMPLE,
+    EXAMPLE_FILE,
+    EXAMPLE_ROW,
+    NEEDS_NO_KEY,
+    Name,
+    json_body,
+)
+from fuseline_service.http.v2 import schemas, views
 from fuseline_service.http.v2.infer_route import MODEL_PATHS, version_in
 from fuseline_service.http.v2.loading import load
+from fuseline_service.http.v2.requests import _Header
 from fuseline_service.models.lifecycle import Lifecycle
 from fuseline_service.models.registry import Registry
 from fuseline_service.store.records import BuiltModel
@@ -33,6 +43,12 @@ _REFUSED = {
     "/v2/trace/setting": _NO_TRACING,
     "/v2/models/{name}/trace/setting": _NO_TRACING,
     "/v2/logging": "logging settings are not supported; the service logs to standard error",
+}
+
+_INFER = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 4], "data": EXAMPLE_ROW}]}
+_WITH_BINARY_TENSORS = {
+    "description": "Any binary tensors follow Inference-Header-Content-Length bytes of JSON.",
+    "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
 }
 
 
@@ -65,23 +81,24 @@ def v2_routes(registry: Registry, lifecycle: Lifecycle, infer: Handler) -> APIRo
 
 
 def _add_server_routes(router: APIRouter, registry: Registry) -> None:
-    @router.get("/v2")
+    @router.get("/v2", **_gives(schemas.ServerMetadata))
     async def server_metadata() -> dict[str, Any]:
         """The server's name, version and extensions."""
         return {"name": "fuseline", "version": version("fuseline"), "extensions": _EXTENSIONS}
 
-    @router.get("/v2/health/live")
+    @router.get("/v2/health/live", openapi_extra=NEEDS_NO_KEY, **_gives(schemas.ServerLive))
     async def server_live() -> dict[str, bool]:
         """Whether the process answers."""
         return {"live": True}
 
-    @router.get("/v2/health/ready")
+    @router.get("/v2/health/ready", openapi_extra=NEEDS_NO_KEY, **_gives(schemas.ServerReady))
     async def server_ready() -> dict[str, bool]:
         """Whether the stored models have been loaded."""
         registry.check_restored()
         return {"ready": True}
 
-    @router.get("/v2/models/stats")  # before /v2/models/{name}, which would match it
+    # Before /v2/models/{name}, which would match it.
+    @router.get("/v2/models/stats", **_gives(schemas.ModelStatistics))
     async def all_statistics() -> dict[str, Any]:
         """Counts and times, for each version of each model."""
         found = [views.statistics(model.name, n, d) for model, n, d in registry.deployments()]
@@ -93,16 +110,16 @@ def _add_model_routes(router: APIRouter, registry: Registry, infer: Handler) -> 
         deployment = registry.answering(registry.model(name), asked)
         return deployment.built or await deployment.load()
 
-    async def model_metadata(name: str, request: Request) -> dict[str, Any]:
+    async def model_metadata(name: Name, request: Request) -> dict[str, Any]:
         """The model's versions, inputs and outputs."""
         asked = version_in(request)
         return views.metadata(registry.model(name), asked, await built(name, asked))
 
-    async def model_config(name: str, request: Request) -> dict[str, Any]:
+    async def model_config(name: Name, request: Request) -> dict[str, Any]:
         """The model's inputs and outputs, as a Triton configuration."""
         return views.configuration(name, await built(name, version_in(request)))
 
-    async def model_ready(name: str, request: Request) -> dict[str, Any]:
+    async def model_ready(name: Name, request: Request) -> dict[str, Any]:
         """Whether the model takes requests."""
         model, asked = registry.model(name), version_in(request)
         registry.answering(model, asked)
@@ -112,46 +129,82 @@ def _add_model_routes(router: APIRouter, registry: Registry, infer: Handler) -> 
             raise ServiceError("not_ready", f"model {name!r} is not ready: {reason}")
         return {"name": name, "ready": True}
 
-    async def model_statistics(name: str, request: Request) -> dict[str, Any]:
+    async def model_statistics(name: Name, request: Request) -> dict[str, Any]:
         """Counts and times, for one version or for each."""
         model, asked = registry.model(name), version_in(request)
         numbers = sorted(model.versions) if asked is None else [model.number(asked)]
         found = [views.statistics(name, n, registry.deployment(model, n)) for n in numbers]
         return {"model_stats": found}
 
-    def in_path(*names: str) -> dict[str, Any]:
+    def in_path(**examples: str) -> dict[str, Any]:
         """OpenAPI for the parameters that a handler reads by itself."""
         form = {"in": "path", "required": True, "schema": {"type": "string"}}
-        return {"parameters": [{"name": name, **form} for name in names]}
+        return {
+            "parameters": [
+                {"name": name, "examples": {value: {"value": value}}, **form}
+                for name, value in examples.items()
+            ]
+        }
 
-    for path, more in zip(MODEL_PATHS, ((), ("version",)), strict=True):
-        router.get(path, openapi_extra=in_path(*more))(model_metadata)
-        router.get(f"{path}/config", openapi_extra=in_path(*more))(model_config)
-        router.get(f"{path}/ready", openapi_extra=in_path(*more))(model_ready)
-        router.get(f"{path}/stats", openapi_extra=in_path(*more))(model_statistics)
-        router.post(f"{path}/infer", openapi_extra=in_path("name", *more))(infer)
+    reads = (
+        ("", model_metadata, schemas.ModelMetadata),
+        ("/config", model_config, schemas.ModelConfig),
+        ("/ready", model_ready, schemas.ModelReady),
+        ("/stats", model_statistics, schemas.ModelStatistics),
+    )
+    for path, more in zip(MODEL_PATHS, ({}, {"version": "1"}), strict=True):
+        for tail, handler, answer in reads:
+            router.get(path + tail, openapi_extra=in_path(**more), **_gives(answer))(handler)
+        router.post(
+            f"{path}/infer",
+            openapi_extra=in_path(name=EXAMPLE, **more) | _takes(_Header, _INFER, required=True),
+            response_model=schemas.ModelInferResponse,
+            responses={200: _WITH_BINARY_TENSORS},
+        )(infer)
 
 
 def _add_repository_routes(router: APIRouter, registry: Registry, lifecycle: Lifecycle) -> None:
-    @router.post("/v2/repository/index")
+    @router.post(
+        "/v2/repository/index",
+        openapi_extra=_takes(_Index, {"ready": True}),
+        **_gives(list[schemas.IndexEntry]),
+    )
     async def index(request: Request) -> list[dict[str, str]]:
         """Each version of each model, with its state."""
         only_ready = (await _read(request, _Index)).ready
         entries = [views.index_entry(registry, m.name, n) for m, n, _ in registry.deployments()]
         return [entry for entry in entries if entry["state"] == "READY" or not only_ready]
 
-    @router.post("/v2/repository/models/{name}/load")
-    async def load_model(name: str, request: Request) -> Response:
+    upload = {"file:1/model.onnx": base64.b64encode(EXAMPLE_FILE.read_bytes()).decode()}
+
+    @router.post(
+        "/v2/repository/models/{name}/load",
+        openapi_extra=_takes(_Load, {"parameters": upload}),
+        response_class=Response,
+    )
+    async def load_model(name: Name, request: Request) -> Response:
         """Upload a model's files, or serve a stored model again."""
         await load(registry, lifecycle, name, (await _read(request, _Load)).parameters)
         return Response()
 
-    @router.post("/v2/repository/models/{name}/unload")
-    async def unload_model(name: str, request: Request) -> Response:
+    @router.post(
+        "/v2/repository/models/{name}/unload",
+        openapi_extra=_takes(_Unload, {}),
+        response_class=Response,
+    )
+    async def unload_model(name: Name, request: Request) -> Response:
         """Stop serving a model, and keep its files."""
         await _read(request, _Unload)
         await lifecycle.unload(name)
         return Response()
+
+
+def _takes(form: type, example: object, *, required: bool = False) -> dict[str, Any]:
+    return json_body(msgspec.json.schema(form), example, required=required)
+
+
+def _gives(form: object) -> dict[str, Any]:
+    return {"response_model": form, "response_model_exclude_unset": True}
 
 
 async def _read(request: Request, form: type[S]) -> S:

@@ -1,0 +1,125 @@
+"""The protocol's answers. Each is checked against its form as it is sent, but for inference's."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from fuseline_planner.signature import Datatype
+
+
+class _Answer(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class ServerMetadata(_Answer):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class ServerLive(_Answer):
+    live: bool
+
+
+class ServerReady(_Answer):
+    ready: bool
+
+
+class ModelReady(ServerReady):
+    name: str
+
+
+class TensorMetadata(_Answer):
+    name: str
+    datatype: Datatype
+    shape: list[int] = Field(description="An axis of any size is -1.")
+
+
+class ModelMetadata(_Answer):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+
+class OutputConfig(_Answer):
+    name: str
+    data_type: str = Field(examples=["TYPE_FP32"])
+    dims: list[int] = Field(description="Without the batch's axis, unless max_batch_size is 0.")
+
+
+class InputConfig(OutputConfig):
+    format: Literal["FORMAT_NONE"]
+    optional: bool
+
+
+class ModelConfig(_Answer):
+    name: str
+    platform: str
+    backend: str
+    max_batch_size: int
+    input: list[InputConfig]
+    output: list[OutputConfig]
+    dynamic_batching: dict[str, Any] = Field({}, description="Present where batching is on.")
+
+
+class Duration(_Answer):
+    count: int
+    ns: int
+
+
+class _ComputeStatistics(_Answer):
+    compute_infer: Duration
+    compute_input: Duration
+    compute_output: Duration
+
+
+class InferStatistics(_ComputeStatistics):
+    success: Duration
+    fail: Duration
+    queue: Duration
+    cache_hit: Duration
+    cache_miss: Duration
+
+
+class BatchStatistics(_ComputeStatistics):
+    batch_size: int
+
+
+class VersionStatistics(_Answer):
+    name: str
+    version: str
+    last_inference: int = Field(description="In milliseconds since 1970.")
+    inference_count: int
+    execution_count: int
+    inference_stats: InferStatistics
+    batch_stats: list[BatchStatistics]
+
+
+class ModelStatistics(_Answer):
+    model_stats: list[VersionStatistics]
+
+
+class IndexEntry(_Answer):
+    name: str
+    version: str
+    state: Literal["READY", "LOADING", "UNAVAILABLE"]
+    reason: str = Field("", description="Why it is unavailable.")
+
+
+class BinaryData(_Answer):
+    binary_data_size: int
+
+
+class OutputTensor(TensorMetadata):
+    shape: list[int]
+    data: list[float | bool | str] = Field([], description="Flat; absent if it is sent as bytes.")
+    parameters: BinaryData | None = None
+
+
+class ModelInferResponse(_Answer):
+    model_name: str
+    model_version: str
+    id: str | None = None
+    outputs: list[OutputTensor]

@@ -1,0 +1,74 @@
+// All that the plan says of one partition.
+
+import { facts, h, prose } from "../dom.js";
+import { bytes, count, duration, engineTitle, ratio, sentence } from "../format.js";
+import { fallbackAdvice } from "./advice.js";
+
+export const TONES = {
+  applied: { legend: "Fused by Fuseline", meaning: "Fuseline runs this in place of the source nodes." },
+  inherited: { legend: "Fused by ORT", meaning: "ONNX Runtime already runs this as one kernel, so it is left alone." },
+  fallback: { legend: "Fallback" },
+  unexpected: { legend: "Unexpected fallback" },
+  portable: { legend: "Left to ORT", meaning: "No engine claims these nodes, so ONNX Runtime runs them as they are." },
+};
+
+export function toneOf(part) {
+  if (part.fallback?.unexpected) return "unexpected";
+  return part.state === "analyzed" ? "portable" : part.state;
+}
+
+/** For each request that it was timed at, smallest first: our time and stock's. */
+export function timesOf({ timing }) {
+  const sizes = ["small", "large"].filter((size) => timing[`${size}_ms`]);
+  return sizes.map((size) => ({ size, ms: [timing[`${size}_ms`], timing[`${size}_stock_ms`]] }));
+}
+
+export function details({ part, row, layer }, places, { select, reveal }) {
+  const tone = toneOf(part);
+  const source = (id) =>
+    h("button.link", { onclick: () => reveal(id) }, `${engineTitle(places.get(id).part.engine)} #${id}`);
+  const layers = h(
+    "select",
+    { id: "layer", "aria-label": "Layer", onchange: (event) => select(Number(event.target.value)) },
+    row.copies.map(({ id }, n) => h("option", { value: id, selected: n === layer }, `Layer ${n + 1} of ${row.copies.length}`)),
+  );
+  return h(
+    "div.stack",
+    { "data-tone": tone },
+    h(
+      "header",
+      h("h3", engineTitle(part.engine), h("span.muted", ` #${part.id}`)),
+      h("span.pill", part.fallback ? `fallback: ${part.fallback.code}` : tone),
+      row.copies.length > 1 && layers,
+    ),
+    h("p", part.fallback ? sentence(part.fallback.message) : TONES[tone].meaning, part.note && ` ${sentence(part.note)}`),
+    part.fallback && h("div.advice", h("h4", "What to do"), h("p", prose(fallbackAdvice(part.fallback)))),
+    facts({
+      Kernel: part.kernel && h("span.mono", part.kernel),
+      Reads: part.reads.length && h("span.sources", part.reads.map(source)),
+      Saves: part.saved.length && h("span.mono", part.saved.join(", ")),
+      Workspace: part.workspace_bytes && bytes(part.workspace_bytes),
+      Deterministic: !part.deterministic && "No",
+    }),
+    timesOf(part).map(race),
+    h("div", h("h4", count(part.nodes.length, "source node")), nodeList(part)),
+  );
+}
+
+function race({ size, ms: [planned, stock] }) {
+  const lap = (title, ms, bar) => [
+    h("span", title),
+    h("span.race", h(bar, { style: { width: `${(100 * ms) / Math.max(planned, stock)}%` } })),
+    h("span", duration(ms)),
+  ];
+  return h(
+    "div",
+    h("h4", `Alone, on a ${size} request`, h("b", ratio(stock, planned))),
+    h("div.laps", lap("Fuseline", planned, "span.ours"), lap("Stock ORT", stock, "span")),
+  );
+}
+
+function nodeList({ nodes, operators }) {
+  const entry = (name, index) => h("li", h("span", operators[index]), h("code", name));
+  return h("ol.nodes", { tabindex: 0, "aria-label": "Source nodes" }, nodes.map(entry));
+}

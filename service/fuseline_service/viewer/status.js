@@ -1,0 +1,49 @@
+// How a version is doing: its state, its way through a build, and what became of its partitions.
+
+import { h } from "./dom.js";
+
+// In the order of a build. A build skips those that it does not need.
+const STAGES = {
+  uploading: "Sending the files",
+  waiting: "Waiting for its turn",
+  loading: "Loading the model",
+  recognising: "Recognising what can be fused",
+  compiling: "Choosing and compiling kernels",
+  "running the source": "Running the source, for reference",
+  "verifying partitions": "Verifying each kernel",
+  tuning: "Tuning",
+  "verifying the model": "Verifying the whole model",
+  "timing against stock": "Timing against stock ONNX Runtime",
+  "warming up": "Warming up",
+};
+
+export const statePill = (model) => h("span.pill", { "data-tone": model.state }, model.state);
+
+export function stageList(stage, detail = "") {
+  const stages = stage in STAGES ? STAGES : { ...STAGES, [stage]: stage };
+  const reached = Object.keys(stages).indexOf(stage);
+  const step = (title, index) =>
+    h(
+      index < reached ? "li.passed" : "li",
+      { "aria-current": index === reached && "step" },
+      title,
+      index === reached && h("span.muted", detail),
+    );
+  return h("ol.stages", { "aria-label": "Stages of the build" }, Object.values(stages).map(step));
+}
+
+/** One bar, shared among the states of the recognised partitions. */
+export function stateBar(counts) {
+  const shares = {
+    applied: counts.applied,
+    inherited: counts.inherited,
+    fallback: counts.fallback - counts.unexpected_fallback,
+    unexpected: counts.unexpected_fallback,
+  };
+  const present = Object.entries(shares).filter(([, share]) => share);
+  return h(
+    "span.state-bar",
+    { role: "img", "aria-label": present.map(([tone, n]) => `${n} ${tone}`).join(", ") || "none" },
+    present.map(([tone, share]) => h("span", { "data-tone": tone, style: { flexGrow: share } })),
+  );
+}
