@@ -47,7 +47,7 @@ def local_service(
         time.sleep(0.02)
 
     try:
-        while not (found := re.search(r"listening on (\S+)\n", log.read_text())):
+        while not (found := re.search(r"listening on (\S+:\d+)\D", log.read_text())):
             pause()
         with httpx.Client(base_url=found[1], timeout=1800, trust_env=False) as client:
             while not client.get("/readyz").is_success:

@@ -71,7 +71,7 @@ class Settings(BuildLimits):
     max_cache_bytes: PositiveInt = 32 << 30
     max_request_bytes: PositiveInt = 256 << 20
     max_json_depth: int = Field(40, ge=4, le=64)
-    max_elements: PositiveInt = 1 << 28
+    max_elements: PositiveInt = 1 << 24  # that become Python objects: JSON values, and strings
     max_response_bytes: PositiveInt = 1 << 30
 
     @field_validator("data_dir")

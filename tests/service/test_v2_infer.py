@@ -234,7 +234,7 @@ def test_a_body_whose_lengths_do_not_add_up_is_refused(service, client, fault, c
         ("bool", "BOOL", [2], b"\1\2", "neither 0 nor 1"),
         ("string", "BYTES", [1], b"\1\0", "inside the 4-byte length"),
         ("string", "BYTES", [1], struct.pack("<I", 2**32 - 1) + b"a", "runs past the end"),
-        ("string", "BYTES", [2**62], bytes(8), "holds 2 strings"),
+        ("string", "BYTES", [2**24], bytes(8), "holds 2 strings"),
         ("string", "BYTES", [1], bytes(8), "holds more strings"),
         ("string", "BYTES", [1], struct.pack("<I", 2) + b"\xff\xfe", "not UTF-8"),
     ],
@@ -272,7 +272,7 @@ def test_bad_compressed_bodies_are_refused(service, client):
     # After a full flush a block stands alone, so repeating it makes 16 GiB of zeros.
     stream = zlib.compressobj(wbits=31)
     start, block = (stream.compress(bytes(1 << 20)) + stream.flush(zlib.Z_FULL_FLUSH) for _ in "12")
-    refused(post(start + block * (1 << 14)), 413, "request_too_large", "256 MiB")
+    refused(post(start + block * (1 << 14)), 413, "request_too_large", "268,435,456 bytes")
     assert psutil.Process(service.process.pid).memory_info().rss < 1 << 30
 
 
