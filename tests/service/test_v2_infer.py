@@ -293,3 +293,15 @@ def test_a_waiting_request_leaves_the_queue_when_its_client_does(service, client
             eventually(lambda: service.metric("fuseline_queue_depth", model="v2-counter") == 1)
         eventually(lambda: given_up() == 1)
         assert service.metric("fuseline_queue_depth", model="v2-counter") == 0
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_request_as_people_type_it_gives_the_clean_one_s_result(service, client, encoding):
+    def post(datatype, shape, encoding):
+        given = {"name": "x", "datatype": datatype, "shape": shape, "data": [2, 1]}
+        text = json.dumps({"inputs": [given]}, indent=1).replace("\n", "\r\n")
+        return service.http.post("/v2/models/classifier/infer", content=text.encode(encoding))
+
+    clean = expect(post("FP32", [1, 2], "utf-8"), 200)
+    assert clean["outputs"][0]["data"] == ["a"]
+    assert expect(post("fp32", [1.0, 2], encoding), 200) == clean
