@@ -1,14 +1,23 @@
 import json
+import os
+import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fuseline_planner.options import Options
+from fuseline_planner.plan import Plan
+from fuseline_planner.signature import Signature
 from fuseline_service.errors import ServiceError
-from fuseline_service.store.caches import PlanCache
+from fuseline_service.store.caches import BuiltCache, PlanCache
+from fuseline_service.store.data_dir import DataDir
 from fuseline_service.store.folder import Folder
-from fuseline_service.store.records import Model, Recipe, Upload, Version, digest_of
+from fuseline_service.store.records import Model, Upload, Version
 from fuseline_service.store.store import Store
+from tests.service.harness import adder
+from tests.service.stored import contents, files_of, recipe, version
+
+LARGE = 200_000  # bytes in a built model, beside which its record is small
 
 
 @pytest.fixture
@@ -16,14 +25,42 @@ def store(tmp_path):
     return Store(Folder(tmp_path / "store"))
 
 
-def hold(store, tmp_path, content):
-    (path := tmp_path / content).write_text(content)
-    upload = Upload(model=digest_of(path))
-    return upload, store.hold(upload, {upload.model: path})
+@pytest.fixture(scope="module")
+def planned(service):
+    """A real plan and signature, for built models that are never run."""
+    service.upload("stored", adder(1))
+    view = service.get("/models/stored")
+    signature = Signature(inputs=view["inputs"], outputs=view["outputs"])
+    return Plan.model_validate_json(service.http.get("/models/stored/plan").content), signature
 
 
-def version(upload="0" * 64, state="ready", **fields):
-    return Version(recipe=Recipe(upload=upload, options=Options()), state=state, **fields)
+def cache_of(store, max_bytes=1 << 40, target="here"):
+    return BuiltCache(store.objects, store.holds, target, max_bytes)
+
+
+def keep(store, tmp_path, content, name=None, **fields):
+    upload, files = files_of(tmp_path, content)
+    store.keep(upload, files)
+    if name:
+        store.catalog.update(name, lambda model: model.add(version(upload, **fields)))
+    return upload
+
+
+def build(cache, recipe, planned, tmp_path):
+    shutil.rmtree(folder := tmp_path / "built", ignore_errors=True)
+    folder.mkdir()
+    (folder / "model.onnx").write_bytes(os.urandom(LARGE))
+    return cache.put(recipe, *planned, folder)
+
+
+def age(store):
+    """Make all that is cached a minute older, since a file's time is coarse."""
+    for path in store.objects.root.glob("cache/**/*"):
+        os.utime(path, (path.stat().st_mtime - 60,) * 2)
+
+
+def blobs(store):
+    return {blob for blob in store.objects.get_all("blobs").values() if not blob.startswith(b"{")}
 
 
 def test_writers_that_race_get_distinct_versions(tmp_path):
@@ -51,51 +88,72 @@ def test_deleting_the_default_never_activates_a_version_on_trial():
 
 
 def test_sweeping_spares_what_is_recorded_or_held(store, tmp_path):
-    uploads = {name: hold(store, tmp_path, name) for name in ("recorded", "held", "orphan")}
-    store.catalog.update("m", lambda model: model.add(version(uploads["recorded"][1])))
-    store.release(uploads["recorded"][0]), store.release(uploads["orphan"][0])
-    store.sweep()
-    left = {store.objects.get(key) for key in store.objects.keys("blobs")}
-    assert left & {b"recorded", b"held", b"orphan"} == {b"recorded", b"held"}
+    keep(store, tmp_path, "recorded", "m"), keep(store, tmp_path, "orphan")
+    with store.holds.upload(keep(store, tmp_path, "held").digest()):
+        store.sweep(cache_of(store))
+        assert blobs(store) == {b"recorded", b"held"}
+    store.sweep(cache_of(store))
+    assert blobs(store) == {b"recorded"}
 
 
 def test_a_damaged_record_hides_no_other_and_costs_no_blob(store, tmp_path):
-    upload, digest = hold(store, tmp_path, "weights")
-    store.catalog.update("torn", lambda model: model.add(version(digest)))
-    store.release(upload)
+    keep(store, tmp_path, "weights", "torn")
     (key,) = store.objects.keys("models")
     store.objects.put(key, b'{"name": "to')
-    store.catalog.update("whole", lambda model: None)
-    store.sweep()
+    keep(store, tmp_path, "other", "whole")
+    store.sweep(cache_of(store))
     models, faults = store.catalog.read()
     assert ([model.name for model in models], len(faults)) == (["whole"], 1)
-    assert (
-        store.uploads.check_out_model(upload, tmp_path / "out", link=False).read_text() == "weights"
-    )
+    assert blobs(store) == {b"weights", b"other"}
 
 
 def test_fields_of_a_later_release_survive_an_update(store):
     store.catalog.update("m", lambda model: model.add(version()))
     (key,) = store.objects.keys("models")
     record = json.loads(store.objects.get(key))
-    record["settings"]["workers"] = 4
+    record["settings"]["color"] = 4
     store.objects.put(key, json.dumps(record).encode())
     store.catalog.update("m", lambda model: model.add(version()))
-    assert json.loads(store.objects.get(key))["settings"]["workers"] == 4
+    assert json.loads(store.objects.get(key))["settings"]["color"] == 4
 
 
-def test_a_store_of_a_newer_format_is_refused_untouched(tmp_path):
-    (tmp_path / "format.json").write_text('{"format": 2}')
-    with pytest.raises(ServiceError, match="format 2"):
-        Store(Folder(tmp_path))
-    assert [path.name for path in tmp_path.iterdir()] == ["format.json"]
+@pytest.mark.parametrize(
+    ("stated", "words"), [('{"format": 2}', "format 2"), ('{"form', "format.json is damaged")]
+)
+def test_a_store_of_a_newer_or_unknown_format_is_refused_untouched(tmp_path, stated, words):
+    for debris in ("store/partial/1", "store/blobs/2", "scratch/fuseline-3/4"):
+        (tmp_path / debris).parent.mkdir(parents=True)
+        (tmp_path / debris).write_text("may mean something to a later release")
+    (tmp_path / "store/format.json").write_text(stated)
+    before = contents(tmp_path)
+    with pytest.raises(ServiceError, match=words):
+        DataDir(tmp_path)
+    assert contents(tmp_path) == before
 
 
 def test_a_data_file_may_be_called_model_onnx(store, tmp_path):
-    graph, weights = (hold(store, tmp_path, name)[0].model for name in ("graph", "weights"))
+    graph, weights = (keep(store, tmp_path, name).model for name in ("graph", "weights"))
     upload = Upload(model=graph, data={"model.onnx": weights})
     path = store.uploads.check_out_model(upload, tmp_path / "out", link=True)
     assert (path.read_text(), path.with_name("model.onnx").read_text()) == ("graph", "weights")
+
+
+def test_many_files_are_flushed_once_each_and_side_by_side(store, tmp_path, monkeypatch):
+    upload, files = files_of(tmp_path, *map(str, range(2501)))
+    flushed, two_at_once = [], threading.Barrier(2)
+
+    def fsync(descriptor):
+        flushed.append(inode := os.fstat(descriptor).st_ino)
+        if inode in first_two:
+            two_at_once.wait(60)
+
+    inodes = [path.stat().st_ino for path in files.values()]
+    first_two = inodes[:2]
+    monkeypatch.setattr(os, "fsync", fsync)
+    store.keep(upload, files)
+    assert set(flushed) >= {*inodes, (store.objects.root / "blobs").stat().st_ino}
+    assert len(flushed) < len(files) + 10
+    assert store.check_whole(upload.digest()) == upload
 
 
 def test_a_damaged_plan_is_a_miss(store):
@@ -105,3 +163,75 @@ def test_a_damaged_plan_is_a_miss(store):
     (key,) = store.objects.keys("cache")
     store.objects.put(key, store.objects.get(key)[:-1])
     assert cache.get("key") is None
+
+
+def test_the_least_recently_used_built_models_go_first(store, tmp_path, planned):
+    cache = cache_of(store, max_bytes=2.5 * LARGE)
+    recipes = [recipe(keep(store, tmp_path, name, "m", activate=False)) for name in "abc"]
+    for each in recipes:
+        build(cache, each, planned, tmp_path), age(store)
+    assert cache.check_out(recipes[0], cache.get(recipes[0]), tmp_path / "worker")
+    shutil.rmtree(tmp_path / "worker")
+    store.sweep(cache)
+    assert [cache.get(each) is not None for each in recipes] == [True, False, True]
+    assert blobs(store) == {b"a", b"b", b"c"}
+
+
+def test_the_least_recently_used_plans_go_first(store):
+    plans = PlanCache(store.objects, refresh=False)
+    for key in "abc":
+        plans.put(key, bytes(1000)), age(store)
+    plans.get("a")
+    store.sweep(cache_of(store, max_bytes=2500))
+    assert [plans.get(key) is not None for key in "abc"] == [True, False, True]
+
+
+def test_no_limit_evicts_what_serves_or_is_being_built(store, tmp_path, planned):
+    cache, outdated = cache_of(store, max_bytes=1), cache_of(store, target="an earlier release")
+    default = recipe(keep(store, tmp_path, "default", "m"))
+    asked, idle = (recipe(keep(store, tmp_path, name, "m", activate=False)) for name in "ab")
+    arriving = recipe(keep(store, tmp_path, "arriving"))
+    for each in (default, asked, idle, arriving):
+        build(cache, each, planned, tmp_path)
+    build(outdated, default, planned, tmp_path)
+    assert cache.check_out(asked, cache.get(asked), tmp_path / "worker")
+    with store.holds.upload(arriving.upload):
+        store.sweep(cache)
+    assert all(map(cache.get, (default, asked, arriving)))
+    assert not cache.get(idle) and not outdated.get(default)
+    shutil.rmtree(tmp_path / "worker")
+    store.sweep(cache)
+    assert [each for each in (default, asked, arriving) if cache.get(each)] == [default]
+
+
+def test_a_built_model_goes_with_its_version_though_the_files_stay(store, tmp_path, planned):
+    cache, upload = cache_of(store), keep(store, tmp_path, "weights", "m")
+    other = recipe(upload, tuning="off")
+    store.catalog.update("m", lambda model: model.add(Version(recipe=other, state="ready")))
+    build(cache, recipe(upload), planned, tmp_path), build(cache, other, planned, tmp_path)
+    store.catalog.update("m", lambda model: model.remove([2]))
+    store.sweep(cache)
+    assert cache.get(recipe(upload)) and not cache.get(other)
+
+
+def test_a_built_model_that_a_crash_left_without_its_record_is_swept(store, tmp_path, planned):
+    build(
+        cache_of(store),
+        recipe(keep(store, tmp_path, "weights", "m", activate=False)),
+        planned,
+        tmp_path,
+    )
+    store.objects.delete(*(key for key in store.objects.keys("cache") if key.endswith("record")))
+    store.sweep(cache_of(store))
+    assert not store.objects.keys("cache")
+
+
+def test_a_mirror_keeps_the_files_of_built_models_alone(tmp_path, planned):
+    mirror = Store(Folder(tmp_path / "mirror"), mirror=True)
+    keep(mirror, tmp_path, "default", "m"), keep(mirror, tmp_path, "idle", "m", activate=False)
+    built = recipe(keep(mirror, tmp_path, "built", "m", activate=False))
+    build(cache_of(mirror), built, planned, tmp_path)
+    mirror.sweep(cache_of(mirror))
+    assert blobs(mirror) == {b"default", b"built"}
+    mirror.sweep(cache_of(mirror, max_bytes=1))
+    assert blobs(mirror) == {b"default"}

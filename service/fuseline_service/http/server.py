@@ -32,7 +32,7 @@ def serve(settings: Settings) -> None:
 
 
 async def _serve(settings: Settings) -> None:
-    data = DataDir(settings.data_dir)
+    data = DataDir(settings.data_dir, settings.store)
     devices = await choose_devices(settings.device, settings.threads)
     for device in devices:
         log.info("using %s (%s), because %s", device.name, device.hardware, device.reason)
@@ -59,7 +59,7 @@ async def _serve(settings: Settings) -> None:
         timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    log.info("keeping models in %s", settings.data_dir)
+    log.info("keeping models in %s", settings.store or settings.data_dir)
     log.info("listening on http://%s:%d", host, listener.getsockname()[1])
     # Once it has drained, uvicorn raises the signal again, which would spoil the exit status.
     signal.signal(signal.SIGTERM, lambda *_: None)

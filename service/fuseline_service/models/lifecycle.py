@@ -1,20 +1,20 @@
 """What an operator does to models: upload, replan, switch and delete."""
 
 import asyncio
-import logging
 import uuid
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from fuseline_planner.options import Options
 from fuseline_service.errors import ServiceError
 from fuseline_service.models.deployment import Deployment
+from fuseline_service.models.pending import PendingBuilds
 from fuseline_service.models.registry import Registry
-from fuseline_service.store.records import Failure, Model, Recipe, Upload, Version
-
-log = logging.getLogger(__name__)
+from fuseline_service.models.replication import Replication
+from fuseline_service.store.objects import Unavailable
+from fuseline_service.store.records import Model, Recipe, Upload, Version
 
 
 class Rollout(NamedTuple):
@@ -32,13 +32,19 @@ class Lifecycle:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._machine = registry.machine
+        self._builder = registry.machine.builder
         self._store = registry.machine.data.store
+        self._shared = registry.machine.data.shared
+        self._pending = PendingBuilds(registry)
 
     def resume(self) -> None:
-        """Go on with the builds that were accepted before the service last stopped."""
-        for model, number, deployment in self._registry.deployments():
+        """Go on with the builds that were accepted earlier, and follow any other replicas."""
+        if self._shared:
+            Replication(self._registry, self._shared, self._pending).start()
+            return
+        for model, number, _ in self._registry.deployments():
             if model.versions[number].state == "building":
-                self._registry.in_background(self._finish_quietly(model.name, number, deployment))
+                self._pending.start(model.name, number)
 
     async def upload(
         self,
@@ -47,36 +53,36 @@ class Lifecycle:
         files: Mapping[str, Path],
         options: Options,
         rollout: Rollout,
-        replan: str | None = None,
     ) -> Published:
         options.check_target(self._machine.device.kind)
-        published = None
-        try:
-            digest = await asyncio.to_thread(self._store.hold, upload, files)
-            recipe = Recipe(upload=digest, options=options, replan=replan)
-            published = await self._publish(name, recipe, rollout)
-            if rollout.activate and self._registry.model(name).unloaded:
-                await self._registry.commit(name, lambda model: setattr(model, "unloaded", False))
-            return published
-        finally:
-            await asyncio.to_thread(self._store.release, upload)
-            if published is None:
-                await asyncio.to_thread(self._store.sweep)
+        await self._catch_up()
+        recipe, known = Recipe(upload=upload.digest(), options=options), self._registry.record(name)
+        number = _repeated(known, recipe, rollout.activate) if known else None
+        if number is None:
+            self._builder.check_room(recipe)
+        async with self._holding(recipe, builds=number is None):
+            await asyncio.to_thread(self._store.keep, upload, files)
+            return await self._publish(name, recipe, rollout)
 
     async def replan(
         self, name: str, number: int | None, options: Options | None, rollout: Rollout
     ) -> Published:
-        model = self._registry.model(name)
+        await self._catch_up()
+        model = self._registry.record(name) or self._registry.model(name)
         old = model.versions[model.number(number)].recipe
-        upload = await asyncio.to_thread(self._store.uploads.get, old.upload)
-        return await self.upload(
-            name, upload, {}, options or old.options, rollout, replan=uuid.uuid4().hex
-        )
+        recipe = Recipe(upload=old.upload, options=options or old.options, replan=uuid.uuid4().hex)
+        recipe.options.check_target(self._machine.device.kind)
+        self._builder.check_room(recipe)
+        async with self._holding(recipe, builds=True):
+            await self._builder.sharing.fetch_files(recipe.upload)
+            await asyncio.to_thread(self._store.check_whole, recipe.upload)
+            return await self._publish(name, recipe, rollout)
 
     async def configure(
         self, name: str, default: int | None, settings: Mapping[str, int | None]
     ) -> None:
         """The workers that are to serve are up and warm first. If one is not, nothing changes."""
+        await self._catch_up()
         model, serving = self._registry.model(name), None
         if default is not None or ("workers" in settings and model.default_version):
             serving = self._registry.servable(model, model.number(default))
@@ -101,42 +107,78 @@ class Lifecycle:
 
     async def unload(self, name: str) -> None:
         """Stop serving a model, if there is one of that name. Its versions and settings stay."""
-        if name not in (model.name for model in self._registry.models()):
-            return
-        await self._registry.commit(name, lambda model: setattr(model, "unloaded", True))
-        for model, _, deployment in self._registry.deployments():
-            if model.name == name and model.unloaded:
-                # Ceasing to be resident also ends the stay of a version that was loaded on demand.
-                deployment.scheduler.set_resident(True)
-                deployment.scheduler.set_resident(False)
+        await self._catch_up()
+        if self._registry.record(name):
+            await self._registry.commit(name, lambda m: setattr(m, "unloaded", bool(m.versions)))
 
     async def delete(self, name: str, number: int | None) -> None:
+        await self._catch_up()
         self._registry.model(name)
         await self._registry.commit(
             name, lambda m: m.remove(list(m.versions) if number is None else [m.number(number)])
         )
-        await asyncio.to_thread(self._store.sweep)
+        await self._builder.sweep()
+        if self._shared:
+            await self._shared.sweep(name)
+
+    async def _catch_up(self) -> None:
+        """A change starts from what the shared store says now, or is refused at once."""
+        if self._shared:
+            if self._shared.outage:
+                raise Unavailable(self._shared.outage.reason)
+            await self._shared.check()
+            await self._registry.refresh()
+
+    @asynccontextmanager
+    async def _holding(self, recipe: Recipe, *, builds: bool) -> AsyncIterator[None]:
+        """Keep an upload's files and its place among the builds, then sweep what it left.
+
+        A cancelled upload leaves that to the next start, as its record may still be on its way.
+        """
+        place = self._builder.queued(recipe) if builds else nullcontext()
+        try:
+            with self._store.holds.upload(recipe.upload), place:
+                yield
+        except Exception:
+            await self._builder.sweep()
+            raise
+        await self._builder.sweep()
 
     async def _publish(self, name: str, recipe: Recipe, rollout: Rollout) -> Published:
-        known = next((model for model in self._registry.models() if model.name == name), None)
+        known = self._registry.record(name)
         if known and (number := _repeated(known, recipe, rollout.activate)):
-            deployment = self._registry.deployment(known, number)
-            if planned := deployment.built is not None:
-                self._machine.metrics.plan_cache_asked(hit=True)
-            if rollout.wait and known.versions[number].state == "building":
-                await self._finish(name, number, deployment)
-            elif rollout.wait:
-                await deployment.load()
-            return Published(number, new=False, already_planned=planned)
+            published = await self._publish_again(known, number, rollout.wait)
+        else:
+            deployment = Deployment(self._machine, name, recipe)
+            if known:
+                deployment.configure(known.settings)
+            publish = self._publish_once_loaded if rollout.wait else self._publish_at_once
+            published = await publish(name, recipe, rollout.activate, deployment)
+        if rollout.activate and self._registry.model(name).unloaded:
+            await self._registry.commit(name, lambda model: setattr(model, "unloaded", False))
+        return published
 
-        deployment = Deployment(self._machine, name, recipe)
-        if known:
-            deployment.configure(known.settings)
-        if rollout.wait:
-            return await self._publish_once_loaded(name, recipe, rollout.activate, deployment)
-        version = Version(recipe=recipe, state="building", activate=rollout.activate)
-        number = await self._registry.commit(name, lambda model: model.add(version), deployment)
-        self._registry.in_background(self._finish_quietly(name, number, deployment))
+    async def _publish_again(self, model: Model, number: int, wait: bool) -> Published:
+        version, deployment = model.versions[number], self._registry.deployment(model, number)
+        if planned := deployment.built is not None:
+            self._machine.metrics.plan_cache_asked(hit=True)
+        await self._builder.sharing.mend(model.name, version)
+        if wait and version.state == "building":
+            await self._pending.finish(model.name, number, deployment)
+        elif wait:
+            await deployment.load()
+            await self._registry.hand_over(model.name)
+        return Published(number, new=False, already_planned=planned)
+
+    async def _publish_at_once(
+        self, name: str, recipe: Recipe, activate: bool, deployment: Deployment
+    ) -> Published:
+        async with self._builder.sharing.deposit(name, recipe, None) as deposit:
+            version = Version(recipe=recipe, state="building", activate=activate, deposit=deposit)
+            number = await self._registry.commit(
+                name, lambda model: model.add(version), lambda number: {number: deployment}
+            )
+        self._pending.start(name, number)
         return Published(number, new=True)
 
     async def _publish_once_loaded(
@@ -146,58 +188,28 @@ class Lifecycle:
 
         def change(model: Model) -> Published:
             # A retry may have overtaken this upload.
-            if (twin := _repeated(model, recipe, activate)) is not None:
+            if not model.holding(deposit) and (twin := _repeated(model, recipe, activate)):
                 model.settle(twin, "ready")
                 return Published(twin, new=False)
-            return Published(
-                model.add(Version(recipe=recipe, state="ready", activate=activate)), new=True
-            )
+            version = Version(recipe=recipe, state="ready", activate=activate, deposit=deposit)
+            return Published(model.add(version), new=True)
 
         published = None
         try:
-            await deployment.load()
-            published = await self._registry.commit(name, change, deployment)
+            built = await deployment.load()
+            async with self._builder.sharing.deposit(name, recipe, built.plan) as deposit:
+                published = await self._registry.commit(
+                    name, change, lambda done: {done.number: deployment} if done.new else {}
+                )
         finally:
             if not (published and published.new):
                 await deployment.scheduler.close(ServiceError("not_ready", "the upload ended"))
         if published.new:
-            self._announce(name, published.number, deployment)
+            self._pending.announce(name, published.number, deployment)
+        elif (model := self._registry.record(name)) and published.number in model.versions:
+            await self._registry.deployment(model, published.number).load()
+            await self._registry.hand_over(name)
         return published
-
-    async def _finish(self, name: str, number: int, deployment: Deployment) -> None:
-        """Settle a version that is recorded as building."""
-        failure = None
-        try:
-            await deployment.load()
-        except ServiceError as error:
-            failure = Failure(code=error.code, message=str(error))
-
-        def change(model: Model) -> bool:
-            version = model.versions[model.number(number)]
-            if building := version.state == "building":
-                version.failure = failure
-                model.settle(number, "failed" if failure else "ready")
-            return building
-
-        settled = await self._registry.commit(name, change)
-        if failure:
-            raise ServiceError(failure.code, failure.message)
-        if settled:
-            self._announce(name, number, deployment)
-
-    async def _finish_quietly(self, name: str, number: int, deployment: Deployment) -> None:
-        with suppress(ServiceError):  # it is in the record, or the version was deleted
-            await self._finish(name, number, deployment)
-
-    def _announce(self, name: str, number: int, deployment: Deployment) -> None:
-        assert deployment.built
-        counts = deployment.built.plan.counts
-        self._machine.metrics.built(name, number, deployment.build_seconds)
-        log.log(
-            logging.WARNING if counts.unexpected_fallback else logging.INFO,
-            "model %r version %d is ready: %d applied, %d fallback, %d of them unexpected",
-            *(name, number, counts.applied, counts.fallback, counts.unexpected_fallback),
-        )
 
 
 def _repeated(model: Model, recipe: Recipe, activate: bool) -> int | None:

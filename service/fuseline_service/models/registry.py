@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from fuseline_service.errors import ServiceError, suggest
 from fuseline_service.models.deployment import Deployment, Machine
+from fuseline_service.store.objects import Unavailable
 from fuseline_service.store.records import Model
 
 log = logging.getLogger(__name__)
@@ -15,12 +17,20 @@ T = TypeVar("T")
 
 
 class Registry:
+    """A model is served as its record says, but that a replica keeps its default version until
+    the one that another replica has chosen is warm here.
+    """
+
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self._models: dict[str, Model] = {}
+        self._shared = machine.data.shared
+        self._records: dict[str, Model] = {}
+        self._models: dict[str, Model] = {}  # as they are served
         self._deployments: dict[str, dict[int, Deployment]] = {}
         self._committing = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._faults: set[str] = set()  # that have been logged
+        self._has_read = False
         self.restored = asyncio.Event()
 
     def models(self) -> list[Model]:
@@ -28,9 +38,22 @@ class Registry:
 
     def model(self, name: str) -> Model:
         if name not in self._models:
+            self._check_read()
             hint = suggest(name, self._models) if self._models else "upload one to POST /models"
             raise ServiceError("model_not_found", f"there is no model {name[:200]!r}; {hint}")
         return self._models[name]
+
+    def record(self, name: str) -> Model | None:
+        """What the store last said of a model that has versions."""
+        return self._records[name] if name in self._models else None
+
+    def defaults(self) -> dict[Deployment, str]:
+        """The deployments that the records want loaded, with their models' names."""
+        return {
+            deployment: model.name
+            for model, number, deployment in self.deployments()
+            if self._records[model.name].is_resident(number)
+        }
 
     def deployment(self, model: Model, number: int) -> Deployment:
         return self._deployments[model.name][number]
@@ -63,35 +86,47 @@ class Registry:
 
     def check_restored(self) -> None:
         if not self.restored.is_set():
+            self._check_read()
             raise ServiceError("not_ready", "stored models are still loading; try again shortly")
 
     async def restore(self) -> None:
         """Read the store. Default versions go on loading after this returns, until `restored`."""
-        models, faults = await asyncio.to_thread(self.machine.data.store.catalog.read)
-        for fault in faults:
-            log.error("%s", fault)
-        for model in models:
-            self._deployments[model.name] = fresh = {
-                number: Deployment(self.machine, model.name, version.recipe)
-                for number, version in model.versions.items()
-            }
-            for number, deployment in fresh.items():
-                if model.versions[number].state == "ready":
-                    await deployment.recall()
-            self._follow(model)
-        self.in_background(self._await_defaults())
+        if self._shared and not self._shared.outage:
+            with suppress(Unavailable):
+                await self.refresh()
+        if not self._has_read and (not self._shared or self._shared.mirrored):
+            await self._take(*await asyncio.to_thread(self.machine.data.store.catalog.read))
+
+    async def refresh(self) -> None:
+        """Follow what other replicas have written."""
+        if shared := self._shared:
+            async with self._committing:
+                await self._take(*await shared.run(shared.catalog.read))
 
     async def commit(
-        self, name: str, change: Callable[[Model], T], newcomer: Deployment | None = None
+        self,
+        name: str,
+        change: Callable[[Model], T],
+        newcomers: Callable[[T], Mapping[int, Deployment]] = lambda result: {},
     ) -> T:
-        """Change a model's record, then what is served. `newcomer` is for a version it adds."""
+        """Change a model's record, then what is served. `newcomers` are for versions it adds."""
         async with self._committing:
-            catalog = self.machine.data.store.catalog
-            model, result = await asyncio.to_thread(catalog.update, name, change)
-            leavers = self._follow(model, newcomer)
-        gone = ServiceError("version_not_found", f"this version of model {name!r} was deleted")
-        await asyncio.gather(*(leaver.scheduler.close(gone) for leaver in leavers))
+            if shared := self._shared:
+                record, result = await shared.run(shared.catalog.update, name, change)
+            else:
+                catalog = self.machine.data.store.catalog
+                record, result = await asyncio.to_thread(catalog.update, name, change)
+            leavers = self._follow(record, newcomers(result))
+            await self._mirror(name)
+        await _dismiss(leavers)
         return result
+
+    async def hand_over(self, name: str) -> None:
+        """Switch to the record's default version, if that has become warm."""
+        async with self._committing:
+            if self._models.get(name, self._records[name]) != self._records[name]:
+                self._follow(self._records[name], {})
+                await self._mirror(name)
 
     def in_background(self, work: Coroutine[Any, Any, Any]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
@@ -106,25 +141,104 @@ class Registry:
         schedulers = [deployment.scheduler for *_, deployment in self.deployments()]
         await asyncio.gather(*(each.close(stopping, drain=False) for each in schedulers))
 
-    def _follow(self, model: Model, newcomer: Deployment | None = None) -> list[Deployment]:
+    def _check_read(self) -> None:
+        if not self._has_read:
+            raise Unavailable("it has never answered")
+
+    async def _take(self, records: list[Model], faults: list[ServiceError]) -> None:
+        for fault in set(map(str, faults)) - self._faults:
+            log.error("%s", fault)
+        self._faults = set(map(str, faults))
+        if not faults:  # a record that can't be read may be of a model that serves
+            vanished = self._models.keys() - {record.name for record in records}
+            records = [*records, *(Model(name=name) for name in vanished)]
+        if self._shared and not self._has_read:  # what the mirror has of models that are gone
+            mirrored, _ = await asyncio.to_thread(self.machine.data.store.catalog.read)
+            gone = {model.name for model in mirrored} - {record.name for record in records}
+            records = [*records, *(Model(name=name) for name in gone)]
+        changed = [record for record in records if record != self._records.get(record.name)]
+        leavers = []
+        for record in changed:
+            leavers += self._follow(record, await self._recalled(record))
+            await self._mirror(record.name)
+        if leavers:
+            self.in_background(self._clear_away(leavers))
+        if not self._has_read:
+            self._has_read = True
+            self.in_background(self._settle_in())
+
+    async def _recalled(self, record: Model) -> dict[int, Deployment]:
+        """Deployments for the ready versions that are new here, with what the cache knows."""
+        known, fresh = self._deployments.get(record.name, {}), {}
+        for number, version in record.versions.items():
+            if version.state == "ready" and number not in known:
+                fresh[number] = Deployment(self.machine, record.name, version.recipe)
+                await fresh[number].recall()
+        return fresh
+
+    def _follow(self, record: Model, fresh: Mapping[int, Deployment]) -> list[Deployment]:
         """Serve what the record says, in one step. Returns the deployments that it drops."""
-        previous = self._deployments.pop(model.name, {})
-        self._models.pop(model.name, None)
-        self.machine.metrics.follow(model.name, set(model.versions))
-        if model.versions:
-            self._models[model.name] = model
-            self._deployments[model.name] = {}
-        for number, version in model.versions.items():
-            deployment = previous.pop(number, newcomer if number == model.last_version else None)
-            deployment = deployment or Deployment(self.machine, model.name, version.recipe)
+        name = record.name
+        before, previous = self._models.pop(name, Model(name=name)), self._deployments.pop(name, {})
+        # A store that is restored from a backup may give a number to other files.
+        kept = {
+            number: previous.pop(number)
+            for number, version in record.versions.items()
+            if number in previous and before.versions[number].recipe == version.recipe
+        }
+        deployments = {
+            number: kept.get(number)
+            or fresh.get(number)
+            or Deployment(self.machine, name, v.recipe)
+            for number, v in record.versions.items()
+        }
+        served = self._records[name] = record
+        old, new = (
+            kept.get(before.default_version or 0),
+            deployments.get(record.default_version or 0),
+        )
+        serving = self._shared and old and not (old.scheduler.failure or before.unloaded)
+        if serving and new and not (new.scheduler.loaded or record.unloaded):
+            served = record.model_copy(update={"default_version": before.default_version})
+        self.machine.metrics.follow(name, set(deployments))
+        if deployments:
+            self._models[name], self._deployments[name] = served, deployments
+        for number, deployment in deployments.items():
             deployment.number = number
-            deployment.configure(model.settings)
-            deployment.scheduler.set_resident(model.is_resident(number))
-            self._deployments[model.name][number] = deployment
+            deployment.configure(record.settings)
+            if record.unloaded and not before.unloaded:
+                # Ceasing to be resident also ends the stay of a version that was loaded on demand.
+                deployment.scheduler.set_resident(True)
+            resident = record.is_resident(number) or served.is_resident(number)
+            deployment.scheduler.set_resident(resident)
         return list(previous.values())
 
-    async def _await_defaults(self) -> None:
-        defaults = [d for model, n, d in self.deployments() if model.is_resident(n)]
+    async def _mirror(self, name: str) -> None:
+        """Note what is served, for a start while the shared store is down."""
+        if self._shared:
+            served = self._models.get(name, self._records[name])
+            try:
+                await asyncio.to_thread(self.machine.data.store.catalog.copy, served)
+            except OSError as error:
+                log.warning("the data directory's record of model %r is outdated: %s", name, error)
+
+    async def _clear_away(self, leavers: list[Deployment]) -> None:
+        await _dismiss(leavers)
+        await self.machine.builder.sweep()
+
+    async def _settle_in(self) -> None:
+        await self.machine.builder.sweep()
+        if self._shared:
+            with suppress(OSError):
+                await asyncio.to_thread(self._shared.mark_mirrored)
         # One model that fails, which its scheduler reports, does not hold back the others.
-        await asyncio.gather(*(each.load() for each in defaults), return_exceptions=True)
+        await asyncio.gather(*(each.load() for each in self.defaults()), return_exceptions=True)
         self.restored.set()
+
+
+async def _dismiss(leavers: list[Deployment]) -> None:
+    closings = []
+    for scheduler in (leaver.scheduler for leaver in leavers):
+        message = f"this version of model {scheduler.name!r} was deleted"
+        closings.append(scheduler.close(ServiceError("version_not_found", message)))
+    await asyncio.gather(*closings)

@@ -1,48 +1,72 @@
 """One record for each model name, changed by conditional writes."""
 
+import random
+import time
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TypeVar
 
 from pydantic import ValidationError
 
 from fuseline_service.errors import ServiceError
-from fuseline_service.store.folder import Folder
-from fuseline_service.store.records import FORMAT, Model, digest_of
+from fuseline_service.store.objects import Objects, Unavailable
+from fuseline_service.store.records import FORMAT, Model, name_digest
 
 T = TypeVar("T")
 
+_ATTEMPTS = 100
+
 
 class Catalog:
-    def __init__(self, objects: Folder) -> None:
+    def __init__(self, objects: Objects) -> None:
         self._objects = objects
+        self._listed: set[str] = set()
 
     def read(self) -> tuple[list[Model], list[ServiceError]]:
-        """The records that can be read, and what is wrong with the others."""
+        """The records that can be read, to be left unchanged, and what is wrong with the others."""
+        stored = self._objects.get_all("models")
+        # A listing may pass over an object that is being replaced.
+        for key in self._listed - stored.keys():
+            if (found := self._objects.get(key)) is not None:
+                stored[key] = found
+        self._listed = set(stored)
         models, faults = [], []
-        for key in self._objects.keys("models"):
+        for key in sorted(key for key in stored if key.endswith(".json")):
             try:
-                if key.endswith(".json"):
-                    models.append(_decode(key, self._objects.get(key) or b""))
+                models.append(_decode_once(key, stored[key]))
             except ServiceError as fault:
                 faults.append(fault)
         return models, faults
 
     def update(self, name: str, change: Callable[[Model], T]) -> tuple[Model, T]:
         """Apply `change` to the latest record; it runs again if another writer came between."""
-        # A digest, because names are no paths and some file systems ignore case.
-        key = f"models/{digest_of(name.encode())}.json"
-        while True:
+        key = _key(name)
+        for attempt in range(_ATTEMPTS):
             stored = self._objects.get(key)
             model = Model(name=name) if stored is None else _decode(key, stored)
+            before = model.encode()
             result = change(model)
+            if model.encode() == before:
+                return model, result
+            model.revision += 1
             if self._objects.replace(key, stored, model.encode()):
                 return model, result
+            time.sleep(random.uniform(0, 0.005 * attempt))
+        raise Unavailable(f"{_ATTEMPTS} conditional writes of {key} failed in a row")
+
+    def copy(self, model: Model) -> None:
+        """Keep another catalog's record as it is."""
+        self._objects.put(_key(model.name), model.encode())
+
+
+def _key(name: str) -> str:
+    return f"models/{name_digest(name)}.json"
 
 
 def _decode(key: str, stored: bytes) -> Model:
     try:
         model = Model.model_validate_json(stored)
-        if model.format == FORMAT:
+        if model.format == FORMAT and key == _key(model.name):
             return model
     except ValidationError:
         pass
@@ -50,3 +74,6 @@ def _decode(key: str, stored: bytes) -> Model:
         "damaged_store",
         f"the store's record {key} is damaged or of a newer format; restore or remove it",
     )
+
+
+_decode_once = lru_cache(maxsize=1024)(_decode)  # a replica reads every record each second

@@ -1,4 +1,4 @@
-"""The data directory: the store, and scratch folders that last no longer than the service."""
+"""The data directory: the store or its mirror, and scratch folders that end with the service."""
 
 import asyncio
 import fcntl
@@ -11,31 +11,41 @@ from pathlib import Path
 
 from fuseline_service.errors import ServiceError
 from fuseline_service.store.folder import Folder
+from fuseline_service.store.format import has_format
+from fuseline_service.store.location import Location
+from fuseline_service.store.shared import SharedStore
 from fuseline_service.store.store import Store
 
 _PREFIX = "fuseline-"
 
 
 class DataDir:
-    """Locks the directory for the life of the process, and clears what a crash left there."""
+    """Locks the directory for the life of the process, and clears what a crash left there.
 
-    def __init__(self, root: Path) -> None:
+    With `shared`, the URL or folder that replicas share, `store` is only a mirror of that.
+    """
+
+    def __init__(self, root: Path, shared: str | None = None) -> None:
         self._scratch = root / "scratch"
+        location = Location.parse(shared, root) if shared else None
+        objects = Folder(root / (f"mirror/{_PREFIX}{location.key}" if location else "store"))
         try:
             root.mkdir(parents=True, exist_ok=True)
             fcntl.flock(os.open(root, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self.store = Store(Folder(root / "store"))
+            has_format(objects)
+            debris = {*self._scratch.glob(f"{_PREFIX}*"), *root.glob(f"mirror/{_PREFIX}*")}
+            for folder in debris - {objects.root}:
+                shutil.rmtree(folder, ignore_errors=True)
+            objects.discard_partial_writes()
             self._scratch.mkdir(exist_ok=True)
+            self.store = Store(objects, mirror=location is not None)
+            self.shared = SharedStore(location, self.store) if location else None
         except OSError as error:
             taken = isinstance(error, BlockingIOError)
             cause = "another service is using it" if taken else error.strerror
             raise ServiceError(
                 "invalid_setting", f"can't keep data in {root}: {cause}; give another --data-dir"
             ) from None
-        for debris in self._scratch.glob(f"{_PREFIX}*"):
-            shutil.rmtree(debris, ignore_errors=True)
-        self.store.objects.discard_partial_writes()
-        self.store.sweep()
 
     @asynccontextmanager
     async def scratch(self) -> AsyncIterator[Path]:

@@ -1,21 +1,35 @@
-"""A folder that behaves as an object store: whole objects, atomic and conditional writes.
+"""A folder that behaves as an object store: whole objects, atomic and conditional writes."""
 
-The rest of the store uses these operations alone, so a bucket can take the folder's place.
-"""
-
+import errno
 import fcntl
 import os
 import shutil
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
+
+from fuseline_service.store.objects import Unavailable, side_by_side
+
+_LOCK_SECONDS = 30
+_RESERVE_BYTES = 1 << 18
+_ABANDONED_SECONDS = 24 * 3600
+
+
+def is_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 class Folder:
-    def __init__(self, root: Path) -> None:
+    """`writer` names one of several machines that share the folder."""
+
+    def __init__(self, root: Path, writer: str = "") -> None:
         self.root = root
-        self._partial = root / "partial"
+        self._partial = root / "partial" / writer
+        # What replicas share must not suffer from damage to the copy that one of them has.
+        self._take = shutil.copyfile if writer else _link_or_copy
 
     def get(self, key: str) -> bytes | None:
         try:
@@ -23,45 +37,89 @@ class Folder:
         except FileNotFoundError:
             return None
 
-    def get_file(self, key: str, path: Path, *, link: bool) -> None:
+    def get_all(self, prefix: str) -> dict[str, bytes]:
+        return {key: found for key in self.keys(prefix) if (found := self.get(key)) is not None}
+
+    def get_file(self, key: str, path: Path, *, link: bool = False) -> None:
         """Raises FileNotFoundError. With `link`, `path` may share the object's bytes on disk."""
-        path.parent.mkdir(parents=True, exist_ok=True)
         (_link_or_copy if link else shutil.copyfile)(self.root / key, path)
 
     def keys(self, prefix: str) -> list[str]:
         return sorted(
             Path(folder, name).relative_to(self.root).as_posix()
-            for folder, _, names in os.walk(self.root / prefix)
+            for folder, _, names in os.walk(self.root / prefix, onerror=_raise_unless_absent)
             for name in names
         )
 
     def put(self, key: str, content: bytes, *, durable: bool = True) -> None:
         with self._writing(key, durable) as partial:
             partial.write_bytes(content)
+        if durable:
+            self._sync_folders(key)
 
-    def put_file(self, key: str, path: Path, *, durable: bool = True) -> None:
-        """The caller must not change the file afterwards."""
-        with self._writing(key, durable) as partial:
-            _link_or_copy(path, partial)
+    def put_files(self, files: Mapping[str, Path], *, durable: bool = True) -> None:
+        """The caller must not change the files afterwards."""
+
+        def put(key: str) -> None:
+            with self._writing(key, durable) as partial:
+                self._take(files[key], partial)
+
+        side_by_side(put, files)
+        if durable:
+            self._sync_folders(*files)
 
     def replace(self, key: str, expected: bytes | None, content: bytes) -> bool:
-        """Write only if the object is still `expected`, where None means absent."""
-        self.root.mkdir(parents=True, exist_ok=True)
-        with _descriptor(self.root) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with self._locked():
             if self.get(key) != expected:
                 return False
-            self.put(key, content)
+            try:
+                self.put(key, content)
+            except OSError as error:
+                if not is_full(error):
+                    raise
+                self.delete("reserve")
+                self.put(key, content)
             return True
 
-    def delete(self, key: str) -> None:
-        (self.root / key).unlink(missing_ok=True)
-        with suppress(OSError):  # a folder that still holds something
-            for parent in Path(key).parents[:-2]:
-                (self.root / parent).rmdir()
+    def delete(self, *keys: str) -> None:
+        for key in keys:
+            (self.root / key).unlink(missing_ok=True)
+            with suppress(OSError):  # a folder that still holds something
+                for parent in Path(key).parents[:-2]:
+                    (self.root / parent).rmdir()
+
+    def honours_conditions(self) -> bool:
+        with self._locked(), (self.root / "lock").open("ab") as rival:
+            return not _try_lock(rival)
+
+    def touch(self, key: str) -> None:
+        with suppress(OSError):
+            os.utime(self.root / key)
+
+    def keep_reserve(self) -> None:
+        """Deleting a model starts with a write, so a full disk must have room left for that."""
+        if not (self.root / "reserve").exists():
+            with suppress(OSError):
+                self.put("reserve", os.urandom(_RESERVE_BYTES), durable=False)
 
     def discard_partial_writes(self) -> None:
+        """This writer's, and those of writers that have long been gone."""
         shutil.rmtree(self._partial, ignore_errors=True)
+        for other in self.root.glob("partial/*"):
+            with suppress(FileNotFoundError):
+                if time.time() - other.stat().st_mtime > _ABANDONED_SECONDS:
+                    shutil.rmtree(other, ignore_errors=True)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        self.root.mkdir(parents=True, exist_ok=True)
+        deadline = time.monotonic() + _LOCK_SECONDS
+        with (self.root / "lock").open("ab") as lock:  # NFS locks only what is open for writing
+            while not _try_lock(lock):
+                if time.monotonic() > deadline:
+                    raise Unavailable(f"another process does not let go of {lock.name}")
+                time.sleep(0.005)
+            yield
 
     @contextmanager
     def _writing(self, key: str, durable: bool) -> Iterator[Path]:
@@ -71,13 +129,16 @@ class Folder:
             yield partial
             if durable:
                 _sync(partial)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            partial.replace(target)
-            if durable:
-                for parent in Path(key).parents:
-                    _sync(self.root / parent)
+            try:
+                _move(partial, target)
+            except FileNotFoundError:  # a delete took the empty folder away just then
+                _move(partial, target)
         finally:
             partial.unlink(missing_ok=True)
+
+    def _sync_folders(self, *keys: str) -> None:
+        for folder in {parent for key in keys for parent in Path(key).parents}:
+            _sync(self.root / folder)
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
@@ -87,15 +148,28 @@ def _link_or_copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-@contextmanager
-def _descriptor(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
+def _move(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    source.replace(target)
+
+
+def _raise_unless_absent(error: OSError) -> None:
+    """A folder that can't be read must not pass for an empty one."""
+    if not isinstance(error, FileNotFoundError):
+        raise error
+
+
+def _try_lock(file: IO[bytes]) -> bool:
     try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _sync(path: Path) -> None:
-    with _descriptor(path) as descriptor:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
         os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

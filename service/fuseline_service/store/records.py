@@ -15,6 +15,7 @@ from fuseline_service.errors import ServiceError
 FORMAT = 1
 
 Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+Deposit = Annotated[str, StringConstraints(pattern=r"^[0-9a-f-]+$")]
 
 
 def digest_of(content: bytes | Path) -> str:
@@ -22,6 +23,11 @@ def digest_of(content: bytes | Path) -> str:
         return hashlib.sha256(content).hexdigest()
     with content.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def name_digest(name: str) -> str:
+    """What stands for a model in keys: names are no paths, and some file systems ignore case."""
+    return digest_of(name.encode())
 
 
 def check_name(name: str) -> str:
@@ -53,6 +59,9 @@ class Upload(Record):
     data: dict[str, Digest] = {}
     samples: tuple[Digest, ...] = ()
 
+    def digest(self) -> str:
+        return digest_of(self.encode())
+
     def blobs(self) -> set[str]:
         return {self.model, *self.data.values(), *self.samples}
 
@@ -75,6 +84,8 @@ class Version(_Part):
     state: Literal["building", "ready", "failed"]
     activate: bool = True  # whether it may serve by default without being asked for by number
     failure: Failure | None = None
+    deposit: Deposit | None = None  # where a shared store has its files
+    heartbeat: int = 0  # rises while a replica is building it
 
 
 class ModelSettings(_Part):
@@ -88,11 +99,13 @@ class Model(Record):
     """It stays when its last version is deleted, so that no number is given twice."""
 
     name: str
+    revision: int = 0  # rises with each write, so that no two states of a record look alike
     last_version: int = 0
     default_version: int | None = None
     unloaded: bool = False  # it keeps its files, but has no worker and takes no request
     settings: ModelSettings = ModelSettings()
     versions: dict[int, Version] = {}
+    claims: dict[Deposit, int] = {}  # deposits that are being written, and since when (Unix time)
 
     def is_resident(self, number: int) -> bool:
         """Whether the version stays loaded while it is idle."""
@@ -110,7 +123,17 @@ class Model(Record):
             )
         return asked
 
+    def holding(self, deposit: str | None) -> int | None:
+        """The version that has this deposit. A write whose answer was lost may have made it."""
+        return next((n for n, v in self.versions.items() if deposit and v.deposit == deposit), None)
+
     def add(self, version: Version) -> int:
+        if number := self.holding(version.deposit):
+            return number
+        if version.deposit and self.claims.pop(version.deposit, None) is None:
+            raise ServiceError(
+                "store_unavailable", "the store gave this upload up as abandoned; send it again"
+            )
         self.last_version += 1
         self.versions[self.last_version] = version
         self.settle(self.last_version, version.state)

@@ -1,0 +1,31 @@
+"""Uploads and versions for tests of the store's classes, with text standing in for models."""
+
+from fuseline_planner.options import Options
+from fuseline_service.store.records import Recipe, Upload, Version, digest_of
+
+
+def files_of(folder, *contents):
+    """An upload whose model is the first text and whose data are the others, with its files."""
+    files = {}
+    for content in contents:
+        (path := folder / f"file-{content[:40]}").unlink(missing_ok=True)
+        path.write_text(content)
+        files[digest_of(path)] = path
+    model, *data = files
+    return Upload(model=model, data={f"{n}.bin": digest for n, digest in enumerate(data)}), files
+
+
+def recipe(upload, **options):
+    return Recipe(upload=upload.digest(), options=Options(**options))
+
+
+def version(upload=None, state="ready", **fields):
+    return Version(recipe=recipe(upload or Upload(model="0" * 64)), state=state, **fields)
+
+
+def contents(folder):
+    """Every file and folder below, with its bytes and the time of its last change."""
+    return {
+        path: (path.is_file() and path.read_bytes(), path.stat().st_mtime_ns)
+        for path in (folder, *folder.rglob("*"))
+    }
