@@ -3,6 +3,12 @@
 from typing import ClassVar
 
 
+def quoted(name: object) -> str:
+    """A name from a client's file, fit for a message: short, and with no control characters."""
+    text = str(name)
+    return repr(text if len(text) <= 200 else f"{text[:200]}...")
+
+
 class ClientError(Exception):
     code: ClassVar[str]
 
@@ -23,6 +29,10 @@ class UnsupportedModel(ModelError):
     """The model may be valid, but ONNX Runtime can't run it."""
 
     code = "unsupported_model"
+
+
+class ModelTooLarge(ModelError):
+    code = "model_too_large"
 
 
 class InvalidOptions(ModelError):

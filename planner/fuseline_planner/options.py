@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from fuseline_planner.errors import InvalidOptions
+from fuseline_planner.errors import InvalidOptions, quoted
 
 ENGINES = (
     "attention",
@@ -24,9 +24,9 @@ ENGINES = (
 def _refuse_unknown(names: Collection[str], known: Collection[str], kind: str) -> None:
     for name in names:
         if name not in known:
-            nearest = get_close_matches(name, known, n=1)
+            nearest = get_close_matches(name[:200].lower(), known, n=1)
             hint = f"did you mean '{nearest[0]}'?" if nearest else f"use {', '.join(known)}"
-            raise ValueError(f"there is no {kind} '{name}'; {hint}")
+            raise ValueError(f"there is no {kind} {quoted(name)}; {hint}")
 
 
 class Options(BaseModel):

@@ -17,6 +17,7 @@ from fuseline_planner.decisions import report
 from fuseline_planner.decisions.decision import Decisions, all_declined, applied, choices, work
 from fuseline_planner.decisions.policy import Policy, compiled
 from fuseline_planner.errors import InvalidOptions
+from fuseline_planner.limits import UNLIMITED, Limits
 from fuseline_planner.loading.load import load_model, spilled
 from fuseline_planner.loading.ports import signature_of
 from fuseline_planner.options import Options
@@ -29,6 +30,7 @@ from fuseline_planner.signature import Signature
 from fuseline_planner.tuning.model import race_stock, stock_wins
 from fuseline_planner.tuning.partitions import tune_partitions
 from fuseline_planner.tuning.scales import LARGE
+from fuseline_planner.verification.feasibility import check_feasible
 from fuseline_planner.verification.journal import Journal
 from fuseline_planner.verification.model import Verified, verify_model
 from fuseline_planner.verification.partitions import verify_partitions
@@ -54,6 +56,7 @@ def build(
     cache: Cache | None = None,
     journal: Path | None = None,
     progress: Callable[[str], None] | None = None,
+    limits: Limits = UNLIMITED,
 ) -> Built:
     """Write model.onnx with its data, plan.json and kernels/*.cubin; or raise a `ModelError`."""
     options.check_target(backend.kind)
@@ -62,17 +65,20 @@ def build(
     say = progress or (lambda stage: None)
     with tempfile.TemporaryDirectory(prefix="fuseline-") as scratch:
         say("loading")
-        source = spilled(load_model(model), model, Path(scratch))
-        signature, hashed = signature_of(source), graph_hash(source, options)
+        source = spilled(load_model(model, limits), model, Path(scratch))
+        signature = signature_of(source)
         feeds = [typed_sample(source, sample, n) for n, sample in enumerate(samples, 1)]
 
         placement = placement_for(backend, options, threads)
         check_runnable(model, placement, offline=backend.mode == "offline")
+        hashed = graph_hash(source, options)
 
         say("recognising")
         graph, found = recognise(source)
-        shown = analyse(graph, found, options)
         sizer = Sizer(graph)
+        if backend.mode != "offline":
+            check_feasible(graph, sizer, limits.tensor_bytes)
+        shown = analyse(graph, found, options)
         policy = Policy(backend, options, sizer.assign(LARGE[backend.kind]))
         bench = Workbench(model, graph, sizer, policy, placement, Journal(journal), shown.packing)
 
@@ -138,7 +144,8 @@ def _settle(
         decisions = tune_partitions(bench, decisions)
     say("verifying the model")
     verified = verify_model(bench, decisions, reference, path)
-    if not (tune and applied(verified.decisions)):
+    # With no input that the source runs, a race would only wait for it to fail again.
+    if not (tune and applied(verified.decisions) and (samples or reference.groups)):
         return verified, ()
 
     say("timing against stock")

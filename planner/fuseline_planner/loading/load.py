@@ -2,38 +2,55 @@
 
 from pathlib import Path
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from fuseline_kernels.operator import DOMAIN
-from fuseline_planner.errors import ModelError, UnsupportedModel
+from fuseline_planner.errors import ModelError, ModelTooLarge, quoted
+from fuseline_planner.limits import UNLIMITED, Limits
+from fuseline_planner.loading.data_files import check_data_files
+from fuseline_planner.loading.formats import other_format
+from fuseline_planner.loading.functions import functions_of
 from fuseline_planner.loading.normalise import normalise
+from fuseline_planner.loading.operators import check_operators
 from fuseline_planner.loading.ports import CONTAINERS, detach_map_types
+from fuseline_planner.loading.size import check_size
+from fuseline_planner.loading.sparse import densify
+from fuseline_planner.loading.text import check_text
 from fuseline_planner.loading.versions import check_versions
 from fuseline_planner.loading.weights import map_weights, save_model
 
 _SPILL_BYTES = 128 << 20
+# What onnx and onnx-ir raise at a file that breaks the format's rules.
+_MALFORMED = (
+    ir.serde.SerdeError,
+    ir.passes.PassError,
+    ir.passes.InvariantError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 
-def load_model(path: Path | str) -> ir.Model:
+def load_model(path: Path | str, limits: Limits = UNLIMITED) -> ir.Model:
     """Raises a `ModelError` that names the cause. External weights are memory-mapped."""
-    proto = _parse(Path(path))
+    proto, folder = _parse(Path(path)), Path(path).parent
+    functions = functions_of(proto)
+    check_size(proto, functions, limits)
+    check_text(proto)
+    check_operators(proto, functions)
     check_versions(proto)
+    data_files = check_data_files(proto, folder)
     try:
-        _densify(proto.graph)
+        densify(proto, folder)
         del proto.graph.value_info[:]
         containers = detach_map_types(proto.graph)
         model = ir.serde.deserialize_model(proto)
-    except (ir.serde.SerdeError, ValueError, IndexError, TypeError) as error:
-        raise ModelError(f"the model is malformed: {_root_cause(error)}") from error
-    _refuse_our_operators(model)
-    model.meta[CONTAINERS] = containers
-    map_weights(model, Path(path))
-    try:
+        model.meta[CONTAINERS] = containers
+        map_weights(model, folder, data_files)
         normalise(model)
-    except (ir.passes.PassError, ir.passes.InvariantError, ValueError, TypeError) as error:
+    except _MALFORMED as error:
         raise ModelError(f"the model is malformed: {_root_cause(error)}") from error
     return model
 
@@ -50,52 +67,34 @@ def spilled(model: ir.Model, path: Path, scratch: Path) -> ir.Model:
 
 def _parse(path: Path) -> onnx.ModelProto:
     try:
+        if found := other_format(path):
+            raise ModelError(f"the file is not an ONNX model but {found[0]}; {found[1]}")
+        if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
+            raise ModelError(
+                "the file is not an ONNX model, which is never over 2 GiB; a larger model keeps"
+                " its weights in data files, which go beside the .onnx file"
+            )
         content = path.read_bytes()
     except OSError as error:
-        raise ModelError(f"can't read the model '{path.name}': {error.strerror}") from error
+        raise ModelError(f"can't read the model {quoted(path.name)}: {error.strerror}") from error
     if not content:
-        raise ModelError("the model file is empty")
-    if content.startswith(b"version https://git-lfs"):
-        raise ModelError("the file is a Git LFS pointer, not an ONNX model; run `git lfs pull`")
-    if content.startswith(b"PK\x03\x04"):
-        raise ModelError(
-            "the file is a zip archive, such as a PyTorch checkpoint, not an ONNX model; "
-            "export it to ONNX first"
-        )
+        raise ModelError("the model file is empty; check the export or download that made it")
     try:
         proto = onnx.load_model_from_string(content)
     except DecodeError as error:
-        raise ModelError("the file is not an ONNX model, or it is cut short") from error
+        if "MaxDepth" in str(error):
+            raise ModelTooLarge(
+                "the model's nesting is deeper than Protocol Buffers can read; flatten it"
+            ) from error
+        raise ModelError(
+            "the file is not an ONNX model, or it is cut short or damaged; compare its size with"
+            " the original's, and with curl send it by -F or --data-binary, not -d"
+        ) from error
     if proto.ir_version <= 0 or not proto.HasField("graph"):
         raise ModelError("the file is not an ONNX model: it holds no graph")
     if not proto.graph.output:
         raise ModelError("the model has no outputs")
     return proto
-
-
-def _refuse_our_operators(model: ir.Model) -> None:
-    """Their attributes are machine code and addresses, which only we may write."""
-    bodies = (model.graph, *(function.graph for function in model.functions.values()))
-    if any(node.domain == DOMAIN for body in bodies for node in body.all_nodes()):
-        raise UnsupportedModel(
-            f"the model has operators of the domain '{DOMAIN}', so Fuseline has planned it "
-            "already; upload its source instead"
-        )
-
-
-def _densify(graph: onnx.GraphProto) -> None:
-    """ONNX Runtime expands sparse initializers when it loads them; onnx-ir would drop them."""
-    for sparse in graph.sparse_initializer:
-        if sparse.values.external_data or sparse.indices.external_data:
-            raise UnsupportedModel(f"the sparse weight '{sparse.values.name}' has external data")
-        values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
-        dense = np.zeros(sparse.dims, values.dtype)
-        if indices.ndim == 1:
-            dense.flat[indices] = values
-        else:
-            dense[tuple(indices.T)] = values
-        graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
-    del graph.sparse_initializer[:]
 
 
 def _root_cause(error: BaseException) -> str:

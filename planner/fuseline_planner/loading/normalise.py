@@ -18,6 +18,7 @@ def normalise(model: ir.Model) -> None:
         return all(model.opset_imports.get(domain, n) == n for domain, n in imports)
 
     if model.functions:
+        passes.RemoveUnusedFunctionsPass()(model)  # or the inliner would expand those too
         passes.InlinePass(criteria=shares_opsets)(model)
     _order(model.graph)
     _make_names_unique(model)

@@ -1,40 +1,46 @@
-"""Weights on disk: checking and mapping a model's data files, and writing them."""
+"""Weights on disk: mapping a model's data files, and writing them."""
 
 import mmap
-from collections.abc import Callable, Iterator
+import resource
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from fuseline_planner.errors import MissingData, ModelError
+_Replace = Callable[[ir.TensorProtocol], ir.TensorProtocol]
 
 _MAPPINGS = "fuseline.mappings"
 # Shape inference in ONNX Runtime reads small constants, and only from the model file itself.
 _INLINE_BYTES = 1024
 
 
-def map_weights(model: ir.Model, path: Path) -> None:
-    """Map each data file once: onnx-ir would hold a file descriptor open for every tensor."""
-    mappings: dict[Path, mmap.mmap] = {}
+def map_weights(model: ir.Model, folder: Path, sizes: Mapping[str, int]) -> None:
+    """Map each checked data file once: onnx-ir would hold a descriptor open for every tensor."""
+    # A mapping holds a descriptor too, so where they would run out the smallest files are read.
+    spare = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
+    contents: dict[str, mmap.mmap | bytes] = {}
+    for rank, location in enumerate(sorted(sizes, key=sizes.__getitem__, reverse=True)):
+        with (folder / location).open("rb") as stream:
+            if rank < spare and sizes[location]:
+                contents[location] = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+            else:
+                contents[location] = stream.read()
 
     def mapped(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if not isinstance(tensor, ir.ExternalTensor):
             return tensor
-        file = _data_file(tensor, path)
         shape, dtype = tensor.shape.numpy(), tensor.dtype
         if tensor.size == 0:
             return ir.Tensor(np.empty(shape, dtype.numpy()), dtype, name=tensor.name)
-        if file not in mappings:
-            with file.open("rb") as stream:
-                mappings[file] = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-        data = np.frombuffer(mappings[file], np.uint8, tensor.nbytes, tensor.offset or 0)
+        content = contents[str(tensor.location)]
+        data = np.frombuffer(content, np.uint8, tensor.nbytes, tensor.offset or 0)
         if dtype.bitwidth < 8:
             return ir.PackedTensor(data, dtype, shape=shape, name=tensor.name)
         return ir.Tensor(data.view(dtype.numpy()).reshape(shape), dtype, name=tensor.name)
 
     _replace_tensors(model, mapped)
-    model.meta[_MAPPINGS] = list(mappings.values())
+    model.meta[_MAPPINGS] = [file for file in contents.values() if isinstance(file, mmap.mmap)]
 
 
 def release_pages(model: ir.Model) -> None:
@@ -75,32 +81,6 @@ def save_model(model: ir.Model, path: Path) -> None:
         data.unlink()
 
 
-def _data_file(tensor: ir.ExternalTensor, model_path: Path) -> Path:
-    location = str(tensor.location)
-    if not location or "\0" in location:
-        raise ModelError(f"the weight '{tensor.name}' is external, but names no data file")
-    file = (model_path.parent / location).resolve()
-    # The second folder is that of a hub's cache, where the model and its data are both links.
-    folders = (model_path.parent.resolve(), model_path.resolve().parent)
-    escapes = Path(location).is_absolute() or ".." in Path(location).parts
-    if escapes or not any(map(file.is_relative_to, folders)):
-        raise ModelError(
-            f"the weight '{tensor.name}' lies in '{location}', outside the model's folder; "
-            "save the model with its data files beside it"
-        )
-    if not file.is_file():
-        raise MissingData(f"the data file '{location}' is missing; send it with the model")
-    offset = tensor.offset or 0
-    if min([offset, *tensor.shape.numpy()]) < 0 or tensor.length not in (None, 0, tensor.nbytes):
-        raise ModelError(f"the offset or length of the weight '{tensor.name}' does not fit it")
-    if (size := file.stat().st_size) < offset + tensor.nbytes:
-        raise MissingData(
-            f"the data file '{location}' is cut short: it has {size} bytes, "
-            f"and the weight '{tensor.name}' ends at byte {offset + tensor.nbytes}"
-        )
-    return file
-
-
 def _graphs(model: ir.Model) -> Iterator[ir.Graph]:
     yield from model.graphs()
     for function in model.functions.values():
@@ -108,18 +88,22 @@ def _graphs(model: ir.Model) -> Iterator[ir.Graph]:
         yield from function.subgraphs()
 
 
-def _replace_tensors(
-    model: ir.Model, replace: Callable[[ir.TensorProtocol], ir.TensorProtocol]
-) -> None:
+def _replace_tensors(model: ir.Model, replace: _Replace) -> None:
+    for function in model.functions.values():
+        _replace_in_attributes(function.attributes, replace)
     for graph in _graphs(model):
         for value in graph.initializers.values():
             if value.const_value is not None:
                 value.const_value = replace(value.const_value)
         for node in graph:
-            for name, attribute in list(node.attributes.items()):
-                if attribute.is_ref():
-                    continue
-                if attribute.type == ir.AttributeType.TENSOR:
-                    node.attributes[name] = ir.AttrTensor(name, replace(attribute.value))
-                elif attribute.type == ir.AttributeType.TENSORS:
-                    node.attributes[name] = ir.AttrTensors(name, [*map(replace, attribute.value)])
+            _replace_in_attributes(node.attributes, replace)
+
+
+def _replace_in_attributes(attributes: MutableMapping[str, ir.Attr], replace: _Replace) -> None:
+    for name, attribute in list(attributes.items()):
+        if attribute.is_ref() or attribute.value is None:
+            continue
+        if attribute.type == ir.AttributeType.TENSOR:
+            attributes[name] = ir.AttrTensor(name, replace(attribute.value))
+        elif attribute.type == ir.AttributeType.TENSORS:
+            attributes[name] = ir.AttrTensors(name, [*map(replace, attribute.value)])

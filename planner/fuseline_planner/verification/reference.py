@@ -23,6 +23,7 @@ from fuseline_planner.verification.workbench import Workbench
 
 _SCALES = (Scale(1, 7), Scale(3, 37), Scale(2, 13, past=6))
 _SECONDS = 20.0  # for the source to run them all
+_LOOP_SECONDS = 60.0  # for one sample, where it could go on for ever; a request's default deadline
 _REDRAWS = 2  # more requests like each, where a near tie could spoil it
 
 
@@ -64,7 +65,9 @@ def take_reference(bench: Workbench, samples: Sequence[Feeds]) -> Reference:
     traits = sensitivity(bench.graph)
     source = Session(bench.source, bench.placement.literal())
     generated = Requests(bench.graph, bench.sizer, source)
-    answered = [_answer_sample(source, feeds, n) for n, feeds in enumerate(samples, 1)]
+    loops = any(node.op_type == "Loop" for node in bench.graph.model.graph.all_nodes())
+    patience = _LOOP_SECONDS if loops else threading.TIMEOUT_MAX
+    answered = [_answer_sample(source, feeds, n, patience) for n, feeds in enumerate(samples, 1)]
     admitted = [request for request in answered if bench.sizer.admits(shapes_of(request.feeds))]
     firsts = admitted or generated.across(_SCALES, _SECONDS)
     notes = []
@@ -94,9 +97,14 @@ def take_reference(bench: Workbench, samples: Sequence[Feeds]) -> Reference:
     return Reference(groups, traits, nudged_floor, fused_floor, "; ".join(notes) or None)
 
 
-def _answer_sample(source: Session, feeds: Feeds, number: int) -> Answered:
+def _answer_sample(source: Session, feeds: Feeds, number: int, patience: float) -> Answered:
     try:
-        return answer(source, feeds, patience=threading.TIMEOUT_MAX)
+        return answer(source, feeds, patience)
+    except Terminated:
+        raise InvalidSample(
+            f"the model was still running sample {number} after {patience:g} s;"
+            " send one on which its Loop ends sooner"
+        ) from None
     except (SessionFailure, OutOfMemory) as failure:
         raise InvalidSample(f"the model can't run sample {number}: {failure}") from failure
 

@@ -1,12 +1,8 @@
-import os
-
 import numpy as np
-import onnx
 import psutil
 import pytest
 
-from fuseline_kernels.operator import DOMAIN
-from fuseline_planner.errors import MissingData, ModelError, UnsupportedModel
+from fuseline_planner.errors import ModelError, UnsupportedModel
 from fuseline_planner.loading import load
 from fuseline_planner.loading.load import load_model, spilled
 from fuseline_planner.loading.ports import signature_of
@@ -28,49 +24,9 @@ def run_loaded(path, **feeds):
     return run(copy, **feeds)
 
 
-@pytest.mark.parametrize(
-    ("content", "said"),
-    [
-        (b"", "is empty"),
-        (b"<html>not found</html>", "not an ONNX model"),
-        (b"\x08\x07", "holds no graph"),
-        (b"PK\x03\x04....", "PyTorch checkpoint"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        (layers().SerializeToString()[:5000], "cut short"),
-    ],
-    ids=range(6),
-)
-def test_a_file_that_is_no_model_is_told_apart(tmp_path, content, said):
-    (tmp_path / "model.onnx").write_bytes(content)
-    with pytest.raises(ModelError, match=said):
-        load_model(tmp_path / "model.onnx")
-
-
 def test_the_name_of_the_file_does_not_choose_its_format(tmp_path):
     (tmp_path / "model.json").write_bytes(parse(RELU).SerializeToString())
     assert len(load_model(tmp_path / "model.json").graph) == 1
-
-
-def test_a_missing_or_short_data_file_is_named(tmp_path):
-    path = save(tmp_path, layers(), **EXTERNAL)
-    os.truncate(tmp_path / "weights.bin", 7000)
-    with pytest.raises(MissingData, match=r"'weights\.bin' is cut short: it has 7000 bytes"):
-        load_model(path)
-    (tmp_path / "weights.bin").unlink()
-    with pytest.raises(MissingData, match=r"'weights\.bin' is missing"):
-        load_model(path)
-
-
-@pytest.mark.parametrize("location", ["../weights.bin", "{outside}/weights.bin", "link.bin"])
-def test_data_outside_the_models_folder_is_refused(tmp_path, location):
-    model = onnx.load(save(tmp_path, layers(), **EXTERNAL), load_external_data=False)
-    for tensor in model.graph.initializer:
-        tensor.external_data[0].value = location.format(outside=tmp_path)
-    (tmp_path / "inner").mkdir()
-    (tmp_path / "inner/link.bin").symlink_to(tmp_path / "weights.bin")
-    (tmp_path / "inner/model.onnx").write_bytes(model.SerializeToString())
-    with pytest.raises(ModelError, match="outside the model's folder"):
-        load_model(tmp_path / "inner/model.onnx")
 
 
 def test_external_weights_share_one_mapping(tmp_path):
@@ -100,13 +56,6 @@ def test_a_large_files_weights_move_to_a_mapping(tmp_path, monkeypatch):
 def test_a_version_that_is_too_new_is_named_with_the_newest(tmp_path, versions, said):
     with pytest.raises(UnsupportedModel, match=rf"{said}, and the newest .* is \d\d;"):
         load_model(save(tmp_path, parse(RELU, **versions)))
-
-
-def test_our_own_operators_are_refused_even_without_their_import(tmp_path):
-    model = parse(RELU)
-    model.graph.node[0].domain = DOMAIN
-    with pytest.raises(UnsupportedModel, match="upload its source"):
-        load_model(save(tmp_path, model))
 
 
 @pytest.mark.parametrize(
@@ -163,14 +112,6 @@ def test_an_initializer_among_the_inputs_is_constant_only_before_ir_4(
     assert model.graph.initializers["w"].is_graph_input() == can_be_fed
     optional = [port.optional for port in signature_of(model).inputs]
     assert optional == [False] + [True] * can_be_fed
-
-
-def test_a_sparse_initializer_keeps_its_values(tmp_path):
-    model = parse("(float[3] x) => (float[3] y) { y = Add(x, w) }")
-    values = onnx.numpy_helper.from_array(np.float32([5]), "w")
-    indices = onnx.numpy_helper.from_array(np.int64([1]))
-    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, indices, [3]))
-    assert run_loaded(save(tmp_path, model), x=np.zeros(3, np.float32))["y"].tolist() == [0, 5, 0]
 
 
 def test_the_signature_has_the_protocols_types_and_the_declared_axes(tmp_path):
