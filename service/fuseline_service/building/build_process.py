@@ -1,5 +1,8 @@
 """The child that parses, plans and verifies one model, and may crash doing so."""
 
+import logging
+import resource
+from contextlib import suppress
 from pathlib import Path
 
 from fuseline_kernels.support import Unavailable
@@ -31,12 +34,23 @@ def _build(job: Build, parent: Parent) -> Built:
         cache=PlanCache(Folder(Path(job.store)), refresh=job.refresh) if job.store else None,
         journal=Path(job.journal),
         progress=lambda stage: parent.send(Stage(stage)),
+        limits=job.limits,
     )
     return Built(built.plan.model_dump_json(), built.signature.model_dump_json(), built.plan_cached)
 
 
+def _prepare() -> None:
+    # Their warnings quote a model's names as they are, line breaks and all.
+    for library in ("onnx_ir", "onnx_shape_inference"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+    with suppress(OSError, ValueError):  # each mapped data file holds a descriptor
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
 def main() -> None:
     parent = Parent()
+    _prepare()
     try:
         parent.send(_build(parent.receive(Build).message, parent))
     except Exception as error:

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from fuseline_planner.limits import UNLIMITED, Limits
 from fuseline_service.processes.frames import Message
 
 
@@ -29,6 +30,7 @@ class Build(Message, frozen=True):
     threads: int
     store: str | None = None  # where the plan cache is
     refresh: bool = False
+    limits: Limits = UNLIMITED
 
 
 class Stage(Message, frozen=True):

@@ -7,8 +7,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from fuseline_planner.limits import Limits
 from fuseline_planner.verification.journal import interrupted
 from fuseline_service.building.messages import Build, Built, Stage
+from fuseline_service.building.redaction import Redactor
 from fuseline_service.errors import ServiceError
 from fuseline_service.processes.child import Child, ChildLost, spawn
 from fuseline_service.processes.frames import Failed
@@ -28,6 +32,8 @@ async def run_build(
 ) -> Built:
     """The child's temporary files go to `scratch`, where a kill can't strand them."""
     deadline = time.monotonic() + limits.max_build_seconds
+    job = replace(job, limits=Limits(limits.max_nodes, limits.max_nesting, limits.max_build_bytes))
+    redactor = Redactor([scratch, Path(job.model).parent, *_data_directory(job)])
     environment, attempts = {"TMPDIR": str(scratch)}, 0
     while True:
         async with spawn("fuseline_service.building.build_process", environment) as child:
@@ -37,13 +43,17 @@ async def run_build(
             except ChildLost:
                 answer = _crash(await child.ending())
         if isinstance(answer, Built):
-            return answer
+            return replace(answer, plan=await asyncio.to_thread(redactor.plan, answer.plan))
         ours = answer.code in ("build_crashed", "internal_error")
         attempts += 1
         if attempts == _ATTEMPTS or not (ours and interrupted(Path(job.journal))):
-            raise answer.error()
+            raise ServiceError(answer.code, redactor.sentence(answer.message))
         log.warning("a kernel broke the build, which starts again without it")
         await asyncio.to_thread(shutil.rmtree, job.output, ignore_errors=True)
+
+
+def _data_directory(job: Build) -> list[Path]:
+    return [Path(job.store).parent] if job.store else []
 
 
 async def _watch(

@@ -2,7 +2,8 @@
 
 import asyncio
 import hashlib
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
@@ -11,9 +12,13 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from fuseline_service.errors import ServiceError, suggest
+from fuseline_service.settings import Settings
 from fuseline_service.store.records import Upload
 
 _PARTS = ("model", "data", "name", "options", "sample")
+_FILES = ("model", "data", "sample")
+_REPEATABLE = ("data", "sample")
+_MAX_FOLDERS = 32  # above one data file
 _MAX_TEXT_BYTES = 1 << 16
 _BLOCK_BYTES = 1 << 20  # handed to a thread at once, so that the event loop never waits for disk
 
@@ -47,34 +52,38 @@ class Received:
 
 
 async def receive_upload(request: Request, folder: Path) -> Received:
+    settings: Settings = request.app.state.settings
+    _check_bytes(int(request.headers.get("content-length", 0)), settings)
     media_type, parameters = parse_options_header(request.headers.get("content-type"))
-    if media_type != b"multipart/form-data":
-        model = _Part("model", None, folder / "0")
-        await _stream(request, model.append)
-        return _assemble([model])
+    parts = _Parts(folder, settings)
+    if media_type.lower() != b"multipart/form-data":
+        await _stream(request, parts.begin("model", None).append, settings)
+        return await asyncio.to_thread(_assemble, parts.all)
     try:
-        form = _Form(folder)
-        await _stream(request, form.parser(parameters.get(b"boundary")).write)
+        form = _Form(parts)
+        await _stream(request, form.parser(parameters.get(b"boundary")).write, settings)
     except FormParserError as error:
         raise _invalid(f"the multipart body is malformed: {error}") from None
     if not form.complete:
         raise _invalid("the multipart body ends before its closing boundary; send it again")
-    return _assemble(form.parts)
+    return await asyncio.to_thread(_assemble, parts.all)
 
 
-def receive_files(model: bytes, data: Mapping[str, bytes], folder: Path) -> Received:
-    """An upload that is in memory already. `data` is by file name."""
-    parts: list[_Part] = []
-    for filename, content in [(None, model), *data.items()]:
-        role = "model" if filename is None else "data"
-        parts.append(_Part(role, filename, folder / str(len(parts))))
-        parts[-1].append(content)
-    return _assemble(parts)
+def receive_files(
+    files: Iterable[tuple[str | None, bytes]], folder: Path, settings: Settings
+) -> Received:
+    """An upload that is in memory already: each data file with its name, the model with None."""
+    parts, size = _Parts(folder, settings), 0
+    for filename, content in files:
+        _check_bytes(size := size + len(content), settings)
+        parts.begin("model" if filename is None else "data", filename).append(content)
+    return _assemble(parts.all)
 
 
-async def _stream(request: Request, write: Callable[[bytes], object]) -> None:
-    block = bytearray()
+async def _stream(request: Request, write: Callable[[bytes], object], settings: Settings) -> None:
+    block, size = bytearray(), 0
     async for chunk in request.stream():
+        _check_bytes(size := size + len(chunk), settings)
         block += chunk
         if len(block) >= _BLOCK_BYTES:
             await asyncio.to_thread(write, bytes(block))
@@ -82,11 +91,45 @@ async def _stream(request: Request, write: Callable[[bytes], object]) -> None:
     await asyncio.to_thread(write, bytes(block))
 
 
-class _Form:
-    def __init__(self, folder: Path) -> None:
-        self.parts: list[_Part] = []
-        self.complete = False
+def _check_bytes(size: int, settings: Settings) -> None:
+    if size > settings.max_upload_bytes:
+        raise ServiceError(
+            "upload_too_large",
+            f"the upload is larger than {settings.max_upload_bytes:,} bytes;"
+            " send a smaller model, or raise FUSELINE_MAX_UPLOAD_BYTES",
+        )
+
+
+class _Parts:
+    """Refuses a part too many as it begins, so that the rest is never written."""
+
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self.all: list[_Part] = []
+        self._counts: Counter[str] = Counter()
         self._folder = folder
+        self._max_files = settings.max_upload_files
+
+    def begin(self, role: str, filename: str | None) -> _Part:
+        if role not in _PARTS:
+            raise _invalid(f"an upload has no part {role[:200]!r}; {suggest(role, _PARTS)}")
+        self._counts[role] += 1
+        if self._counts[role] > 1 and role not in _REPEATABLE:
+            raise _invalid(f"the upload has 2 {role!r} parts, and may have one")
+        if sum(self._counts[kind] for kind in _FILES) > self._max_files:
+            raise ServiceError(
+                "upload_too_large",
+                f"the upload has more than {self._max_files:,} files; save the weights in one"
+                " data file, or raise FUSELINE_MAX_UPLOAD_FILES",
+            )
+        self.all.append(part := _Part(role, filename, self._folder / str(len(self.all))))
+        part.path.touch()
+        return part
+
+
+class _Form:
+    def __init__(self, parts: _Parts) -> None:
+        self.complete = False
+        self._parts = parts
         self._header, self._value, self._disposition = b"", b"", b""
 
     def parser(self, boundary: bytes | None) -> MultipartParser:
@@ -119,14 +162,11 @@ class _Form:
         _, given = parse_options_header(self._disposition)
         self._disposition = b""
         role = given.get(b"name", b"").decode(errors="replace")
-        if role not in _PARTS:
-            raise _invalid(f"an upload has no part {role[:200]!r}; {suggest(role, _PARTS)}")
         filename = given[b"filename"].decode(errors="replace") if b"filename" in given else None
-        self.parts.append(_Part(role, filename, self._folder / str(len(self.parts))))
-        self.parts[-1].path.touch()
+        self._parts.begin(role, filename)
 
     def _on_data(self, data: bytes, start: int, end: int) -> None:
-        self.parts[-1].append(memoryview(data)[start:end])
+        self._parts.all[-1].append(memoryview(data)[start:end])
 
     def _on_end(self) -> None:
         self.complete = True
@@ -134,10 +174,7 @@ class _Form:
 
 def _assemble(parts: list[_Part]) -> Received:
     def single(role: str) -> _Part | None:
-        found = [part for part in parts if part.role == role]
-        if len(found) > 1:
-            raise _invalid(f"the upload has {len(found)} {role!r} parts, and may have one")
-        return found[0] if found else None
+        return next((part for part in parts if part.role == role), None)
 
     def text(role: str) -> bytes | None:
         if (part := single(role)) and part.path.stat().st_size > _MAX_TEXT_BYTES:
@@ -154,7 +191,7 @@ def _assemble(parts: list[_Part]) -> Received:
     name = text("name")
     return Received(
         upload,
-        files={p.digest: p.path for p in parts if p.role in ("model", "data", "sample")},
+        files={p.digest: p.path for p in parts if p.role in _FILES},
         name=name.decode("utf-8-sig", errors="replace").strip() if name else None,
         stem=PureWindowsPath(model.filename).stem if model.filename else None,
         options=text("options"),
@@ -187,6 +224,8 @@ def _location(filename: str | None) -> str:
         )
     if len(filename.encode()) > 1024 or any(len(step.encode()) > 255 for step in path.parts):
         raise _invalid(f"the data file's name {filename[:200]!r} is too long")
+    if len(path.parts) > _MAX_FOLDERS + 1:
+        raise _invalid(f"the data file {filename[:200]!r} is more than {_MAX_FOLDERS} folders deep")
     return str(path)
 
 

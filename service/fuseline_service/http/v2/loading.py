@@ -3,15 +3,14 @@
 import asyncio
 import base64
 import re
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
 
 from fuseline_planner.options import Options
 from fuseline_service.errors import ServiceError
-from fuseline_service.http.intake import Received, receive_files
+from fuseline_service.http.intake import receive_files
 from fuseline_service.http.v2.views import BACKEND, PLATFORM, configuration
 from fuseline_service.inference.json_tensors import parse_json
 from fuseline_service.models.lifecycle import Lifecycle, Rollout
@@ -52,7 +51,8 @@ async def load(
         _check_folder(registry, check_name(name), files)
         options = Options.parse(_options_in(config, true_anyway))
         async with registry.machine.data.scratch() as folder:
-            got = await asyncio.to_thread(_receive, files, folder)
+            settings = registry.machine.settings
+            got = await asyncio.to_thread(receive_files, _decoded(files), folder, settings)
             await lifecycle.upload(name, got.upload, got.files, options, _AT_ONCE)
         return
     model = registry.model(name)
@@ -123,14 +123,14 @@ def _check_folder(registry: Registry, name: str, files: Mapping[str, Any]) -> No
         )
 
 
-def _receive(files: Mapping[str, Any], folder: Path) -> Received:
-    contents = {}
+def _decoded(files: Mapping[str, Any]) -> Iterator[tuple[str | None, bytes]]:
     for path, text in files.items():
         try:
-            contents[path.partition("/")[2]] = base64.b64decode(text, validate=True)
+            content = base64.b64decode(text, validate=True)
         except (TypeError, ValueError):
             raise _invalid(f"the parameter {f'file:{path}'[:200]!r} is not base64") from None
-    return receive_files(contents.pop(_MODEL_FILE), contents, folder)
+        name = path.partition("/")[2]
+        yield None if name == _MODEL_FILE else name, content
 
 
 def _invalid(message: str) -> ServiceError:
