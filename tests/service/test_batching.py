@@ -212,6 +212,7 @@ def test_under_concurrent_requests_of_mixed_sizes_each_client_gets_its_own_answe
     expect(service.http.delete(f"/models/{name}"), 204)
 
 
+@pytest.mark.slow
 def test_a_text_that_is_too_long_fails_alone_and_counts_as_no_fallback(service):
     bert = Served(service, "batched-bert", (FIXTURES / "minilm.script.onnx").read_bytes())
     bert.set(max_batch_tokens=1000)

@@ -170,6 +170,22 @@ def test_a_worker_that_hangs_past_a_deadline_is_replaced(play, monkeypatch):
     play(scene)
 
 
+def test_requests_wait_out_a_worker_that_is_killed_while_it_loads(play):
+    async def scene(rig):
+        others = set(psutil.Process().children())
+        rig.processes[0].kill()
+        while rig.scheduler.loaded:
+            await asyncio.sleep(0.001)
+        waiting = rig.ask(1)
+        while not (loading := set(psutil.Process().children()) - others):
+            await asyncio.sleep(0.001)
+        loading.pop().kill()
+        await waiting
+
+    play(scene)
+
+
+@pytest.mark.slow
 def test_a_worker_that_keeps_dying_comes_back_ever_later(play, monkeypatch):
     waits, sleep = [], asyncio.sleep
 

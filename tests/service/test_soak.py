@@ -88,7 +88,7 @@ class Soak:
         random, seen = np.random.default_rng([seed, self.cycles]), Counter()
         own = copy.copy(self.service)  # with connections of its own, which it closes
         with httpx.Client(base_url=own.http.base_url, timeout=120, trust_env=False) as own.http:
-            while not done.is_set():
+            while not done.wait(0.03):
                 rushing = self.rush.wait(random.choice([0, 0, 0.4])) and seed % 2
                 name = "passing" if rushing else str(random.choice(["steady", "text", "bad text"]))
                 seen[name, self.ask(own, name, random)] += 1

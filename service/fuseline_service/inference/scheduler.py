@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
@@ -20,6 +21,7 @@ _IDLE_SECONDS = 300  # how long a version that was loaded on demand stays after 
 _SPARED_SECONDS = 2  # after a load, in which the version may yet be made the default
 _STEADY_SECONDS = 10  # a worker that lasts this long is not in a crash loop
 _MAX_BACKOFF_SECONDS = 30
+_SOON_SECONDS = 1  # requests wait for a worker that was lost while loading, under this back-off
 # A worker stops at a deadline by itself, between two nodes. This is how long it gets to do so.
 _GRACE_SECONDS = 30
 # A worker is looked at this often, so that no request pays for a timer or for waking a task.
@@ -153,7 +155,7 @@ class Scheduler:
 
     async def _keep_a_worker(self, copy: int) -> None:
         while self._needs(copy):
-            started = time.monotonic()
+            started = math.inf  # however long a load takes to fail, it was not steady
             try:
                 replacing = self._resident or bool(self._awaiting_load)
                 await self._capacity.admit(self, copy, replacing=replacing)
@@ -167,22 +169,27 @@ class Scheduler:
                 if loss.code == "out_of_memory":
                     continue  # one request's doing, for which the others need not wait
             except Exception as error:
-                failure = ServiceError.of(error)
-                bug = error if failure.status == 500 else None
-                log.warning("model %r can't serve: %r", self.name, str(failure), exc_info=bug)
-                self._end_loads(failure)
-                if not self._up:
-                    # A version that only found no room on demand is as good as it was.
-                    if self._resident or failure.code != "too_many_models":
-                        self.failure = failure
-                    self._dispatcher.fail_queued(failure)
-                    if failure.code != "worker_lost":
-                        return  # it would only fail again; the next request for it tries anew
+                if self._load_failed(copy, error) != "worker_lost" and not self._up:
+                    return  # it would only fail again; the next request for it tries anew
             if time.monotonic() - started > _STEADY_SECONDS:
                 self._backoff.pop(copy, None)
             backoff = self._backoff.get(copy, 0)
             self._backoff[copy] = min(max(2 * backoff, 0.25), _MAX_BACKOFF_SECONDS)
             await asyncio.sleep(backoff)
+
+    def _load_failed(self, copy: int, error: Exception) -> str:
+        """Tell those who wait in vain. Returns the error's code."""
+        failure = ServiceError.of(error)
+        bug = error if failure.status == 500 else None
+        log.warning("model %r can't serve: %r", self.name, str(failure), exc_info=bug)
+        self._end_loads(failure)
+        back_soon = failure.code == "worker_lost" and self._backoff.get(copy, 0) < _SOON_SECONDS
+        if not (self._up or back_soon):
+            self._dispatcher.fail_queued(failure)
+            # A version that only found no room on demand is as good as it was.
+            if self._resident or failure.code != "too_many_models":
+                self.failure = failure
+        return failure.code
 
     async def _serve(self, copy: int, worker: Worker) -> None:
         with self._dispatcher.lane(worker) as lane:

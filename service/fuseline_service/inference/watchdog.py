@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import psutil
@@ -80,7 +81,8 @@ class Watchdog:
 
     def _trim(self) -> None:
         assert self._release
-        self._release()
+        with suppress(Exception):  # the watch must go on, and the limit still holds
+            self._release()
         if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps some too
             malloc_trim(0)
         self._settled = self._resident()
