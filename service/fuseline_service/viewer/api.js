@@ -42,7 +42,8 @@ const at = (name, version, tail = "") =>
 
 export const listModels = async (signal) => (await call("GET", "models", { signal })).models;
 export const getModel = (name, version, signal) => call("GET", at(name, version), { signal });
-export const getPlan = (name, version, signal) => call("GET", at(name, version, "/plan"), { signal });
+export const getPlan = (name, version, signal) =>
+  call("GET", at(name, version, "/plan"), { signal });
 export const deleteModel = (name, version) => call("DELETE", at(name, version));
 
 export async function uploadModel(body, signal, onProgress) {

@@ -8,7 +8,9 @@ import { navigate } from "./places.js";
 
 export async function confirmDeletion(model, version = null) {
   const title = version ? `Delete version ${version} of ${model.name}?` : `Delete ${model.name}?`;
-  const loss = version ? "This version" : `The model, with its ${count(model.versions.length, "version")},`;
+  const loss = version
+    ? "This version"
+    : `The model, with its ${count(model.versions.length, "version")},`;
   const warning = h("p", `${loss} stops serving, and its files are removed. This can't be undone.`);
   if (!(await ask(title, "Delete", warning, "danger"))) return;
   try {

@@ -12,9 +12,16 @@ export function openDialog(title, ...content) {
 
 /** Resolves to whether the user went ahead. With no `action`, the dialog only tells. */
 export function ask(title, action, content, tone = "primary") {
-  const leave = h("button", { type: "button", onclick: () => dialog.close() }, action ? "Cancel" : "Close");
+  const leave = h(
+    "button",
+    { type: "button", onclick: () => dialog.close() },
+    action ? "Cancel" : "Close",
+  );
   const proceed = action && h(`button.${tone}`, { value: "yes" }, action);
-  const dialog = openDialog(title, h("form", { method: "dialog" }, content, h("div.actions", leave, proceed)));
+  const dialog = openDialog(
+    title,
+    h("form", { method: "dialog" }, content, h("div.actions", leave, proceed)),
+  );
   return new Promise((resolve) => {
     dialog.addEventListener("close", () => resolve(dialog.returnValue === "yes"));
   });

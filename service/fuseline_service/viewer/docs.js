@@ -1,9 +1,11 @@
 // Starts Swagger UI, at /docs.
 
-/** Swagger UI sends an empty part for each field left blank, and an upload refuses those. */
+/** Swagger UI sends a blank field as an empty part, and a file that was not chosen as text. */
 function withoutBlankParts(request) {
   if (request.body instanceof FormData) {
-    const parts = [...request.body].filter(([, value]) => value !== "");
+    const isGiven = ([name, value]) =>
+      ["name", "options"].includes(name) ? value : value instanceof File;
+    const parts = [...request.body].filter(isGiven);
     request.body = new FormData();
     for (const part of parts) request.body.append(...part);
   }
@@ -13,7 +15,6 @@ function withoutBlankParts(request) {
 SwaggerUIBundle({
   url: "openapi.json",
   dom_id: "#docs",
-  deepLinking: true,
   tryItOutEnabled: true,
   defaultModelsExpandDepth: 0,
   validatorUrl: null,

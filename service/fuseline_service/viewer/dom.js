@@ -37,7 +37,10 @@ export function prose(text) {
 /** A list of terms and values. A row with no value is left out. */
 export function facts(rows) {
   const given = Object.entries(rows).filter(([, value]) => value);
-  return h("dl.facts", given.map(([term, value]) => [h("dt", term), h("dd", value)]));
+  return h(
+    "dl.facts",
+    given.map(([term, value]) => [h("dt", term), h("dd", value)]),
+  );
 }
 
 /** Fills the page where there is nothing else to show. */

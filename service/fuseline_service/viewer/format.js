@@ -17,7 +17,8 @@ export const engineTitle = (engine) => ENGINES[engine] ?? engine;
 
 export const number = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
 
-export const count = (n, one, many = `${one}s`) => `${n.toLocaleString("en")} ${n === 1 ? one : many}`;
+export const count = (n, one, many = `${one}s`) =>
+  `${n.toLocaleString("en")} ${n === 1 ? one : many}`;
 
 export const duration = (ms) => (ms < 1 ? `${number(ms * 1000)} µs` : `${number(ms)} ms`);
 

@@ -38,7 +38,11 @@ function trouble(error, name) {
     TROUBLES[error.code] ?? "Something went wrong",
     sentence(error.message),
     name && h("a.button", { href: "#/" }, "All models"),
-    h("button.primary", { onclick: refresh }, error.code === "unauthorized" ? "Enter a key" : "Try again"),
+    h(
+      "button.primary",
+      { onclick: refresh },
+      error.code === "unauthorized" ? "Enter a key" : "Try again",
+    ),
   );
 }
 

@@ -22,25 +22,41 @@ export async function showModelList(main, signal) {
       document.getElementById(focused || null)?.focus();
       shown = JSON.stringify(models);
     }
-    await pause(models.some((model) => (model.next ?? model).state === "building") ? 700 : 4000, signal);
+    await pause(
+      models.some((model) => (model.next ?? model).state === "building") ? 700 : 4000,
+      signal,
+    );
   }
 }
 
 /** An upload that is newer than the version that serves. It may have been deleted meanwhile. */
 function nextVersion({ name, version, versions }, signal) {
-  return versions.at(-1) > version ? getModel(name, versions.at(-1), signal).catch(() => null) : null;
+  return versions.at(-1) > version
+    ? getModel(name, versions.at(-1), signal).catch(() => null)
+    : null;
 }
 
 function page(models) {
-  const upload = h("button.primary", { id: "upload", onclick: () => offerFiles([]) }, "Upload a model");
+  const upload = h(
+    "button.primary",
+    { id: "upload", onclick: () => offerFiles([]) },
+    "Upload a model",
+  );
   if (!models.length) {
     const invitation =
       "Drop an ONNX file anywhere on this page, with its data files. Fuseline fuses what it " +
       "recognises, verifies the result, and shows you what it did.";
     const example = h("button", { id: "example", onclick: offerExample }, "Try a tiny example");
-    return [h("div.title", h("h1", "Models")), notice("No models yet", invitation, upload, example)];
+    return [
+      h("div.title", h("h1", "Models")),
+      notice("No models yet", invitation, upload, example),
+    ];
   }
-  const head = h("tr", COLUMNS.map((title) => h("th", { scope: "col" }, title)), h("td"));
+  const head = h(
+    "tr",
+    COLUMNS.map((title) => h("th", { scope: "col" }, title)),
+    h("td"),
+  );
   return [
     h("div.title", h("h1", "Models"), h("div.actions", upload)),
     h("div.card", h("table.models", h("thead", head), h("tbody", models.map(row)))),
@@ -55,17 +71,36 @@ function row(model) {
     [
       statePill(model),
       (model.stage || model.error) && h("small", model.stage ?? sentence(model.error)),
-      next && h("small", h("a", { href: addressOf(name, next.version) }, `v${next.version} ${next.stage ?? next.state}`)),
+      next &&
+        h(
+          "small",
+          h(
+            "a",
+            { href: addressOf(name, next.version) },
+            `v${next.version} ${next.stage ?? next.state}`,
+          ),
+        ),
     ],
     model.device,
-    counts ? [`${counts.applied + counts.inherited} of ${counts.recognized}`, stateBar(counts)] : none(),
+    counts
+      ? [`${counts.applied + counts.inherited} of ${counts.recognized}`, stateBar(counts)]
+      : none(),
     speedup(model) ? h("strong", speedup(model)) : none(),
     counts ? fallbacks(counts) : none(),
   ];
-  const remove = { id: `delete-${name}`, "aria-label": `Delete ${name}`, onclick: () => confirmDeletion(model) };
+  const remove = {
+    id: `delete-${name}`,
+    "aria-label": `Delete ${name}`,
+    onclick: () => confirmDeletion(model),
+  };
   return h(
     "tr",
-    h("th", { scope: "row" }, h("a", { id: `open-${name}`, href: addressOf(name) }, name), h("span.muted", ` v${model.version}`)),
+    h(
+      "th",
+      { scope: "row" },
+      h("a", { id: `open-${name}`, href: addressOf(name) }, name),
+      h("span.muted", ` v${model.version}`),
+    ),
     cells.map((cell, index) => h("td", { "data-label": COLUMNS[index + 1] }, cell)),
     h("td", h("button.link", remove, "Delete")),
   );

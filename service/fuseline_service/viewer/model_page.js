@@ -54,10 +54,15 @@ function title(model, plan) {
     "div.title",
     h("h1", model.name),
     statePill(model),
-    h("span.muted", several ? versions : label(model.version), ` · ${plan?.target ?? model.device}`),
+    h(
+      "span.muted",
+      several ? versions : label(model.version),
+      ` · ${plan?.target ?? model.device}`,
+    ),
     h(
       "div.actions",
-      several && h("button", { onclick: () => confirmDeletion(model, model.version) }, "Delete version"),
+      several &&
+        h("button", { onclick: () => confirmDeletion(model, model.version) }, "Delete version"),
       h("button", { onclick: () => confirmDeletion(model) }, "Delete model"),
     ),
   );

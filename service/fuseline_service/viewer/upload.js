@@ -42,7 +42,10 @@ function roleOf(file, files) {
 
 function nameFor(file) {
   const stem = file.name.replace(/\.[^.]*$/, "");
-  return stem.replace(/[^\w.-]+/g, "-").replace(/^[_.-]+/, "").slice(0, 128);
+  return stem
+    .replace(/[^\w.-]+/g, "-")
+    .replace(/^[_.-]+/, "")
+    .slice(0, 128);
 }
 
 class Upload {
@@ -61,13 +64,22 @@ class Upload {
       this.add(picker.files);
       picker.value = "";
     });
-    const choose = h("button.link", { type: "button", onclick: () => picker.click() }, "choose them");
+    const choose = h(
+      "button.link",
+      { type: "button", onclick: () => picker.click() },
+      "choose them",
+    );
     this.form = h(
       "form",
       { onsubmit: (event) => this.send(event) },
       h("p.drop-zone", "Drop the model and its data files here, or ", choose, picker),
       this.list,
-      h("label.field", "Name", this.name, h("small", "A name in use gets a new version, which serves once it is ready.")),
+      h(
+        "label.field",
+        "Name",
+        this.name,
+        h("small", "A name in use gets a new version, which serves once it is ready."),
+      ),
       h("label.field", "Options, as JSON (optional)", this.options),
       this.problem,
       h("div.actions", this.closer("Cancel"), this.submit),
@@ -89,7 +101,10 @@ class Upload {
     for (const file of files) this.files.set(file.name, file);
     const all = [...this.files.values()];
     const models = all.filter((file) => roleOf(file, this.files) === "model");
-    replace(this.list, all.map((file) => this.entry(file)));
+    replace(
+      this.list,
+      all.map((file) => this.entry(file)),
+    );
     if (this.name.value === (this.suggested ?? "")) {
       this.name.value = this.suggested = models.length ? nameFor(models[0]) : "";
     }
@@ -137,14 +152,19 @@ class Upload {
     let model = await uploadModel(body, signal, sent);
     closer.textContent = "Continue in the background";
     this.building = true;
-    for (let shown; model.state === "building"; model = await getModel(model.name, model.version, signal)) {
+    for (
+      let shown;
+      model.state === "building";
+      model = await getModel(model.name, model.version, signal)
+    ) {
       if (model.stage !== shown) replace(stages, stageList((shown = model.stage)));
       await pause(300, signal);
     }
     this.building = false;
     if (model.state !== "failed") return model;
     // A version that never served is only in the way of the next attempt.
-    if (model.version !== model.default_version) await deleteModel(model.name, model.version);
+    if (model.version !== model.default_version)
+      await deleteModel(model.name, model.version).catch(refresh);
     throw new Error(model.error);
   }
 }

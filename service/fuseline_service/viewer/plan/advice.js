@@ -11,8 +11,10 @@ const FALLBACKS = {
     "or serve on a device that has the kernel. If no input could verify it, upload a `sample`.",
   invalid_config: `ONNX Runtime runs these nodes, since the kernel does not suit their sizes. ${SIZES}`,
   vectorization: `ONNX Runtime runs these nodes, since their data is not aligned for the kernel. ${SIZES}`,
-  slower: "Nothing: the faster version serves. If your requests have other shapes, upload one as a `sample`.",
-  accuracy: "Upload with a larger `tolerance` if you can accept that error, or with a finer `precision`.",
+  slower:
+    "Nothing: the faster version serves. If your requests have other shapes, upload one as a `sample`.",
+  accuracy:
+    "Upload with a larger `tolerance` if you can accept that error, or with a finer `precision`.",
   execution: DEFECT,
   mismatch: DEFECT,
 };
@@ -21,7 +23,8 @@ const FALLBACKS = {
 const OPTIONS = {
   disabled_engines: "Upload or replan without this engine in `disabled_engines`.",
   allow_recompute: "Upload or replan with `allow_recompute` on, or export without that output.",
-  require_deterministic: "If the last bits may vary between runs, upload with `require_deterministic` off.",
+  require_deterministic:
+    "If the last bits may vary between runs, upload with `require_deterministic` off.",
   max_workspace_bytes: "Upload or replan with a larger `max_workspace_bytes`, or 0 for no limit.",
 };
 
@@ -29,7 +32,8 @@ const OPTIONS = {
 const PATTERNS = {
   attention: "`softmax(scale · Q Kᵀ + mask) V`, with Softmax over the keys and no step between",
   gated_ffn: "`activation(x Wg) · (x Wu)`, with neither half used elsewhere",
-  grouped_moe: 'top-k experts whose weights are gathered, as `experts_implementation="batched_mm"` gives',
+  grouped_moe:
+    'top-k experts whose weights are gathered, as `experts_implementation="batched_mm"` gives',
   linear_epilogue: "a product with a constant weight and bias, then ReLU, SiLU or GELU",
   qkv_projection: "products of one input with constant weights",
   residual_norm: "LayerNorm or RMSNorm over the last axes, with a constant scale and bias",
@@ -43,5 +47,5 @@ export function fallbackAdvice({ code, message }) {
 
 export function nearMissAdvice({ engine }) {
   const pattern = PATTERNS[engine] ?? "the plain form of this layer";
-  return `Nothing, if the model is meant to do this. To have it fused, export it as ${pattern}.`;
+  return `ONNX Runtime runs it, and the answers are right. To have it fused, export it as ${pattern}.`;
 }

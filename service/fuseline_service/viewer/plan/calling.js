@@ -5,11 +5,19 @@ import { key } from "../key.js";
 import { curl } from "./curl.js";
 
 export function calling(model, plan) {
-  const signature = h("table.ports", ports("Inputs", model.inputs), ports("Outputs", model.outputs));
+  const signature = h(
+    "table.ports",
+    ports("Inputs", model.inputs),
+    ports("Outputs", model.outputs),
+  );
   return h(
     "section",
     h("div.heading", h("h2", "Call it")),
-    h("div.calling", h("div.card.padded.stack", command(model, plan)), h("div.card.padded", { tabindex: 0 }, signature)),
+    h(
+      "div.calling",
+      h("div.card.padded.stack", command(model, plan)),
+      h("div.card.padded", { tabindex: 0 }, signature),
+    ),
   );
 }
 
@@ -21,7 +29,11 @@ function ports(title, list) {
       h("td.muted", datatype),
       h("td.muted", shape ? `[${shape.join(", ")}]` : ""),
     );
-  return h("tbody", h("tr", h("th", { colspan: 3, scope: "rowgroup" }, h("h4", title))), list.map(row));
+  return h(
+    "tbody",
+    h("tr", h("th", { colspan: 3, scope: "rowgroup" }, h("h4", title))),
+    list.map(row),
+  );
 }
 
 function command(model, plan) {

@@ -8,9 +8,18 @@ import { details, timesOf, TONES, toneOf } from "./partition.js";
 
 // Views and the arithmetic of shapes say little about what a partition computes.
 const PLUMBING = new Set(
-  "Cast Concat Constant Expand Flatten Identity Range Reshape Shape Slice Split Squeeze Transpose Unsqueeze".split(" "),
+  `Cast Concat Constant ConstantOfShape Expand Flatten Identity Range Reshape Shape Slice Split
+   Squeeze Transpose Unsqueeze`.split(/\s+/),
 );
 const narrow = matchMedia("(max-width: 860px)"); // as in drawing.css
+
+const column = (layers, position) => layers.map((layer) => layer[position]);
+
+/** Our time and stock's, over all the layers; or nothing, unless each is applied and was timed. */
+function totalTimes(copies) {
+  const times = copies.map((part) => part.state === "applied" && timesOf(part).at(-1)?.ms);
+  return times.every(Boolean) ? times.reduce((a, b) => [a[0] + b[0], a[1] + b[1]]) : [];
+}
 
 export class Drawing {
   /** Each has a `box`, and the `copies` that it stands for: one partition from each layer. */
@@ -20,18 +29,31 @@ export class Drawing {
   lines = svg("svg", { class: "edges", "aria-hidden": "true" });
 
   constructor(plan, signal) {
-    this.longest = Math.max(0, ...plan.partitions.flatMap((part) => timesOf(part).at(-1)?.ms ?? []));
-    const blocks = fold(plan.partitions).map((layers) => this.block(layers));
+    const folded = fold(plan.partitions);
+    const totals = folded.flatMap((layers) =>
+      layers[0].flatMap((_, position) => totalTimes(column(layers, position))),
+    );
+    this.longest = Math.max(0, ...totals);
+    const blocks = folded.map((layers) => this.block(layers));
     this.edges = edgesOf(this.places);
-    const keys = { role: "group", "aria-label": "Partitions", onkeydown: (event) => this.onKey(event) };
+    const keys = {
+      role: "group",
+      "aria-label": "Partitions",
+      onkeydown: (event) => this.onKey(event),
+    };
     this.flow = h("div.flow", keys, this.lines, blocks);
-    this.columns = h("div.drawing", h("div.canvas.card", this.flow));
+    const caption =
+      this.longest > 0 &&
+      h("small", "Bars show the time in all layers: Fuseline's above, stock ORT's below.");
+    this.columns = h("div.drawing", h("div.canvas.card", this.flow, caption));
     const tones = new Set(plan.partitions.map(toneOf));
-    const legend = Object.entries(TONES).filter(([tone]) => tones.has(tone));
+    const legend = Object.entries(TONES)
+      .filter(([tone]) => tones.has(tone))
+      .map(([tone, words]) => h("li", { "data-tone": tone }, words.legend));
     this.element = h(
       "section",
       { hidden: !this.rows.length },
-      h("div.heading", h("h2", "Partitions"), h("ul.legend", legend.map(([tone, { legend }]) => h("li", { "data-tone": tone }, legend)))),
+      h("div.heading", h("h2", "Partitions"), h("ul.legend", legend)),
       this.columns,
     );
     if (!this.rows.length) return;
@@ -46,7 +68,7 @@ export class Drawing {
 
   block(layers) {
     const boxes = layers[0].map((_, position) => {
-      const copies = layers.map((layer) => layer[position]);
+      const copies = column(layers, position);
       const row = { index: this.rows.length, layers, copies, box: this.box(copies) };
       row.box.addEventListener("click", () => this.selectRow(row));
       this.rows.push(row);
@@ -55,35 +77,56 @@ export class Drawing {
     });
     if (layers.length === 1) return boxes;
     const label = h("span.times", { "aria-hidden": "true" }, `× ${layers.length}`);
-    return h("div.repeat", { role: "group", "aria-label": `${layers.length} layers like this` }, label, boxes);
+    return h(
+      "div.repeat",
+      { role: "group", "aria-label": `${layers.length} layers like this` },
+      label,
+      boxes,
+    );
   }
 
   box(copies) {
     const part = copies.at(-1);
     const sizes = copies.map(({ nodes }) => nodes.length);
     const [least, most] = [Math.min(...sizes), Math.max(...sizes)];
-    const common = [...new Set(part.operators)].filter((type) => copies.every((copy) => copy.operators.includes(type)));
+    const common = [...new Set(part.operators)].filter((type) =>
+      copies.every((copy) => copy.operators.includes(type)),
+    );
     const telling = common.filter((type) => !PLUMBING.has(type));
     return h(
       "button.box",
       { "data-tone": toneOf(part) },
-      h("span.name", engineTitle(part.engine), h("small", `${least < most ? `${least}–` : ""}${count(most, "node")}`)),
+      h(
+        "span.name",
+        engineTitle(part.engine),
+        h("small", `${least < most ? `${least}–` : ""}${count(most, "node")}`),
+      ),
       h("span.operators", (telling.length ? telling : common).join(" · ")),
-      this.verdict(part),
+      this.verdict(copies),
     );
   }
 
   /** Its time beside stock's, on one scale for the whole drawing; or else its state. */
-  verdict(part) {
-    const times = part.state === "applied" && timesOf(part).at(-1);
-    if (!times) return part.state !== "analyzed" && h("span.verdict", part.state);
-    const [planned, stock] = times.ms;
+  verdict(copies) {
+    const [{ state }] = copies;
+    const [planned, stock] = totalTimes(copies);
+    if (!planned) return state !== "analyzed" && h("span.verdict", state);
     const bar = (ms) => ({ style: { width: `${(100 * ms) / this.longest}%` } });
-    return h("span.verdict", h("span.race", h("span.ours", bar(planned)), h("span", bar(stock))), ratio(stock, planned));
+    return h(
+      "span.verdict",
+      h("span.race", h("span.ours", bar(planned)), h("span", bar(stock))),
+      ratio(stock, planned),
+    );
   }
 
   draw() {
-    drawEdges(this.lines, this.flow, this.rows, this.edges, this.places.get(this.selected).row.index);
+    drawEdges(
+      this.lines,
+      this.flow,
+      this.rows,
+      this.edges,
+      this.places.get(this.selected).row.index,
+    );
   }
 
   select(id) {
@@ -94,7 +137,10 @@ export class Drawing {
       box.tabIndex = box === place.row.box ? 0 : -1; // the arrow keys move within the drawing
     }
     const focused = this.panel.contains(document.activeElement) && document.activeElement.id;
-    replace(this.panel, details(place, this.places, { select: (n) => this.select(n), reveal: (n) => this.reveal(n) }));
+    replace(
+      this.panel,
+      details(place, this.places, { select: (n) => this.select(n), reveal: (n) => this.reveal(n) }),
+    );
     if (narrow.matches) place.row.box.after(this.panel);
     else this.columns.append(this.panel);
     if (focused) document.getElementById(focused)?.focus();
@@ -118,7 +164,12 @@ export class Drawing {
   onKey(event) {
     if (!event.target.matches(".box") || event.altKey || event.ctrlKey || event.metaKey) return;
     const { row, layer } = this.places.get(this.selected);
-    const rows = { ArrowUp: row.index - 1, ArrowDown: row.index + 1, Home: 0, End: this.rows.length - 1 };
+    const rows = {
+      ArrowUp: row.index - 1,
+      ArrowDown: row.index + 1,
+      Home: 0,
+      End: this.rows.length - 1,
+    };
     const layers = { ArrowLeft: layer - 1, ArrowRight: layer + 1 };
     const [nextRow, nextCopy] = [this.rows[rows[event.key]], row.copies[layers[event.key]]];
     if (nextRow) this.selectRow(nextRow);

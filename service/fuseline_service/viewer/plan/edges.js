@@ -26,7 +26,8 @@ function assignLanes(edges) {
   }));
   const lanes = [];
   for (const bundle of bundles.sort((a, b) => a.to - a.from - (b.to - b.from))) {
-    const isFree = (lane) => lane.every((other) => other.to <= bundle.from || bundle.to <= other.from);
+    const isFree = (lane) =>
+      lane.every((other) => other.to <= bundle.from || bundle.to <= other.from);
     const lane = lanes.some(isFree) ? lanes.findIndex(isFree) : lanes.push([]) - 1;
     lanes[lane].push(bundle);
     for (const edge of bundle.members) edge.lane = lane + 1;
@@ -40,11 +41,13 @@ export function drawEdges(canvas, flow, rows, edges, selected) {
     return new DOMRect(x - origin.x, y - origin.y, width, height);
   });
   const lanes = Math.max(1, ...edges.map((edge) => edge.lane ?? 0));
-  const spacing = Math.min(LANE, (boxes[0].left - RADIUS - 2) / lanes);
+  const spacing = Math.min(LANE, (boxes[0].left - RADIUS - 10) / lanes);
   const isNear = ({ from, to }) => from === selected || to === selected;
   const line = (edge) => {
     const [from, to] = [boxes[edge.from], boxes[edge.to]];
-    const d = edge.lane ? detour(from, to, from.left - RADIUS - edge.lane * spacing) : straight(from, to);
+    const d = edge.lane
+      ? detour(from, to, from.left - RADIUS - edge.lane * spacing)
+      : straight(from, to);
     return svg("path", { d, class: isNear(edge) && "near" });
   };
   replace(canvas, edges.toSorted((a, b) => isNear(a) - isNear(b)).map(line));

@@ -14,7 +14,9 @@ function grouped(items, keyOf) {
 export function findings(plan, reveal) {
   const declined = plan.partitions.filter((part) => part.fallback);
   const fallbacks = grouped(declined, (part) => [part.engine, part.fallback]);
-  fallbacks.sort((a, b) => b[0].fallback.unexpected - a[0].fallback.unexpected || b.length - a.length);
+  fallbacks.sort(
+    (a, b) => b[0].fallback.unexpected - a[0].fallback.unexpected || b.length - a.length,
+  );
   const misses = grouped(plan.near_misses, (miss) => [miss.engine, miss.message]);
   const all = [
     ...fallbacks.map((parts) => fallback(parts, reveal)),
@@ -26,7 +28,11 @@ export function findings(plan, reveal) {
   return h(
     "section.findings",
     h("div.heading", h("h2", "Not fused"), h("span.muted", totals)),
-    h("div.card", all, rest.length > 0 && h("details", h("summary", count(rest.length, "more reason")), rest)),
+    h(
+      "div.card",
+      all,
+      rest.length > 0 && h("details", h("summary", count(rest.length, "more reason")), rest),
+    ),
   );
 }
 
@@ -63,7 +69,11 @@ function finding({ tone, label, engine, reason, advice, where }) {
   return h(
     "article.finding",
     { "data-tone": tone },
-    h("div", h("header", h("h3", engineTitle(engine)), h("span.pill", label), h("span.muted", where)), h("p", sentence(reason))),
+    h(
+      "div",
+      h("header", h("h3", engineTitle(engine)), h("span.pill", label), h("span.muted", where)),
+      h("p", sentence(reason)),
+    ),
     h("div.advice", h("h4", "What to do"), h("p", prose(advice))),
   );
 }

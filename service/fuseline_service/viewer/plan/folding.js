@@ -10,20 +10,33 @@ const LEAST_SAVING = 3; // in rows; two products in a row are not yet a stack of
 export function fold(partitions) {
   const rows = (blocks) => blocks.reduce((sum, [layer]) => sum + layer.length, 0);
   const [plain, tidied] = [partitions, sharedFirst(partitions)].map(blocksOf);
-  return rows(tidied) < rows(plain) ? tidied : plain;
+  return rows(tidied) <= rows(plain) && rows(tidied) < partitions.length ? tidied : plain;
 }
 
 /** A mask or a table of positions is planned where it is first read, inside the first layer. */
 function sharedFirst(partitions) {
-  const readers = Map.groupBy(partitions.flatMap((part) => part.reads), (id) => id);
+  const readers = Map.groupBy(
+    partitions.flatMap((part) => part.reads),
+    (id) => id,
+  );
   const isShared = (part) => !part.reads.length && readers.get(part.id)?.length > 1;
-  return [...partitions.filter(isShared), ...partitions.filter((part) => !isShared(part))];
+  // Reversed, so that what is read soonest stays next to its reader.
+  return [
+    ...partitions.filter(isShared).reverse(),
+    ...partitions.filter((part) => !isShared(part)),
+  ];
 }
 
 function blocksOf(parts) {
   const places = new Map(parts.map((part, place) => [part.id, place]));
   const steps = parts.map((part) => ({
-    kind: [part.engine, part.state, part.kernel, part.fallback?.code, part.engine === "portable" && part.operators].join(),
+    kind: [
+      part.engine,
+      part.state,
+      part.kernel,
+      part.fallback?.code,
+      part.engine === "portable" && part.operators,
+    ].join(),
     reads: part.reads.map((id) => places.get(id)).sort((a, b) => a - b),
   }));
 
@@ -31,7 +44,9 @@ function blocksOf(parts) {
     const best = bestRun(steps, from, to);
     if (!best) return from < to ? [[parts.slice(from, to)]] : [];
     const { start, length, copies } = best;
-    const layers = Array.from({ length: copies }, (_, n) => parts.slice(start + n * length, start + (n + 1) * length));
+    const layers = Array.from({ length: copies }, (_, n) =>
+      parts.slice(start + n * length, start + (n + 1) * length),
+    );
     return [...between(from, start), layers, ...between(start + copies * length, to)];
   }
   return between(0, parts.length);
@@ -49,8 +64,11 @@ function bestRun(steps, from, to) {
       const saving = (copies - 1) * length;
       if (saving < (best?.saving ?? LEAST_SAVING)) continue;
       const second = steps.slice(start + length, start + 2 * length);
-      const handed = new Set(second.flatMap((step) => step.reads).filter((place) => place < start + length)).size;
-      if (!best || saving > best.saving || handed < best.handed) best = { start, length, copies, saving, handed };
+      const handed = new Set(
+        second.flatMap((step) => step.reads).filter((place) => place < start + length),
+      ).size;
+      if (!best || saving > best.saving || handed < best.handed)
+        best = { start, length, copies, saving, handed };
     }
   }
   return best;
@@ -64,9 +82,12 @@ function countCopies(steps, start, length, end) {
     if (step.kind !== earlier.kind) return false;
     const moved = earlier.reads.map((source) => (source < start ? source : source + length));
     if (place >= start + 2 * length) return same(step.reads, moved);
-    // The first layer has no layer before it to read, so only its inside must match the second's.
+    // Where the second layer reads the first, the first may read anything that came before it.
     const inside = (reads) => reads.filter((source) => source >= start + length);
-    return same(inside(step.reads), inside(moved));
+    const shared = step.reads.filter((source) => source < start);
+    return (
+      same(inside(step.reads), inside(moved)) && shared.every((source) => moved.includes(source))
+    );
   }
 
   let place = start + length;

@@ -5,11 +5,20 @@ import { bytes, count, duration, engineTitle, ratio, sentence } from "../format.
 import { fallbackAdvice } from "./advice.js";
 
 export const TONES = {
-  applied: { legend: "Fused by Fuseline", meaning: "Fuseline runs this in place of the source nodes." },
-  inherited: { legend: "Fused by ORT", meaning: "ONNX Runtime already runs this as one kernel, so it is left alone." },
+  applied: {
+    legend: "Fused by Fuseline",
+    meaning: "Fuseline runs this in place of the source nodes.",
+  },
+  inherited: {
+    legend: "Fused by ORT",
+    meaning: "ONNX Runtime already runs this as one kernel, so it is left alone.",
+  },
   fallback: { legend: "Fallback" },
   unexpected: { legend: "Unexpected fallback" },
-  portable: { legend: "Left to ORT", meaning: "No engine claims these nodes, so ONNX Runtime runs them as they are." },
+  portable: {
+    legend: "Left to ORT",
+    meaning: "No engine claims these nodes, so ONNX Runtime runs them as they are.",
+  },
 };
 
 export function toneOf(part) {
@@ -26,11 +35,17 @@ export function timesOf({ timing }) {
 export function details({ part, row, layer }, places, { select, reveal }) {
   const tone = toneOf(part);
   const source = (id) =>
-    h("button.link", { onclick: () => reveal(id) }, `${engineTitle(places.get(id).part.engine)} #${id}`);
+    h(
+      "button.link",
+      { onclick: () => reveal(id) },
+      `${engineTitle(places.get(id).part.engine)} #${id}`,
+    );
   const layers = h(
     "select",
     { id: "layer", "aria-label": "Layer", onchange: (event) => select(Number(event.target.value)) },
-    row.copies.map(({ id }, n) => h("option", { value: id, selected: n === layer }, `Layer ${n + 1} of ${row.copies.length}`)),
+    row.copies.map(({ id }, n) =>
+      h("option", { value: id, selected: n === layer }, `Layer ${n + 1} of ${row.copies.length}`),
+    ),
   );
   return h(
     "div.stack",
@@ -41,8 +56,13 @@ export function details({ part, row, layer }, places, { select, reveal }) {
       h("span.pill", part.fallback ? `fallback: ${part.fallback.code}` : tone),
       row.copies.length > 1 && layers,
     ),
-    h("p", part.fallback ? sentence(part.fallback.message) : TONES[tone].meaning, part.note && ` ${sentence(part.note)}`),
-    part.fallback && h("div.advice", h("h4", "What to do"), h("p", prose(fallbackAdvice(part.fallback)))),
+    h(
+      "p",
+      part.fallback ? sentence(part.fallback.message) : TONES[tone].meaning,
+      part.note && ` ${sentence(part.note)}`,
+    ),
+    part.fallback &&
+      h("div.advice", h("h4", "What to do"), h("p", prose(fallbackAdvice(part.fallback)))),
     facts({
       Kernel: part.kernel && h("span.mono", part.kernel),
       Reads: part.reads.length && h("span.sources", part.reads.map(source)),

@@ -1,0 +1,304 @@
+"""The viewer and /docs, in a real browser."""
+
+import json
+import subprocess
+
+import numpy as np
+import onnx
+import pytest
+from playwright.sync_api import expect
+
+from examples.small_transformer import small_transformer
+from tests.service.browser import chromium, drop, tab
+from tests.service.harness import UNTUNED, adder, running
+
+pytestmark = pytest.mark.slow
+
+MARKUP = "<img src=x onerror=alert(1)>"
+AWKWARD = 'it\'s "$HOME" `id` \\n %s !é'
+ADMIN, INFER = "admin-5ecret", "it's-$ecret"
+WATCH_STAGES = """() => {
+    window.stages = new Set();
+    const note = () => stages.add(document.querySelector("[aria-current]")?.firstChild.data);
+    new MutationObserver(note).observe(document.body, {childList: true, subtree: true});
+}"""
+
+
+def url_of(service):
+    return str(service.http.base_url).rstrip("/")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """Five layers, of which the last has a Softmax over the wrong axis, named like markup."""
+    model = small_transformer(layers=5, width=32)
+    softmax = [node for node in model.graph.node if node.op_type == "Softmax"][-1]
+    softmax.name, softmax.attribute[0].i = MARKUP, 2
+    with running(tmp_path_factory.mktemp("viewer")) as service:
+        options = {"disabled_engines": ["qkv_projection"]}
+        service.serve("layers", model.SerializeToString(), options=options)
+        yield service
+
+
+@pytest.fixture
+def page(browser, served):
+    with tab(browser, url_of(served)) as (opened, complaints):
+        yield opened
+    assert complaints == []
+
+
+def button(scope, name):
+    return scope.get_by_role("button", name=name, exact=True)
+
+
+def pasted(command):
+    shell = subprocess.run(["sh"], input=command, capture_output=True, text=True, check=True)
+    return json.loads(shell.stdout)
+
+
+def test_a_dropped_model_is_built_explained_and_deleted(page, served, tmp_path):
+    path = tmp_path / "my encoder.onnx"
+    model = small_transformer(layers=1, width=32)
+    onnx.save(model, path, save_as_external_data=True, location="weights.bin")
+    page.goto("/")
+    expect(page.get_by_role("link", name="layers")).to_be_visible()
+    drop(page, {path.name: path.read_bytes()})
+    dialog = page.get_by_role("dialog")
+    expect(dialog.get_by_label("Name")).to_have_value("my-encoder")
+    dialog.get_by_label("Options").fill(json.dumps(UNTUNED | {"disabled_engines": ["attention"]}))
+    button(dialog, "Upload").click()
+    expect(dialog.get_by_role("alert")).to_contain_text("'weights.bin' is missing")
+    assert [model["name"] for model in served.get("/models")["models"]] == ["layers"]
+
+    drop(page, {"weights.bin": (tmp_path / "weights.bin").read_bytes()})
+    page.evaluate(WATCH_STAGES)
+    button(dialog, "Upload").click()
+    expect(page.get_by_role("heading", name="my-encoder")).to_be_visible()
+    stages = page.evaluate("() => [...window.stages].filter(Boolean)")
+    assert stages[0] == "Sending the files"
+    assert len(stages) > 1
+    finding = page.locator(".finding")
+    expect(finding).to_contain_text("disabled_engines lists attention")
+    expect(finding).to_contain_text("Upload or replan without this engine")
+    button(finding, "1 partition").click()
+    expect(page.locator(".box:focus")).to_contain_text("Attention")
+    expect(page.locator(".details .nodes")).to_contain_text("Softmax")
+
+    button(page, "Delete model").click()
+    button(dialog, "Cancel").click()
+    page.get_by_role("link", name="Models").click()
+    expect(page.get_by_role("row", name="my-encoder")).to_contain_text("1 fallback")
+    button(page, "Delete my-encoder").click()
+    button(dialog, "Delete").click()
+    expect(page.get_by_role("rowheader")).to_have_text(["layers v1"])
+    assert served.http.get("/models/my-encoder").status_code == 404
+
+
+def test_the_plan_shows_its_figures_and_its_layers_folded(page, served):
+    plan = served.get("/models/layers/plan")
+    page.goto("/#/models/layers")
+    expect(page.locator(".times")).to_have_text(["× 4"])  # noqa: RUF001
+    tiles = page.locator(".tile")
+    expect(tiles.nth(1)).to_contain_text(f"of {plan['counts']['recognized']} recognised")
+    expect(tiles.nth(3)).to_contain_text(plan["batching"]["reason"][1:])
+    shown = float(tiles.nth(2).locator(".headline").inner_text().split()[0])
+    assert shown == pytest.approx(plan["verification"]["relative_error"], rel=0.05)
+    assert page.locator(".repeat .box").count() == 7
+    assert page.locator(".box").count() == len(plan["partitions"]) - 3 * 7
+    assert page.locator(".edges path").count() > page.locator(".box").count()
+
+    page.locator(".repeat .box", has_text="Attention").click()
+    first = next(part for part in plan["partitions"] if part["engine"] == "attention")
+    expect(page.locator(".details .nodes code")).to_have_text(first["nodes"])
+    expect(page.locator(".details")).to_contain_text(first["kernel"])
+    expect(page.locator(".details .laps")).to_have_count(len(first["timing"]) // 2)
+
+
+def test_a_node_named_like_markup_shows_as_text(page):
+    page.goto("/#/models/layers")
+    miss = page.locator(".finding", has_text="near miss")
+    expect(miss).to_contain_text("Softmax is over axis 2, not the keys")
+    button(miss, MARKUP).click()
+    expect(page.locator(".details .nodes")).to_contain_text(MARKUP)
+    assert page.locator("main img").count() == 0
+
+
+def test_the_keyboard_alone_opens_a_plan_and_walks_its_partitions_and_layers(page):
+    def tab_to(selector):
+        expect(page.locator(selector).first).to_be_visible()
+        for _ in range(20):
+            page.keyboard.press("Tab")
+            if page.locator(f"{selector}:focus").count():
+                return
+        pytest.fail(f"Tab does not reach {selector}")
+
+    page.goto("/")
+    tab_to("#open-layers")
+    page.keyboard.press("Enter")
+    tab_to(".box")
+    before = page.locator(".box:has(~ .repeat)").count()
+    for key in ("Home", *["ArrowDown"] * before, "ArrowRight", "ArrowRight", "ArrowLeft"):
+        page.keyboard.press(key)
+    expect(page.locator(".repeat .box").first).to_be_focused()
+    expect(page.locator("#layer option:checked")).to_have_text("Layer 2 of 4")
+    page.keyboard.press("End")
+    expect(page.locator(".box").last).to_be_focused()
+    tab_to(".command")
+
+
+def test_a_narrow_window_needs_no_sideways_scrolling_and_dark_is_dark(page):
+    page.set_viewport_size({"width": 360, "height": 700})
+    for address, last in (("/", ".models"), ("/#/models/layers", ".box + .details")):
+        page.goto(address)
+        expect(page.locator(last)).to_be_visible()
+        assert page.evaluate("() => document.documentElement.scrollWidth") <= 360
+    expect(page.locator("body")).to_have_css("background-color", "rgb(246, 247, 248)")
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(15, 18, 21)")
+
+
+def test_the_curl_line_works_when_pasted_whatever_the_inputs_are_called(page, served):
+    page.goto("/#/models/layers")
+    assert pasted(page.locator(".command").inner_text())["outputs"]["x5"]["shape"][-1] == 32
+
+    kinds = onnx.TensorProto
+    ports = {
+        AWKWARD: (kinds.FLOAT, ["n", 3, 224, 224]),  # longer than an argument may be
+        "__proto__": (kinds.STRING, [40]),
+        "flag": (kinds.BOOL, []),
+        "nothing": (kinds.INT32, [2, 0]),
+    }
+    graph = onnx.helper.make_graph(
+        [onnx.helper.make_node("Identity", [name], [f"{name}'"]) for name in ports],
+        "awkward",
+        [onnx.helper.make_tensor_value_info(name, *form) for name, form in ports.items()],
+        [onnx.helper.make_tensor_value_info(f"{name}'", *form) for name, form in ports.items()],
+    )
+    model = onnx.helper.make_model_gen_version(
+        graph, opset_imports=[onnx.helper.make_opsetid("", 18)]
+    )
+    served.serve("awkward", model.SerializeToString(), activate=False)
+    page.goto("/#/models/awkward")
+    outputs = pasted(page.locator(".command", has_text="awkward").inner_text())["outputs"]
+    served.http.delete("/models/awkward")
+    assert outputs[f"{AWKWARD}'"]["shape"][1:] == [3, 224, 224]
+    assert np.all(np.equal(outputs[f"{AWKWARD}'"]["data"], 1))
+    assert [outputs[f"{name}'"]["data"] for name in list(ports)[1:]] == [["1"] * 40, [True], []]
+
+
+def stack(*layers):
+    """Partitions in a chain. A `+` also reads the input of its layer, and a `*` a shared mask."""
+    parts, mask = [], None
+
+    def add(engine, *reads):
+        part = {"engine": engine, "state": "applied", "nodes": [f"n{len(parts)}"]}
+        parts.append(part | {"id": len(parts), "reads": sorted({*reads} - {None})})
+        return len(parts) - 1
+
+    last = None
+    for layer in layers:
+        entry = last
+        for engine in layer:
+            if engine == "*" and mask is None:
+                mask = add("m")
+            last = add(engine, last, {"+": entry, "*": mask}.get(engine))
+    return parts
+
+
+def test_layers_fold_by_their_structure(page):
+    crossing = stack("e", "qal+", "qal+")
+    crossing[6]["reads"].append(0)  # as a decoder's second attention reads the encoder
+    cases = {
+        "me 30(q*l+) h": stack("e", *["q*l+"] * 30, "h"),
+        "exbcy 5(abc+) zbc+": stack("e", "xbcy", *["abc+"] * 5, "zbc+"),
+        "e 3(ab+) p 4(xyz+)": stack("e", *["ab+"] * 3, "p", *["xyz+"] * 4),
+        "eaa+aa+": stack("e", "aa+", "a", "a+"),  # alike, but joined differently
+        "eqal+qal+": crossing,
+        "ell": stack("e", "ll"),
+        "e 2000(abc+)": stack("e", *["abc+"] * 2000),
+        "": [],
+    }
+    page.goto("/")
+    folded = page.evaluate(
+        """async cases => {
+            const {fold} = await import("./viewer/plan/folding.js");
+            return JSON.parse(cases).map(parts => fold(parts).map(layers => {
+                const word = layers[0].map(part => part.engine).join("");
+                return layers.length > 1 ? `${layers.length}(${word})` : word;
+            }).join(" "));
+        }""",
+        json.dumps([*cases.values()]),
+    )
+    assert folded == [*cases]
+
+
+def test_docs_run_an_upload_and_an_inference_with_no_outside_request(page, served):
+    def run(operation):
+        button(operation, "Execute").click()
+        return operation.locator(".live-responses-table tbody")
+
+    page.goto("/docs")
+    upload = page.locator("#operations-models-upload_models_post")
+    upload.locator(".opblock-summary-control").click()
+    content = served.http.get("/viewer/example.onnx").content
+    file = {"name": "example.onnx", "mimeType": "application/octet-stream", "buffer": content}
+    upload.locator("input[type=file]").first.set_input_files(file)
+    expect(run(upload)).to_contain_text('"state": "ready"')
+    infer = page.locator("#operations-inference-infer_infer_post")
+    infer.locator(".opblock-summary-control").click()
+    expect(run(infer)).to_contain_text("4.5")
+    served.http.delete("/models/example")
+
+
+def test_keys_are_asked_for_when_needed_and_troubles_are_explained(browser, tmp_path):
+    def enter(key):
+        page.get_by_label("Key", exact=True).fill(key)
+        page.keyboard.press("Enter")
+
+    with running(tmp_path, "--admin-key", ADMIN, "--infer-key", INFER) as service:
+        url, permissions = url_of(service), ["clipboard-read"]
+        with tab(browser, url, permissions=permissions) as (page, complaints):
+            page.goto("/")
+            button(page.get_by_role("dialog"), "Cancel").click()
+            button(page, "Enter a key").click()
+            enter("wrong")
+            expect(page.get_by_role("alert")).to_contain_text("does not allow this")
+            enter(INFER)
+            button(page, "Try a tiny example").click()
+            button(page, "Upload").click()
+            expect(page.get_by_role("dialog", name="Enter the admin key")).to_be_visible()
+            enter(ADMIN)
+            expect(page.get_by_role("heading", name="example")).to_be_visible()
+
+            button(page, "Forget key").click()
+            enter(INFER)
+            button(page, "Copy").click()
+            assert INFER not in page.locator("main").inner_text()
+            answer = pasted(page.evaluate("() => navigator.clipboard.readText()"))
+            assert answer["outputs"]["y"]["data"][:2] == [2.5, 0.5]
+
+            service.http.headers["Authorization"] = f"Bearer {ADMIN}"
+            service.upload("example", adder(1)[:-3], wait=False)
+            page.goto("/")
+            page.get_by_role("link", name="v2 failed").click()
+            expect(page.locator(".notice")).to_contain_text("not an ONNX model")
+            button(page, "Delete version").click()
+            button(page, "Delete").click()
+            enter(ADMIN)
+            expect(page.locator(".title .pill")).to_have_text("ready")
+            assert service.get("/models/example")["versions"] == [1]
+            page.goto("/#/models/exampel")
+            expect(page.locator(".notice")).to_contain_text("did you mean 'example'?")
+
+            service.process.terminate()
+            service.process.wait()
+            button(page, "Try again").click()
+            expect(page.locator(".notice")).to_contain_text("The service does not answer")
+    # The browser logs each refused request by itself.
+    assert all(text.startswith("Failed to load resource") for text in complaints), complaints
