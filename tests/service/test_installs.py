@@ -30,3 +30,4 @@ def test_an_install_serves_a_model_from_outside_the_checkout(tmp_path, source):
         assert counts["unexpected_fallback"] == 0
         batch = tokens([6, 2])
         assert error_against_source(service.answer("m", batch), encoder(), batch) < 1e-4
+        assert all(service.http.get(page).is_success for page in ("/", "/docs"))

@@ -66,7 +66,7 @@ def test_the_cpu_image_serves_as_its_user_and_keeps_its_models_in_the_volume(vol
         assert error_against_source(service.answer("m", batch), encoder(), batch) < 1e-4
         assert {child.uids().effective for child in service.children()} == {USER}
         assert run("cpu", volume, *check, FUSELINE_PORT=port).returncode == 0
-        assert service.http.get("/").is_success
+        assert all(service.http.get(page).is_success for page in ("/", "/docs"))
     assert run("cpu", volume, *check, FUSELINE_PORT=port).returncode == 1
 
     with serving(volume, port) as service:
