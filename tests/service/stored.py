@@ -1,4 +1,8 @@
-"""Uploads and versions for tests of the store's classes, with text standing in for models."""
+"""For tests of the store: uploads with text standing in for models, and a look at the results."""
+
+from contextlib import suppress
+
+import psutil
 
 from fuseline_planner.options import Options
 from fuseline_service.store.records import Recipe, Upload, Version, digest_of
@@ -29,3 +33,13 @@ def contents(folder):
         path: (path.is_file() and path.read_bytes(), path.stat().st_mtime_ns)
         for path in (folder, *folder.rglob("*"))
     }
+
+
+def children_in(service, module):
+    """The service's children that run this module."""
+    found = set()
+    for child in service.children():
+        with suppress(psutil.Error):
+            if any(word.endswith(module) for word in child.cmdline()):
+                found.add(child)
+    return found

@@ -12,9 +12,11 @@ from tests.service.harness import (
     ended,
     eventually,
     expect,
+    paused,
     refused,
     running,
 )
+from tests.service.stored import children_in
 
 KEPT = adder(5)
 SETTINGS = {"max_queue": 9, "max_batch_tokens": 64, "workers": 2}
@@ -111,3 +113,42 @@ def test_a_build_past_its_memory_is_ended_and_leaves_nothing(tmp_path):
         refused(service.upload("large", KEPT), 413, "build_limit", "FUSELINE_MAX_BUILD_BYTES")
         assert not service.children()
         assert not service.stored()
+
+
+@pytest.mark.slow
+def test_a_damaged_record_is_reported_and_the_other_models_start(folder):
+    (record,) = (
+        path for path in folder.glob("data/store/models/*") if '"kept"' in path.read_text()
+    )
+    record.write_text(record.read_text()[:20])
+    with running(folder) as service:
+        assert f"{record.name} is damaged" in service.log.read_text()
+        assert service.answer("counter", {"steps": 2}) == 2
+        refused(service.upload("kept", adder(6)), 503, "damaged_store", "restore or remove it")
+        assert KEPT in service.stored().values()
+
+
+@pytest.mark.slow
+def test_past_max_builds_uploads_are_refused_while_stored_versions_wait_their_turn(folder):
+    shutil.rmtree(folder / "data/store/cache")
+    limits = {"FUSELINE_MAX_BUILDS": "1", "FUSELINE_MAX_CACHE_BYTES": "1"}
+    with running(folder, environment=limits) as service, ThreadPoolExecutor(1) as pool:
+        assert service.answer("counter", {"steps": 2}) == 2  # both were built at the start
+        expect(service.http.patch("/models/kept", json={"workers": 1}), 200)
+        service.serve("kept", adder(6))
+        eventually(lambda: len(service.children()) == 2)
+        expect(service.upload("next", adder(7), wait=False), 202)
+        with paused(eventually(lambda: children_in(service, "build_process")).pop()):
+            stored = service.stored()
+            refusal = service.upload("more", adder(8))
+            refused(refusal, 429, "too_many_builds", "FUSELINE_MAX_BUILDS")
+            assert "Retry-After" in refusal.headers and service.stored() == stored
+            refused(service.http.post("/models/kept/replan"), 429, "too_many_builds")
+            expect(service.upload("next", adder(7), wait=False), 202)
+            expect(service.upload("kept", adder(6)), 200)
+            # That upload's sweep has kept only the built models that serve.
+            assert len(list(service.data.glob("store/cache/built/*"))) == 2
+            evicted = pool.submit(service.answer, "kept", {"x": [1]}, version=1)
+            eventually(lambda: service.metric("fuseline_queue_depth", model="kept"))
+        assert evicted.result() == [6]
+        service.serve("more", adder(8))

@@ -92,7 +92,7 @@ class Builder:
             output = Path(job.output)
             built = await _to_the_end(self.cache.put, recipe, plan, signature, output)
         if not (given and answer.plan_cached):
-            with suppress(ServiceError, OSError):  # other replicas then make their own
+            with suppress(ServiceError):  # other replicas then make their own
                 await self.sharing.send_plan(recipe, plan)
         return Obtained(built, answer.plan_cached)
 

@@ -55,7 +55,7 @@ class Lifecycle:
         rollout: Rollout,
     ) -> Published:
         options.check_target(self._machine.device.kind)
-        await self._catch_up()
+        await self.catch_up()
         recipe, known = Recipe(upload=upload.digest(), options=options), self._registry.record(name)
         number = _repeated(known, recipe, rollout.activate) if known else None
         if number is None:
@@ -67,7 +67,7 @@ class Lifecycle:
     async def replan(
         self, name: str, number: int | None, options: Options | None, rollout: Rollout
     ) -> Published:
-        await self._catch_up()
+        await self.catch_up()
         model = self._registry.record(name) or self._registry.model(name)
         old = model.versions[model.number(number)].recipe
         recipe = Recipe(upload=old.upload, options=options or old.options, replan=uuid.uuid4().hex)
@@ -82,7 +82,7 @@ class Lifecycle:
         self, name: str, default: int | None, settings: Mapping[str, int | None]
     ) -> None:
         """The workers that are to serve are up and warm first. If one is not, nothing changes."""
-        await self._catch_up()
+        await self.catch_up()
         model, serving = self._registry.model(name), None
         if default is not None or ("workers" in settings and model.default_version):
             serving = self._registry.servable(model, model.number(default))
@@ -107,12 +107,12 @@ class Lifecycle:
 
     async def unload(self, name: str) -> None:
         """Stop serving a model, if there is one of that name. Its versions and settings stay."""
-        await self._catch_up()
+        await self.catch_up()
         if self._registry.record(name):
             await self._registry.commit(name, lambda m: setattr(m, "unloaded", bool(m.versions)))
 
     async def delete(self, name: str, number: int | None) -> None:
-        await self._catch_up()
+        await self.catch_up()
         self._registry.model(name)
         await self._registry.commit(
             name, lambda m: m.remove(list(m.versions) if number is None else [m.number(number)])
@@ -121,7 +121,7 @@ class Lifecycle:
         if self._shared:
             await self._shared.sweep(name)
 
-    async def _catch_up(self) -> None:
+    async def catch_up(self) -> None:
         """A change starts from what the shared store says now, or is refused at once."""
         if self._shared:
             if self._shared.outage:

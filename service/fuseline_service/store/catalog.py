@@ -9,6 +9,7 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from fuseline_service.errors import ServiceError
+from fuseline_service.store.folder import naming_a_full_disk
 from fuseline_service.store.objects import Objects, Unavailable
 from fuseline_service.store.records import FORMAT, Model, name_digest
 
@@ -38,6 +39,7 @@ class Catalog:
                 faults.append(fault)
         return models, faults
 
+    @naming_a_full_disk()
     def update(self, name: str, change: Callable[[Model], T]) -> tuple[Model, T]:
         """Apply `change` to the latest record; it runs again if another writer came between."""
         key = _key(name)

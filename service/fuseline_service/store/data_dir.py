@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from fuseline_service.errors import ServiceError
-from fuseline_service.store.folder import Folder
+from fuseline_service.store.folder import Folder, naming_a_full_disk
 from fuseline_service.store.format import has_format
 from fuseline_service.store.location import Location
 from fuseline_service.store.shared import SharedStore
@@ -49,8 +49,9 @@ class DataDir:
 
     @asynccontextmanager
     async def scratch(self) -> AsyncIterator[Path]:
-        folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=self._scratch))
-        try:
-            yield folder
-        finally:
-            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+        with naming_a_full_disk():
+            folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=self._scratch))
+            try:
+                yield folder
+            finally:
+                await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from fuseline_service.errors import ServiceError
 from fuseline_service.store.objects import Unavailable, side_by_side
 
 _LOCK_SECONDS = 30
@@ -20,6 +21,17 @@ _ABANDONED_SECONDS = 24 * 3600
 
 def is_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+@contextmanager
+def naming_a_full_disk() -> Iterator[None]:
+    """The server takes any other exception for a bug, and drops the client's connection."""
+    try:
+        yield
+    except OSError as error:
+        if is_full(error):
+            raise ServiceError.of(error) from error
+        raise
 
 
 class Folder:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -31,8 +32,7 @@ class SharedStore:
         """Raises if the store is of no use. One that is only down is opened by a later `check`."""
         self._name = location.name
         self._mirror = mirror.objects
-        self._mirror.replace("replica", None, uuid.uuid4().hex[:12].encode())
-        replica = (self._mirror.get("replica") or b"").decode(errors="replace")
+        replica = _identity(self._mirror)
         self._objects = location.open(replica)
         self.catalog = Catalog(self._objects)
         self.deposits = Deposits(self._objects, self.catalog, replica)
@@ -86,7 +86,7 @@ class SharedStore:
         try:
             await self.run(self.deposits.sweep, name)
             await self.run(self.deposits.sweep_imported)
-        except (Unavailable, OSError):
+        except Unavailable:
             self.unswept.add(name)
         except ServiceError as fault:
             log.warning("unused files are kept, because %s", fault)
@@ -116,6 +116,13 @@ class SharedStore:
         self.outage = outage
 
 
+def _identity(mirror: Folder) -> str:
+    """By which a replica knows, after a crash, what it had begun to write."""
+    if not re.fullmatch(rb"[0-9a-f]{12}", name := mirror.get("replica") or b""):
+        mirror.put("replica", name := uuid.uuid4().hex[:12].encode())
+    return name.decode()
+
+
 @contextmanager
 def _reaching() -> Iterator[None]:
     try:
@@ -124,6 +131,6 @@ def _reaching() -> Iterator[None]:
         raise Unavailable("it does not answer") from None
     except OSError as error:
         if is_full(error):
-            raise
+            raise ServiceError.of(error) from error
         mistaken = isinstance(error, PermissionError | NotADirectoryError | FileExistsError)
         raise Unavailable(str(error), lasting=mistaken) from error
