@@ -94,12 +94,12 @@ def test_uploads_to_one_name_at_once_get_distinct_versions_with_their_own_files(
     replicas, reader = [replica() for _ in range(4)], replica()
 
     def upload(index):
-        texts = [f"{index}-{turn}" for turn in range(3)]
+        texts = [f"{index}-{turn}" for turn in range(2)]
         return [(replicas[index].upload("m", text), text.encode()) for text in texts]
 
     with ThreadPoolExecutor(4) as pool:
         given = sorted(pair for pairs in pool.map(upload, range(4)) for pair in pairs)
-    assert given == [(number, reader.fetch("m", number)) for number in range(1, 13)]
+    assert given == [(number, reader.fetch("m", number)) for number in range(1, 9)]
 
 
 def test_a_sweep_spares_an_upload_of_the_very_files_that_were_just_deleted(replica):

@@ -25,7 +25,9 @@ _MOST_PARTS = 9000  # S3 takes 10,000
 class Bucket:
     def __init__(self, url: str) -> None:
         with _reaching():
-            self._records = _client(url, {"timeout": "5s"}, retry_seconds=1)
+            self._reads = _client(url, {"timeout": "5s"}, retry_seconds=1)
+            # SeaweedFS makes the loser of a race for a key wait 2 s, each time that it loses.
+            self._writes = _client(url, {"timeout": "30s"}, retry_seconds=1)
             self._files = _client(url, {"timeout": "1d", "read_timeout": "60s"}, retry_seconds=10)
         self._fetched: dict[str, tuple[str | None, bytes]] = {}
 
@@ -56,7 +58,7 @@ class Bucket:
 
     def put(self, key: str, content: bytes) -> None:
         with _reaching():
-            self._records.put(key, content, use_multipart=False)
+            self._writes.put(key, content, use_multipart=False)
 
     def put_files(self, files: Mapping[str, Path]) -> None:
         def put(key: str) -> None:
@@ -80,7 +82,7 @@ class Bucket:
     def honours_conditions(self) -> bool:
         """Some servers and proxies take the headers and ignore them."""
         with _reaching():
-            outdated = self._records.put("probe", uuid.uuid4().bytes)["e_tag"]
+            outdated = self._writes.put("probe", uuid.uuid4().bytes)["e_tag"]
         self.put("probe", uuid.uuid4().bytes)
         conditions: list[PutMode] = ["create", {"e_tag": outdated}]
         return bool(outdated) and not any(self._put_if("probe", b"-", c) for c in conditions)
@@ -88,19 +90,19 @@ class Bucket:
     def _get_tagged(self, key: str) -> tuple[str | None, bytes | None]:
         try:
             with _reaching(absent_is_normal=True):
-                found = self._records.get(key)
+                found = self._reads.get(key)
                 return found.meta["e_tag"], bytes(found.bytes())
         except FileNotFoundError:
             return None, None
 
     def _list(self, prefix: str) -> dict[str, str | None]:
         with _reaching():
-            return {each["path"]: each["e_tag"] for each in self._records.list(prefix).collect()}
+            return {each["path"]: each["e_tag"] for each in self._reads.list(prefix).collect()}
 
     def _put_if(self, key: str, content: bytes, condition: "PutMode") -> bool:
         with _reaching():
             try:
-                self._records.put(key, content, mode=condition)
+                self._writes.put(key, content, mode=condition)
             except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
                 return False
         return True
