@@ -4,8 +4,7 @@ import pytest
 
 from fuseline_kernels.cpu.backend import CpuBackend
 from fuseline_planner import pipeline
-from fuseline_planner.errors import InvalidInput
-from fuseline_planner.tuning import bench, model, partitions
+from fuseline_planner.tuning import model, partitions
 from tests.planner.building import Workshop, layers, normal, outcomes
 from tests.planner.faulty import Slow, is_middle
 
@@ -14,7 +13,7 @@ X = {"x": normal(2, 5, 32)}
 
 @pytest.fixture(autouse=True)
 def short_races(monkeypatch):
-    for module in (bench, model, partitions):
+    for module in (model, partitions):
         monkeypatch.setattr(module, "_RACE_SECONDS", 0.01)
     monkeypatch.setitem(partitions.BUDGET_SECONDS, "cpu", 600)
 
@@ -88,15 +87,3 @@ def test_each_bucket_gets_its_fastest_right_configuration(tmp_path, monkeypatch)
     assert "left out" in tuned[1].note
     assert plan.counts.unexpected_fallback == 0
     assert shop.error(X) < 1e-5
-
-
-def test_bench_times_the_shapes_that_it_is_given(tmp_path):
-    shop = Workshop(tmp_path, layers())
-    shop.build()
-    [lap] = bench.bench(shop.source, shop.output, {"x": [3, 9, 32]}, threads=1)
-    assert lap.shapes == {"x": (3, 9, 32)}
-    assert min(lap.stock_ms, lap.planned_ms) > 0
-    with pytest.raises(InvalidInput, match="no input 'z'"):
-        bench.bench(shop.source, shop.output, {"z": [1]}, threads=1)
-    with pytest.raises(InvalidInput, match="can't run these shapes"):
-        bench.bench(shop.source, shop.output, {"x": [3, 9]}, threads=1)
