@@ -37,6 +37,12 @@ QUICK = {
 }
 
 
+def suite(name, precision):
+    if (name, precision) in QUICK:
+        return ()
+    return pytest.mark.slow if precision == "auto" else pytest.mark.exhaustive
+
+
 def start(backend, problem, precision="auto", weights=None, bucket=-1):
     candidate = everywhere(backend.candidates(problem, precision)[0], bucket)
     packed = backend.pack(problem, candidate, weights or {})
@@ -46,7 +52,7 @@ def start(backend, problem, precision="auto", weights=None, bucket=-1):
 @pytest.mark.parametrize(
     ("name", "precision"),
     [
-        pytest.param(name, precision, marks=() if (name, precision) in QUICK else pytest.mark.slow)
+        pytest.param(name, precision, marks=suite(name, precision))
         for name in CASES
         for precision in ("auto", "fp32", "fp16", "bf16")
     ],
@@ -57,7 +63,7 @@ def test_kernel_matches_its_reference(backend, standin, name, precision):
     assert standin.launches
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("name", [*ONE_OF_EACH, "linear-split", "linear-split-gated"])
 def test_every_configuration_matches_the_reference(standin, name, capability):

@@ -20,6 +20,7 @@ from tests.kernels.cuda.machine_code import (
 
 # The two half types differ in their instructions' suffixes alone, so the targets take turns.
 HALVES = dict(zip(ARCHITECTURES, ["bf16", "fp16", "bf16", "fp16", "bf16", "fp16"], strict=True))
+SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
 MATRIX_KERNELS = {"linear", "attention", "convolution", "expert_product"}
 
 
@@ -32,10 +33,13 @@ def has(code, prefix):
     return any(instruction.startswith(prefix) for instruction in code)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "precision"),
-    [(sm, precision) for sm in ARCHITECTURES for precision in ("auto", HALVES[sm], "fp32")],
+    [
+        pytest.param(sm, precision, marks=SLOW if (sm, precision) == (90, "auto") else EXHAUSTIVE)
+        for sm in ARCHITECTURES
+        for precision in ("auto", HALVES[sm], "fp32")
+    ],
 )
 def test_every_candidate_compiles_fits_and_has_no_spills(capability, precision):
     backend = targets.select(f"sm_{capability}")
@@ -57,7 +61,7 @@ def test_every_candidate_compiles_fits_and_has_no_spills(capability, precision):
 @pytest.mark.parametrize(
     ("name", "precision"),
     [
-        pytest.param(name, precision, marks=() if precision == "fp16" else pytest.mark.slow)
+        pytest.param(name, precision, marks=() if precision == "fp16" else SLOW)
         for name in ("gated", "attention-32", "convolution", "experts")
         for precision in ("auto", "fp16", "bf16")
     ],

@@ -20,8 +20,14 @@ def test_minilm_planned_for_sm_90_matches_its_source(standin, tmp_path):
     assert {launch.entry for launch in standin.launches} >= {"linear", "attention", "norm"}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*.onnx")), ids=lambda path: path.stem)
+def suite(path):
+    varied = path.stem.removesuffix(".dynamo") in VARIED
+    return pytest.param(
+        path, id=path.stem, marks=pytest.mark.slow if varied else pytest.mark.exhaustive
+    )
+
+
+@pytest.mark.parametrize("path", [suite(path) for path in sorted(FIXTURES.glob("*.onnx"))])
 def test_every_fixture_matches_its_source_in_full_precision(backend, tmp_path, path):
     workshop = Workshop(tmp_path, path)
     plan = workshop.build(backend=backend, precision="fp32").plan
@@ -29,7 +35,7 @@ def test_every_fixture_matches_its_source_in_full_precision(backend, tmp_path, p
     assert workshop.error(feeds_for(path)) <= plan.verification.tolerance == 1e-4
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("precision", ["auto", "fp16", "bf16"])
 @pytest.mark.parametrize("name", VARIED)
 def test_reduced_precisions_stay_within_their_tolerance(backend, tmp_path, name, precision):
