@@ -28,8 +28,8 @@ class _Text(logging.Formatter):
     """A name from a model can neither start a line of its own nor steer a terminal."""
 
     def format(self, record: logging.LogRecord) -> str:
-        record.msg, record.args = _escaped(record.getMessage()), None
-        return "\n    ".join(map(_escaped, super().format(record).split("\n")))
+        record.msg, record.args = printable(record.getMessage()), None
+        return "\n    ".join(map(printable, super().format(record).split("\n")))
 
 
 class _Json(logging.Formatter):
@@ -47,5 +47,6 @@ class _Json(logging.Formatter):
         return json.dumps(entry)
 
 
-def _escaped(text: str) -> str:
+def printable(text: str) -> str:
+    """Control characters as escapes."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

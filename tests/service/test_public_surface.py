@@ -51,7 +51,7 @@ def test_fields():
         schemas.ReplanQuery: "version wait activate",
         schemas.Patch: "default_version workers max_batch_tokens max_queue timeout_ms",
         schemas.ModelView: """name version state stage device error graph_hash plan_cached inputs
-            outputs counts versions default_version workers max_batch_tokens max_queue
+            outputs counts speedup versions default_version workers max_batch_tokens max_queue
             timeout_ms""",
         schemas.Stats: "models counts fallbacks plan_cache",
         schemas.InferRequest: "model inputs version outputs timeout_ms",
@@ -74,16 +74,26 @@ def test_metrics_and_their_documentation(service):
 def test_commands_and_flags():
     commands = typer.main.get_command(app).commands
     assert {name: {p.opts[0] for p in each.params} for name, each in commands.items()} == {
-        "serve": words("--host --port --data-dir --device --threads"),
-        "plan": words("model --target --options --sample --json --output"),
+        "serve": words("""--host --port --data-dir --store --device --threads --admin-key
+            --infer-key --no-auth --log-format"""),
+        "plan": words("model --target --options --sample --json --output --fail-on-fallback"),
+        "upload": words("model --name --options --sample --url --key --json"),
+        "models": words("--url --key --json"),
+        "delete": words("name --version --url --key --json"),
+        "bench": words("model --shape --sample --target --options --json"),
         "doctor": words("--device --json"),
     }
 
 
 def test_variables_and_their_documentation():
-    promised = words("HOST PORT DATA_DIR DEVICE THREADS MAX_BUILD_SECONDS MAX_BUILD_BYTES")
-    assert {name.upper() for name in Settings.model_fields} == promised
-    assert promised <= set(re.findall(r"`FUSELINE_(\w+)`", (ROOT / "docs/running.md").read_text()))
+    settings = "HOST PORT DATA_DIR STORE DEVICE THREADS ADMIN_KEY INFER_KEY NO_AUTH LOG_FORMAT"
+    limits = """UPLOAD_BYTES UPLOAD_FILES NODES NESTING BUILD_SECONDS BUILD_BYTES BUILDS
+        LOADED_MODELS WORKER_BYTES CACHE_BYTES REQUEST_BYTES JSON_DEPTH ELEMENTS RESPONSE_BYTES"""
+    pages = {"running": words(settings), "security": {f"MAX_{name}" for name in words(limits)}}
+    assert {name.upper() for name in Settings.model_fields} == set.union(*pages.values())
+    for page, promised in pages.items():
+        text = (ROOT / f"docs/{page}.md").read_text()
+        assert set(re.findall(r"`FUSELINE_(\w+)`", text)) == promised
 
 
 def test_python_names():

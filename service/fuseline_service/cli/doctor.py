@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fuseline_service.cli.parameters import AsJson
-from fuseline_service.cli.terminal import print_json, printable
+from fuseline_service.cli.terminal import print_json
 from fuseline_service.errors import ServiceError
+from fuseline_service.logs import printable
 
 if TYPE_CHECKING:
     from fuseline_service.doctor.messages import Finding

@@ -9,8 +9,8 @@ from typing import NoReturn, ParamSpec
 import typer
 
 from fuseline_planner.errors import ClientError
-from fuseline_service.cli.terminal import printable
 from fuseline_service.errors import ServiceError
+from fuseline_service.logs import printable
 
 P = ParamSpec("P")
 

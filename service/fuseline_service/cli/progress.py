@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from fuseline_service.cli.terminal import printable
+from fuseline_service.logs import printable
 
 
 class Status:

@@ -3,10 +3,7 @@
 import json
 from collections.abc import Collection, Iterable, Sequence
 
-
-def printable(text: str) -> str:
-    """Control characters as escapes."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+from fuseline_service.logs import printable
 
 
 def print_lines(*lines: str) -> None:

@@ -98,9 +98,3 @@ def explain(faults: Sequence[Mapping[str, Any]], fields: Sequence[str] = ()) -> 
         else:
             sentences.append(f"the {kind} {name!r} {fault['msg'].removeprefix('Input ')}")
     return ServiceError("invalid_request", "; ".join(sentences))
-
-
-def documented(content: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """OpenAPI for a route that reads its own body: a JSON schema for each media type."""
-    schemas = {media_type: {"schema": schema} for media_type, schema in content.items()}
-    return {"requestBody": {"content": schemas}}

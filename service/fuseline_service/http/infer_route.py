@@ -4,8 +4,9 @@ import orjson
 from fastapi import APIRouter, Request, Response
 
 from fuseline_service.http import schemas
-from fuseline_service.http.bodies import documented, read_json
+from fuseline_service.http.bodies import read_json
 from fuseline_service.http.express import Handler, WhileConnected
+from fuseline_service.http.openapi import json_body
 from fuseline_service.inference.json_tensors import decode_tensor, encode_tensor
 from fuseline_service.inference.path import Answer, Question, infer
 from fuseline_service.models.registry import Registry
@@ -13,11 +14,12 @@ from fuseline_service.models.registry import Registry
 
 def infer_route(handler: Handler) -> APIRouter:
     router = APIRouter(tags=["inference"])
+    example = {"model": schemas.EXAMPLE, "inputs": {"x": [schemas.EXAMPLE_ROW]}}
     router.post(
         "/infer",
         name="infer",
         response_model=schemas.InferResponse,
-        openapi_extra=documented({"application/json": schemas.InferRequest.model_json_schema()}),
+        openapi_extra=json_body(schemas.InferRequest.model_json_schema(), example, required=True),
     )(handler)
     return router
 

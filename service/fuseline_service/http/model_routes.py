@@ -10,7 +10,8 @@ from fuseline_service.errors import ServiceError
 from fuseline_service.http import schemas
 from fuseline_service.http.bodies import read_body, read_json
 from fuseline_service.http.intake import receive_upload
-from fuseline_service.http.openapi import EXAMPLE, Name, json_body
+from fuseline_service.http.openapi import Name, json_body
+from fuseline_service.http.schemas import EXAMPLE
 from fuseline_service.http.views import describe
 from fuseline_service.inference.json_tensors import parse_json
 from fuseline_service.models.lifecycle import Lifecycle, Published, Rollout

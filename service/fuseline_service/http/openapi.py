@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import fastapi
 
-EXAMPLE = "example"  # the model that the examples upload, call and delete
+from fuseline_service.http.schemas import EXAMPLE
+
 EXAMPLE_FILE = Path(__file__).parents[1] / "viewer" / "example.onnx"
-EXAMPLE_ROW = [1.0, 2.0, 3.0, 4.0]
 
 NEEDS_NO_KEY: dict[str, Any] = {"security": []}
 

@@ -6,7 +6,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fuseline_planner.plan import Counts, Speedup
 from fuseline_planner.signature import Datatype, Port
-from fuseline_service.http.openapi import EXAMPLE, EXAMPLE_ROW
+
+EXAMPLE = "example"  # the model that the examples upload, call and delete
+EXAMPLE_ROW = [1.0, 2.0, 3.0, 4.0]
 
 _DAY_MS = 86_400_000
 _MAX_WORKERS = 64  # each is a process, with its own copy of the weights
@@ -101,10 +103,6 @@ class Health(BaseModel):
 
 
 class InferRequest(_Given):
-    model_config = ConfigDict(
-        json_schema_extra={"examples": [{"model": EXAMPLE, "inputs": {"x": [[*EXAMPLE_ROW]]}}]}
-    )
-
     model: str
     inputs: dict[str, Any] = Field(
         {}, description='By name: a nested list, or {"shape": [...], "data": [...]}.'

@@ -48,7 +48,7 @@ class _Parameters(_Given):
     timeout: _Size = 0  # in microseconds
 
 
-class _Header(_Given):
+class Header(_Given):
     inputs: list[_Input]
     outputs: list[_Output] = []
     id: str | None = None
@@ -75,7 +75,7 @@ def parse_request(body: memoryview, header_length: str | None, limits: Settings)
         subject = f"the header, whose {_HEADER_LENGTH} is {end},"
     given = parse_within_limits(body[:end], subject, limits)
     try:
-        header = msgspec.convert(given, _Header, strict=False)  # takes 1.0 for a size
+        header = msgspec.convert(given, Header, strict=False)  # takes 1.0 for a size
     except (msgspec.ValidationError, UnicodeError) as error:
         _refuse(str(error))
     inputs = {}

@@ -11,17 +11,16 @@ from fuseline_service.errors import ServiceError
 from fuseline_service.http.bodies import read_body
 from fuseline_service.http.express import Handler
 from fuseline_service.http.openapi import (
-    EXAMPLE,
     EXAMPLE_FILE,
-    EXAMPLE_ROW,
     NEEDS_NO_KEY,
     Name,
     json_body,
 )
+from fuseline_service.http.schemas import EXAMPLE, EXAMPLE_ROW
 from fuseline_service.http.v2 import schemas, views
 from fuseline_service.http.v2.infer_route import MODEL_PATHS, version_in
 from fuseline_service.http.v2.loading import load
-from fuseline_service.http.v2.requests import _Header
+from fuseline_service.http.v2.requests import Header
 from fuseline_service.models.lifecycle import Lifecycle
 from fuseline_service.models.registry import Registry
 from fuseline_service.store.records import BuiltModel
@@ -157,7 +156,7 @@ def _add_model_routes(router: APIRouter, registry: Registry, infer: Handler) -> 
             router.get(path + tail, openapi_extra=in_path(**more), **_gives(answer))(handler)
         router.post(
             f"{path}/infer",
-            openapi_extra=in_path(name=EXAMPLE, **more) | _takes(_Header, _INFER, required=True),
+            openapi_extra=in_path(name=EXAMPLE, **more) | _takes(Header, _INFER, required=True),
             response_model=schemas.ModelInferResponse,
             responses={200: _WITH_BINARY_TENSORS},
         )(infer)
