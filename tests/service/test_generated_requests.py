@@ -51,4 +51,4 @@ def test_no_generated_request_gets_a_500(tmp_path):
         assert result.returncode == 0, result.stdout + result.stderr
         assert service.metric("fuseline_requests_total", model="subject", status="400") > 0
         assert "Traceback" not in service.log.read_text()
-        assert service.answer("subject", {"x": [1]}).tolist() == [2]
+        assert service.answer("subject", {"x": [1]}, version=1).tolist() == [2]
