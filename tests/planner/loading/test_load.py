@@ -58,6 +58,13 @@ def test_a_version_that_is_too_new_is_named_with_the_newest(tmp_path, versions, 
         load_model(save(tmp_path, parse(RELU, **versions)))
 
 
+def test_an_opset_of_another_domain_that_is_too_new_is_named_with_the_newest(tmp_path):
+    model = parse(RELU)
+    model.opset_import[1].version = 99
+    with pytest.raises(UnsupportedModel, match=r"ai\.onnx\.ml opset 99, and the newest .* is \d+;"):
+        load_model(save(tmp_path, model))
+
+
 @pytest.mark.parametrize(
     ("body", "said"),
     [
