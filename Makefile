@@ -33,15 +33,16 @@ demo: $(INSTALLED)
 
 # The tests of one file share their servers and models, so a file stays on one core.
 test: $(INSTALLED)
-	$(PYTEST) -m "not slow" -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow and not exhaustive" -n auto --maxprocesses 8 --dist loadfile $(ARGS)
 
 test-slow: $(INSTALLED) tools
-	$(PYTEST) -m slow -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "slow and not exhaustive" -n 2 --dist loadfile $(ARGS)
 	PYTHON=$(BIN)/python tests/kernels/cpu/other_build.sh asan
 	PYTHON=$(BIN)/python tests/kernels/cpu/other_build.sh neon
 
 test-all: test
 	$(MAKE) test-slow
+	$(PYTEST) -m exhaustive -n 2 $(ARGS)
 
 # Follows the Dockerfile in a clean Debian root under build/image. Needs root and debootstrap.
 test-image: $(INSTALLED)

@@ -18,7 +18,8 @@ def normalise(model: ir.Model) -> None:
         return all(model.opset_imports.get(domain, n) == n for domain, n in imports)
 
     if model.functions:
-        passes.RemoveUnusedFunctionsPass()(model)  # or the inliner would expand those too
+        # The inliner would expand the unused ones too.
+        passes.RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
         passes.InlinePass(criteria=shares_opsets)(model)
     _order(model.graph)
     _make_names_unique(model)

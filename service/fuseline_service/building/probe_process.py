@@ -2,6 +2,7 @@
 
 from fuseline_kernels.support import Unavailable
 from fuseline_service.building.messages import Device, Probe
+from fuseline_service.doctor import installation
 from fuseline_service.errors import ServiceError
 from fuseline_service.processes.frames import Failed
 from fuseline_service.processes.parent import Parent
@@ -13,10 +14,10 @@ def _open(name: str, threads: int, reason: str) -> Device:
 
     backend = select(name)
     if backend.kind == "cuda":
-        from fuseline_planner.runtime.sessions import cuda_provider_problem
-
-        if problem := cuda_provider_problem(backend.device):
-            raise Unavailable(problem)
+        try:
+            installation.provider(backend.device)
+        except installation.Missing as missing:
+            raise Unavailable(f"{missing}; {missing.remedy}") from None
         name = f"cuda:{backend.device}"
     key = target_key(backend, threads)
     return Device(name, backend.kind, backend.device, backend.hardware, key, reason)

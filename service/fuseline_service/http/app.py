@@ -43,7 +43,6 @@ def create_app(registry: Registry, keys: Keys) -> ASGIApp:
         responses={"4XX": {"model": schemas.Error}, "5XX": {"model": schemas.Error}},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.settings = registry.machine.settings
     infer_json, infer_v2 = json_handler(registry), infer_handler(registry)
     app.include_router(infer_route(infer_json))
     app.include_router(model_routes(registry, lifecycle))

@@ -12,6 +12,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from fuseline_service.errors import ServiceError, suggest
+from fuseline_service.http.bodies import settings_of
 from fuseline_service.settings import Settings
 from fuseline_service.store.records import Upload
 
@@ -52,7 +53,7 @@ class Received:
 
 
 async def receive_upload(request: Request, folder: Path) -> Received:
-    settings: Settings = request.app.state.settings
+    settings = settings_of(request)
     _check_bytes(int(request.headers.get("content-length", 0)), settings)
     media_type, parameters = parse_options_header(request.headers.get("content-type"))
     parts = _Parts(folder, settings)

@@ -73,6 +73,7 @@ def model_routes(registry: Registry, lifecycle: Lifecycle) -> APIRouter:
         request: Request, response: Response, query: Annotated[schemas.UploadQuery, Query()]
     ) -> schemas.ModelView:
         """Upload a model, plan it and serve it."""
+        await lifecycle.catch_up()
         async with registry.machine.data.scratch() as folder:
             got = await receive_upload(request, folder)
             name = _either("name", got.name, query.name) or got.stem

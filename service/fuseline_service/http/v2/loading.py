@@ -47,6 +47,7 @@ async def load(
         raise _unsupported(f"the parameter {min(unknown)[:200]!r} is not supported; leave it out")
     config = _read_config(parameters.get("config", "{}"))
     true_anyway = {"name": name, "platform": PLATFORM, "backend": BACKEND, "dynamic_batching": {}}
+    await lifecycle.catch_up()
     if files:
         _check_folder(registry, check_name(name), files)
         options = Options.parse(_options_in(config, true_anyway))
@@ -55,7 +56,7 @@ async def load(
             got = await asyncio.to_thread(receive_files, _decoded(files), folder, settings)
             await lifecycle.upload(name, got.upload, got.files, options, _AT_ONCE)
         return
-    model = registry.model(name)
+    model = registry.record(name) or registry.model(name)
     number = model.number(None)
     if built := registry.deployment(model, number).built:
         true_anyway |= configuration(name, built)
