@@ -2,9 +2,7 @@ import sys
 
 import pytest
 
-pytest.register_assert_rewrite("tests.service.harness")
-
-from tests.service.harness import running  # noqa: E402
+from tests.service.harness import running
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fuseline_planner.errors import InvalidInput
+from fuseline_planner.errors import InvalidInput, OutOfMemory
 from fuseline_planner.plan import Plan
 from fuseline_planner.runtime.failures import Cause, SessionFailure
 from fuseline_planner.runtime.padding import zeroed
@@ -66,6 +66,10 @@ class Runner:
             self._tables().check(inputs, failed=False)
         try:
             answers = self._session.run(inputs, outputs, stop)
+        except OutOfMemory:
+            # An arena's next step is as large as the last request to it, even one that was refused.
+            self._session.trim(inputs)
+            raise
         except SessionFailure as failure:
             self._tables().check(inputs, failed=True)
             if self._source is None or not fall_back:

@@ -13,7 +13,7 @@ import numpy as np
 
 import fuseline_kernels
 from fuseline_kernels.tensors import Array
-from fuseline_planner.errors import Terminated
+from fuseline_planner.errors import OutOfMemory, Terminated
 from fuseline_planner.plan import Runtime
 from fuseline_planner.runtime.failures import DeviceLost, SessionFailure, translate
 
@@ -116,14 +116,16 @@ class Session:
             return dict(zip(wanted, results, strict=True))
 
     def trim(self, feeds: Feeds) -> None:
-        """Give back the host memory that earlier runs left in the arena.
+        """Give back the memory that earlier runs left in the arenas, and reset their growth.
 
         ONNX Runtime does that only as a run ends, so this begins one that is stopped already.
         """
-        (stop := Stop()).set()
-        stop.options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-        with suppress(Terminated, SessionFailure):
-            self.run(feeds, stop=stop)
+        on_card = [f"gpu:{self._placement.device}"] if self._placement.provider == "cuda" else []
+        for arena in ("cpu:0", *on_card):
+            (stop := Stop()).set()
+            stop.options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arena)
+            with suppress(Terminated, SessionFailure, OutOfMemory):
+                self.run(feeds, stop=stop)
 
     def bound(self, feeds: Feeds) -> Callable[[], object]:
         """One run to its end, for timing. On CUDA its tensors stay on the device."""

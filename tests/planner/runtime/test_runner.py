@@ -6,6 +6,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import psutil
 import pytest
 
 from fuseline_planner.errors import InvalidInput, OutOfMemory, Terminated
@@ -121,6 +122,15 @@ def test_a_tensor_that_cannot_be_allocated_or_even_measured_is_told_apart(tmp_pa
     for size in ([2**55, 1], [2**62, 1], [2**40, 2**40]):
         with pytest.raises(OutOfMemory):
             runner.run({"size": np.int64(size)})
+
+
+def test_after_a_refused_tensor_the_next_takes_its_own_size_and_not_all_memory(tmp_path):
+    runner = runner_of(tmp_path, "(int64[1] size) => (float[] y) { y = ConstantOfShape(size) }")
+    with pytest.raises(OutOfMemory):
+        runner.run({"size": np.int64([2**50])})
+    before = psutil.Process().memory_info().vms
+    assert runner.run({"size": np.int64([2**22])}).outputs["y"].nbytes == 2**24
+    assert psutil.Process().memory_info().vms < before + 2**28
 
 
 def test_sequences_and_maps_come_back_as_json_and_only_if_asked_for(tmp_path):
