@@ -52,6 +52,21 @@ def compile_cubin(source: Specialization) -> Cubin:
     )
 
 
+def _mend_stages(
+    backend: Any, stages: dict[str, Any], options: Any, language: Any, capability: int
+) -> None:
+    """Triton aims each TMA load at a cluster's shared memory, though we launch no clusters.
+
+    On sm_120 that is no instruction but a slow call into the driver, which reserves gigabytes
+    for its stack. The block's own shared memory is the same place.
+    """
+    if capability == 120:
+        to_ptx = stages["ptx"]
+        stages["ptx"] = lambda *given: to_ptx(*given).replace(
+            ".shared::cluster.global.", ".shared::cta.global."
+        )
+
+
 def _cause(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
@@ -67,6 +82,7 @@ def main() -> None:
     os.dup2(2, 1)
     triton.knobs.compilation.disable_line_info = True  # it would hold the paths of the sources
     triton.knobs.compilation.store_binary_only = True
+    triton.knobs.runtime.add_stages_inspection_hook = _mend_stages
     for line in sys.stdin:
         try:
             reply = compile_cubin(Specialization(**json.loads(line))).image()

@@ -82,6 +82,15 @@ def test_sm_90_uses_warpgroup_products_and_loads_weights_by_tma(name, precision)
         assert all(".EXCH" in each for each in atomics)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [100, 120])
+def test_later_cards_load_by_tma_with_no_call_into_the_driver(capability):
+    backend, problem = targets.select(f"sm_{capability}"), REAL_SIZED["gated"]
+    (launch,) = launches(backend, problem, [everywhere(backend.candidates(problem, "fp16")[0])])
+    assert has(instructions(launch), "UTMALDG")
+    assert b"__cuda_syscall" not in launch.code.cubin
+
+
 def test_no_tf32_operand_is_overwritten_while_a_wgmma_reads_it():
     backend, problem = targets.select("sm_90"), REAL_SIZED["gated"]
     (launch,) = launches(backend, problem, [everywhere(backend.candidates(problem, "auto")[0])])

@@ -70,9 +70,11 @@ class AttentionRecipe(Recipe[Attention]):
 
     def configs(self, rows: int | None) -> list[Config]:
         size = max(self.head_block, self.value_block, 64)
-        tiles = _TILES[self.arithmetic(self.dtype), size]
+        tiles = _TILES[arithmetic := self.arithmetic(self.dtype), size]
         if rows is not None and rows <= 16:
-            tiles = ((16, tiles[0][1], min(tiles[0][2], 4 if size < 256 else 8)),)
+            # Four warps spill on a head of 128 with no tensor cores, on sm_120.
+            crowded = (arithmetic, size) == ("exact", 128)
+            tiles = ((16, tiles[0][1], 8 if crowded else min(tiles[0][2], 4 if size < 256 else 8)),)
         configs = []
         for block_m, block_n, warps in tiles:
             for stages in (3, 2, 1):
