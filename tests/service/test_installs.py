@@ -13,7 +13,7 @@ def run(*command):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_an_install_serves_a_model_from_outside_the_checkout(tmp_path, source):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     scripts = tmp_path / "venv/bin"
