@@ -1,5 +1,6 @@
 """A model's inputs and outputs, as its file declares them."""
 
+from functools import cached_property
 from typing import Literal, TypeAlias
 
 from fuseline_planner.plan import Record
@@ -36,3 +37,11 @@ class Port(Record):
 class Signature(Record):
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+
+    @cached_property
+    def input_named(self) -> dict[str, Port]:
+        return {port.name: port for port in self.inputs}
+
+    @cached_property
+    def output_named(self) -> dict[str, Port]:
+        return {port.name: port for port in self.outputs}

@@ -1,12 +1,11 @@
 """Prometheus counters and histograms. A label only ever names a model or version that exists."""
 
-import asyncio
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import cache
+from typing import Self
 
+import msgspec
 from prometheus_client import (
     CollectorRegistry,
     Counter,
@@ -14,27 +13,45 @@ from prometheus_client import (
     Histogram,
     ProcessCollector,
     disable_created_metrics,
+    generate_latest,
 )
 
 from fuseline_service.errors import ServiceError
+from fuseline_service.inference.overdue import overdue
 
 _REQUEST_BUCKETS = tuple(step * 10.0**power for power in range(-4, 2) for step in (1, 2.5, 5))
 _BUILD_BUCKETS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
 _ROW_BUCKETS = tuple(2**power for power in range(11))
 
 
-@dataclass
-class RequestTally:
-    """What becomes known of one request on its way."""
+class RequestTally(msgspec.Struct):
+    """What becomes known of one request on its way. It is handed in when its block ends."""
 
+    hand_in: Callable[["RequestTally"], None]
+    start: float = msgspec.field(default_factory=time.perf_counter)
+    end: float = 0
+    status: int = 200
     model: str = ""
     version: int | None = None
     seconds: tuple[float, float] | None = None  # in the queue, and computing
     runtime_fallback: str | None = None
     fallback_partitions: Mapping[tuple[str, str], int] | None = None
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            self.status = ServiceError.of(error).status
+        elif error:  # the service is stopping
+            return
+        self.end = time.perf_counter()
+        self.hand_in(self)
+
 
 class Metrics:
+    """Requests and runs are counted at the next tick or scrape, so that no answer waits for it."""
+
     def __init__(self, requested_device: str, actual_device: str) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
@@ -42,6 +59,8 @@ class Metrics:
         self._versions: dict[str, set[int]] = {}
         # Finding a series by its labels costs more than adding to it.
         self._series = cache(lambda metric, *labels: metric.labels(*labels))
+        self._tallies: list[RequestTally] = []
+        self._runs: list[tuple[str, int | None, int]] = []
         self.plan_cache = {"hit": 0, "miss": 0}
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -82,6 +101,7 @@ class Metrics:
 
     def follow(self, model: str, versions: set[int]) -> None:
         """Learn which of a model's versions exist, and drop the series of the others."""
+        self._catch_up()
         self._series.cache_clear()
         for gone in self._versions.pop(model, set()) - versions:
             timings = (self._request, self._queue, self._compute, self._build)
@@ -110,31 +130,39 @@ class Metrics:
             self._build.labels(model, version).observe(seconds)
 
     def ran(self, model: str, version: int | None, rows: int) -> None:
-        if version in self._versions.get(model, ()):
-            self._series(self._batch_rows, model, version).observe(rows)
+        self._runs.append((model, version, rows))
+        overdue.add(self._catch_up)
 
     def worker_restarted(self, model: str) -> None:
         if model in self._versions:
             self._restarts.labels(model).inc()
 
-    @contextmanager
-    def request(self) -> Iterator[RequestTally]:
-        tally, start = RequestTally(), time.perf_counter()
-        try:
-            yield tally
-        except Exception as error:
-            self._count(tally, ServiceError.of(error).status, time.perf_counter() - start)
-            raise
-        # The answer goes out first.
-        asyncio.get_running_loop().call_soon(self._count, tally, 200, time.perf_counter() - start)
+    def request(self) -> RequestTally:
+        return RequestTally(self._take)
 
-    def _count(self, tally: RequestTally, status: int, seconds: float) -> None:
+    def scrape(self) -> bytes:
+        self._catch_up()
+        return generate_latest(self.registry)
+
+    def _take(self, tally: RequestTally) -> None:
+        self._tallies.append(tally)
+        overdue.add(self._catch_up)
+
+    def _catch_up(self) -> None:
+        tallies, runs, self._tallies, self._runs = self._tallies, self._runs, [], []
+        for tally in tallies:
+            self._count(tally)
+        for model, version, rows in runs:
+            if version in self._versions.get(model, ()):
+                self._series(self._batch_rows, model, version).observe(rows)
+
+    def _count(self, tally: RequestTally) -> None:
         model, version = tally.model if tally.model in self._versions else "", tally.version
         if version not in self._versions.get(model, ()):
-            self._requests.labels(model, "", status).inc()
+            self._requests.labels(model, "", tally.status).inc()
             return
-        self._series(self._requests, model, version, status).inc()
-        self._series(self._request, model, version).observe(seconds)
+        self._series(self._requests, model, version, tally.status).inc()
+        self._series(self._request, model, version).observe(tally.end - tally.start)
         if tally.seconds:
             self._series(self._queue, model, version).observe(tally.seconds[0])
             self._series(self._compute, model, version).observe(tally.seconds[1])

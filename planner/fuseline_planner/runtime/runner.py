@@ -1,10 +1,10 @@
 """Runs requests on a built model, and on its source where the built one can't take them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,7 @@ from fuseline_planner.runtime.tables import Tables
 __all__ = ["Result", "Runner", "Stop"]
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(NamedTuple):
     outputs: Outputs
     fallback: Cause | None = None  # why the source model served the request, if it did
 

@@ -107,13 +107,15 @@ class Session:
         self, feeds: Feeds, names: Sequence[str] | None = None, stop: Stop | None = None
     ) -> Outputs:
         wanted, options = list(names or self._output_names), stop.options if stop else None
-        with self._translated():
+        try:  # as `_translated`, which would cost a tenth of a small run
             if self._has_bfloat16:
                 values = {name: _to_ort(array) for name, array in feeds.items()}
                 results = map(_from_ort, self._session.run_with_ort_values(wanted, values, options))
             else:
                 results = self._session.run(wanted, dict(feeds), options)
             return dict(zip(wanted, results, strict=True))
+        except Exception as error:
+            raise translate(error, self._path) from error
 
     def trim(self, feeds: Feeds) -> None:
         """Give back the memory that earlier runs left in the arenas, and reset their growth.

@@ -2,7 +2,6 @@
 
 from fastapi import APIRouter
 from fastapi.responses import PlainTextResponse
-from prometheus_client import generate_latest
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from fuseline_service.http import schemas
@@ -14,8 +13,8 @@ from fuseline_service.models.registry import Registry
 
 def monitoring_routes(registry: Registry) -> APIRouter:
     router = APIRouter(tags=["monitoring"])
-    collectors = registry.machine.metrics.registry
-    collectors.register(Gauges(registry))
+    counts = registry.machine.metrics
+    counts.registry.register(Gauges(registry))
 
     @router.get("/healthz", openapi_extra=NEEDS_NO_KEY)
     async def alive() -> schemas.Health:
@@ -36,6 +35,6 @@ def monitoring_routes(registry: Registry) -> APIRouter:
     @router.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> PlainTextResponse:
         """Prometheus metrics."""
-        return PlainTextResponse(generate_latest(collectors), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return PlainTextResponse(counts.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router

@@ -6,31 +6,38 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+
+import msgspec
 
 from fuseline_service.errors import ServiceError
 from fuseline_service.inference.batch_tensors import Misfit, cut, join, place, size_of, suspects
 from fuseline_service.inference.batching import Part, Request, Rules, take_batch
 from fuseline_service.inference.limits import response_too_large
+from fuseline_service.inference.overdue import TICK_SECONDS, overdue
 from fuseline_service.inference.raw_tensors import Array
 from fuseline_service.inference.worker import BadRows, Outputs, Worker, WorkerLost
 
 
-@dataclass(eq=False)
-class Job:
+class Job(msgspec.Struct, eq=False):
     inputs: dict[str, Array]
     outputs: list[str]
     deadline: float  # by time.monotonic
-    queued: float = field(default_factory=time.monotonic)
+    queued: float = msgspec.field(default_factory=time.monotonic)
     started: float = 0
-    result: asyncio.Future[Outputs] = field(default_factory=asyncio.Future)
+    result: asyncio.Future[Outputs] = msgspec.field(default_factory=asyncio.Future)
+    timer: asyncio.TimerHandle | None = None
     # Of a job that is split: the answer so far, and the rows that it has.
     gathered: Outputs | None = None
     gathered_rows: int = 0
     gathered_bytes: int = 0
 
+    def start_timer(self) -> None:
+        left = self.deadline - time.monotonic()
+        self.timer = asyncio.get_running_loop().call_later(left, _fail, self, TimeoutError())
 
-@dataclass(frozen=True, slots=True)
-class _Run:
+
+class _Run(msgspec.Struct, frozen=True):
     parts: list[Part[Job]]
     ticket: int
     deadline: float
@@ -65,14 +72,23 @@ class Dispatcher:
         return depth
 
     async def run(self, job: Job) -> Outputs:
+        """Raises `TimeoutError` at the job's deadline."""
         request = Request(job.inputs, self.rules)
         self._queue.append(Part(job, request, 0, request.rows))
         self.feed()
+        if job.deadline - job.queued > TICK_SECONDS:
+            overdue.add(job.start_timer)
+        else:
+            job.start_timer()
         try:
             return await job.result
         except BaseException:
             self._forget()
             raise
+        finally:
+            overdue.discard(job.start_timer)
+            if job.timer:
+                job.timer.cancel()
 
     def feed(self) -> None:
         for lane in self.lanes:
@@ -101,22 +117,24 @@ class Dispatcher:
 
     async def listen(self, lane: Lane) -> None:
         """Take the worker's answers, until it is lost."""
-        while True:
-            answer = await lane.worker.receive()
-            parts = lane.runs.popleft().parts
-            if lane.runs:
-                self._begin(lane)
-            if isinstance(answer, ServiceError):
-                self._failed(parts, answer)
-            elif not parts[0].whole:
-                # What came while this piece ran goes before the next piece.
-                self._queue.sort(key=lambda part: part.owner is parts[0].owner)
-            # The worker gets its next run before anything is done for the last one.
-            self.feed()
-            self._send_ahead(lane)
-            if isinstance(answer, Outputs):
-                self._succeeded(parts, answer)
-            del answer, parts  # their tensors may be large, and the next answer far off
+        await lane.worker.listen(partial(self._take, lane))
+
+    def _take(self, lane: Lane, answer: Outputs | ServiceError) -> None:
+        if lane not in self.lanes:  # it was given up, and its runs went back to the queue
+            return
+        parts = lane.runs.popleft().parts
+        if lane.runs:
+            self._begin(lane)
+        if isinstance(answer, ServiceError):
+            self._failed(parts, answer)
+        elif not parts[0].whole:
+            # What came while this piece ran goes before the next piece.
+            self._queue.sort(key=lambda part: part.owner is parts[0].owner)
+        # The worker gets its next run before anything is done for the last one.
+        self.feed()
+        self._send_ahead(lane)
+        if isinstance(answer, Outputs):
+            self._succeeded(parts, answer)
 
     def _send_ahead(self, lane: Lane) -> None:
         """With a backlog, the next run waits at the worker, which then never waits for us.
@@ -129,12 +147,15 @@ class Dispatcher:
             self._send(lane)
 
     def _send(self, lane: Lane) -> None:
-        parts = take_batch(self._queue, self.rules)
-        parts = [part for part in parts if not part.owner.result.done()]
+        parts, names, deadline = [], [], 0.0
+        for part in take_batch(self._queue, self.rules):
+            if not part.owner.result.done():
+                parts.append(part)
+                names += part.owner.outputs
+                deadline = max(deadline, part.owner.deadline)
         if not parts:
             return
-        outputs = list(dict.fromkeys(name for part in parts for name in part.owner.outputs))
-        deadline = max(part.owner.deadline for part in parts)
+        outputs = list(dict.fromkeys(names))
         try:
             # The source model takes no batch, or one request would take its mates there too.
             ticket = lane.worker.send(join(parts), outputs, deadline, fall_back=len(parts) == 1)
@@ -156,11 +177,12 @@ class Dispatcher:
             part.owner.inputs.clear()
 
     def _succeeded(self, parts: list[Part[Job]], answer: Outputs) -> None:
-        self._on_run(sum(part.stop - part.start for part in parts) or 1, answer.compute_seconds)
         if len(parts) == 1 and parts[0].whole:
+            self._on_run(parts[0].request.rows or 1, answer.compute_seconds)
             if not (result := parts[0].owner.result).done():
                 result.set_result(answer)
             return
+        self._on_run(sum(part.stop - part.start for part in parts), answer.compute_seconds)
         try:
             for part, tensors in zip(parts, cut(parts, answer.tensors), strict=True):
                 if not part.owner.result.done():

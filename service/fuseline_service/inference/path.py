@@ -10,7 +10,6 @@ import msgspec
 from fuseline_planner.signature import Signature
 from fuseline_service.errors import ServiceError
 from fuseline_service.inference.checks import check_inputs, check_outputs
-from fuseline_service.inference.overdue import TICK_SECONDS, overdue
 from fuseline_service.inference.raw_tensors import Array
 from fuseline_service.inference.scheduler import Job
 from fuseline_service.inference.worker import Outputs
@@ -48,30 +47,19 @@ async def infer(registry: Registry, question: Question[T], tally: RequestTally) 
     usage, start = deployment.usage, time.monotonic()
     usage.last_at, outcome = time.time(), usage.failed
     timeout_ms = min(question.timeout_ms or model.settings.timeout_ms, model.settings.timeout_ms)
-    deadline, limit = start + timeout_ms / 1000, asyncio.timeout(None)
-
-    def arm() -> None:
-        limit.reschedule(asyncio.get_running_loop().time() + deadline - time.monotonic())
-
     try:
-        async with limit:
-            if timeout_ms / 1000 > TICK_SECONDS:
-                overdue.add(arm)
-            else:
-                arm()
-            built = deployment.built or await deployment.load()
-            inputs = check_inputs(built.signature, question.inputs, question.decode)
-            question.inputs.clear()
-            names = check_outputs(built.signature, question.outputs, question.tensors_only)
-            job = Job(inputs, names, deadline)
-            outputs = await deployment.scheduler.run(job, model.settings.max_queue)
+        built = deployment.built or await asyncio.wait_for(deployment.load(), timeout_ms / 1000)
+        inputs = check_inputs(built.signature, question.inputs, question.decode)
+        question.inputs.clear()
+        names = check_outputs(built.signature, question.outputs, question.tensors_only)
+        job = Job(inputs, names, start + timeout_ms / 1000)
+        outputs = await deployment.scheduler.run(job, model.settings.max_queue)
         outcome = usage.succeeded
     except TimeoutError:
         whose = "request's" if timeout_ms < model.settings.timeout_ms else "model's"
         message = f"there was no answer in {timeout_ms:g} ms; raise the {whose} timeout_ms"
         raise ServiceError("deadline_exceeded", message) from None
     finally:
-        overdue.discard(arm)
         outcome.count += 1
         outcome.seconds += time.monotonic() - start
     queue_seconds = job.started - job.queued

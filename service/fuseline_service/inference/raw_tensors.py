@@ -24,6 +24,7 @@ _NUMPY_NAMES = {
     "BYTES": "object",  # of str
 }
 _LENGTH = struct.Struct("<I")
+_FEW = 1024  # elements, which are quicker to copy than to view as bytes
 
 
 class Layout(msgspec.Struct, array_like=True, frozen=True):
@@ -47,7 +48,7 @@ def datatype_of(dtype: np.dtype[Any]) -> str:
 
 def pack(tensors: Mapping[str, Array]) -> tuple[list[Layout], list[memoryview]]:
     layouts = [Layout(name, datatype_of(x.dtype), x.shape) for name, x in tensors.items()]
-    return layouts, [to_bytes(array) for array in tensors.values()]
+    return layouts, list(map(to_bytes, tensors.values()))
 
 
 def unpack(layouts: Sequence[Layout], buffers: Sequence[memoryview]) -> dict[str, Array]:
@@ -55,16 +56,15 @@ def unpack(layouts: Sequence[Layout], buffers: Sequence[memoryview]) -> dict[str
     tensors = {}
     for layout, buffer in zip(layouts, buffers, strict=True):
         if layout.datatype == "BYTES":
-            flat = np.fromiter(_strings(buffer), object)
+            tensors[layout.name] = np.fromiter(_strings(buffer), object).reshape(layout.shape)
         else:
-            flat = np.frombuffer(buffer, dtype_of(layout.datatype))
-        tensors[layout.name] = flat.reshape(layout.shape)
+            tensors[layout.name] = np.ndarray(layout.shape, dtype_of(layout.datatype), buffer)
     return tensors
 
 
 def to_bytes(array: Array) -> memoryview:
-    if array.dtype != object:
-        return array.ravel().view(np.uint8).data
+    if not array.dtype.hasobject:
+        return memoryview(array.tobytes()) if array.size < _FEW else array.ravel().view("B").data
     encoded = (text.encode() for text in array.flat)
     return memoryview(b"".join(_LENGTH.pack(len(text)) + text for text in encoded))
 

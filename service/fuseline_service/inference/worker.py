@@ -3,9 +3,11 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
-from typing import Self, TypeAlias
+from typing import NoReturn, Self, TypeAlias
+
+import msgspec
 
 from fuseline_service.errors import ServiceError
 from fuseline_service.inference.abandoned import AbandonedRuns
@@ -13,7 +15,7 @@ from fuseline_service.inference.limits import out_of_memory
 from fuseline_service.inference.messages import Blamed, Exit, Load, Loaded, Ran, Run
 from fuseline_service.inference.raw_tensors import Array, pack, unpack
 from fuseline_service.processes.child import Child, ChildLost, spawn
-from fuseline_service.processes.frames import Failed
+from fuseline_service.processes.frames import Failed, Frame
 
 _LOAD_SECONDS = 600
 _ANSWER = Ran | Blamed | Failed
@@ -45,8 +47,7 @@ class Crash:
     run: tuple[Inputs, list[str]] | None = None  # the one in progress, if the worker kept its runs
 
 
-@dataclass(frozen=True)
-class Outputs:
+class Outputs(msgspec.Struct, frozen=True):
     tensors: dict[str, Array]
     collections: dict[str, bytes]  # sequences and maps, as JSON
     compute_seconds: float
@@ -94,8 +95,7 @@ class Worker:
         layouts, buffers = pack(inputs)
         if self.keeps_runs:
             self._unanswered.append((dict(inputs), outputs))
-        with suppress(ChildLost):  # `receive` tells of it
-            self._child.send(Run(self._ticket + 1, layouts, outputs, deadline, fall_back), buffers)
+        self._child.send(Run(self._ticket + 1, layouts, outputs, deadline, fall_back), buffers)
         self._ticket += 1
         return self._ticket
 
@@ -105,9 +105,19 @@ class Worker:
 
     async def receive(self) -> Outputs | ServiceError:
         try:
-            answer, buffers = await self._child.receive(_ANSWER)
+            return self._read(await self._child.receive(_ANSWER))
         except ChildLost:
             raise self._loss(await self._child.ending()) from None
+
+    async def listen(self, take: Callable[[Outputs | ServiceError], None]) -> NoReturn:
+        """Hand each answer to `take`, until the worker is lost."""
+        try:
+            await self._child.forward(_ANSWER, lambda frame: take(self._read(frame)))
+        except ChildLost:
+            raise self._loss(await self._child.ending()) from None
+
+    def _read(self, frame: Frame[Ran | Blamed | Failed]) -> Outputs | ServiceError:
+        answer, buffers = frame
         if self._unanswered:
             self._unanswered.popleft()
         if not isinstance(answer, Ran):

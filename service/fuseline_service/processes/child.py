@@ -6,9 +6,9 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 
@@ -26,6 +26,7 @@ class _Receiver(asyncio.BufferedProtocol):
 
     def __init__(self) -> None:
         self.bodies: asyncio.Queue[memoryview | None] = asyncio.Queue()
+        self.deliver: Callable[[memoryview], None] = self.bodies.put_nowait
         self.lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._inbox = self._buffer = frames.allocate(_INBOX_BYTES)
         self._filled = 0
@@ -38,8 +39,8 @@ class _Receiver(asyncio.BufferedProtocol):
         if self._buffer is self._inbox:
             self._empty_inbox()
         elif self._filled == len(self._buffer):
-            self.bodies.put_nowait(self._buffer)
-            self._buffer, self._filled = self._inbox, 0
+            body, self._buffer, self._filled = self._buffer, self._inbox, 0
+            self.deliver(body)
 
     def _empty_inbox(self) -> None:
         rest = self._inbox[: self._filled]
@@ -50,7 +51,7 @@ class _Receiver(asyncio.BufferedProtocol):
             if len(here) < len(body):
                 self._buffer, self._filled = body, len(here)
                 return
-            self.bodies.put_nowait(body)
+            self.deliver(body)
             rest = rest[frames.PREFIX.size + len(body) :]
         self._inbox[: len(rest)], self._filled = rest, len(rest)
 
@@ -69,10 +70,10 @@ class Child:
         self.lost = receiver.lost
 
     def send(self, message: frames.Message, buffers: Sequence[memoryview] = ()) -> None:
-        if self._transport.is_closing():
-            raise ChildLost
-        for piece in frames.encode(message, buffers):
-            self._transport.write(piece)
+        """A child that is lost takes nothing, and `receive` tells of it."""
+        if not self._transport.is_closing():
+            for piece in frames.encode(message, buffers):
+                self._transport.write(piece)
 
     async def receive(self, expected: Any) -> frames.Frame[Any]:
         """`expected` is a message type, or a union of them."""
@@ -80,6 +81,16 @@ class Child:
         if body is None:
             raise ChildLost
         return frames.decode(body, expected)
+
+    async def forward(self, expected: Any, take: Callable[[frames.Frame[Any]], None]) -> NoReturn:
+        """Hand on each frame as it is read, with no task to wake, until the child is lost."""
+        receiver = self._receiver
+        receiver.deliver = lambda body: take(frames.decode(body, expected))
+        try:
+            while True:  # for those that came before, and for the end
+                take(await self.receive(expected))
+        finally:
+            receiver.deliver = receiver.bodies.put_nowait
 
     def resident_bytes(self) -> int:
         """Of the child and its descendants."""

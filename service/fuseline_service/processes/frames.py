@@ -14,7 +14,7 @@ from fuseline_service.errors import ServiceError
 log = logging.getLogger(__name__)
 
 PREFIX = struct.Struct("<Q")  # the length of the rest of the frame
-_COUNT = struct.Struct("<QQ")  # the length of the header, and the number of buffers
+_HEADER = struct.Struct("<Q")  # the length of the header: the message, and its buffers' sizes
 _ALIGNMENT = 16  # so that a buffer can be used in place as an array of any type
 _SMALL = 1 << 16  # under this, one copy and one write beat several writes
 
@@ -49,13 +49,12 @@ class Frame(NamedTuple, Generic[M]):
 
 
 def encode(message: Message, buffers: Sequence[memoryview] = ()) -> list[bytes | memoryview]:
-    header = msgspec.msgpack.encode(message)
-    sizes = struct.pack(f"<{len(buffers)}Q", *map(len, buffers))
-    pieces: list[bytes | memoryview] = [_COUNT.pack(len(header), len(buffers)) + sizes + header]
-    length = len(pieces[0])
+    header = msgspec.msgpack.encode((message, [*map(len, buffers)]))
+    pieces: list[bytes | memoryview] = [_HEADER.pack(len(header)), header]
+    length = _HEADER.size + len(header)
     for buffer in buffers:
         padding = -length % _ALIGNMENT
-        pieces += [piece for piece in (bytes(padding), buffer) if piece]
+        pieces += bytes(padding), buffer
         length += padding + len(buffer)
     pieces.insert(0, PREFIX.pack(length))
     return [b"".join(pieces)] if length < _SMALL else pieces
@@ -68,11 +67,8 @@ def allocate(length: int) -> memoryview:
 
 def decode(view: memoryview, expected: Any) -> Frame[Any]:
     """`view` is a frame without its prefix; the buffers are parts of it."""
-    header_length, count = _COUNT.unpack_from(view)
-    sizes = struct.unpack_from(f"<{count}Q", view, _COUNT.size)
-    start = _COUNT.size + 8 * count
-    end = start + header_length
-    message = _decoder(expected).decode(view[start:end])
+    end = _HEADER.size + _HEADER.unpack_from(view)[0]
+    message, sizes = _decoder(expected).decode(view[_HEADER.size : end])
     buffers = []
     for size in sizes:
         start = end + -end % _ALIGNMENT
@@ -83,4 +79,4 @@ def decode(view: memoryview, expected: Any) -> Frame[Any]:
 
 @cache
 def _decoder(expected: Any) -> msgspec.msgpack.Decoder[Any]:
-    return msgspec.msgpack.Decoder(expected)
+    return msgspec.msgpack.Decoder(tuple[expected, list[int]])
