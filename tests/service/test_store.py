@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import shutil
@@ -129,6 +130,26 @@ def test_a_store_of_a_newer_or_unknown_format_is_refused_untouched(tmp_path, sta
     with pytest.raises(ServiceError, match=words):
         DataDir(tmp_path)
     assert contents(tmp_path) == before
+
+
+def test_a_scratch_folder_goes_though_its_task_is_cancelled_as_it_leaves(tmp_path):
+    async def use():
+        async with DataDir(tmp_path).scratch():
+            pass
+
+    async def scene():
+        loop, free = asyncio.get_running_loop(), threading.Event()
+        loop.set_default_executor(ThreadPoolExecutor(1))
+        loop.run_in_executor(None, free.wait)  # so that the removal has to wait for its turn
+        task = asyncio.create_task(use())
+        await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.sleep(0)
+        free.set()
+        await asyncio.wait([task])
+
+    asyncio.run(scene())
+    assert not list(tmp_path.glob("scratch/*"))
 
 
 def test_a_data_file_may_be_called_model_onnx(store, tmp_path):

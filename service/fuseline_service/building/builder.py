@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple
 
 from fuseline_planner.plan import Plan
 from fuseline_planner.signature import Signature
@@ -17,11 +17,9 @@ from fuseline_service.settings import Settings
 from fuseline_service.store.caches import BuiltCache
 from fuseline_service.store.data_dir import DataDir
 from fuseline_service.store.records import BuiltModel, Recipe
+from fuseline_service.threads import to_the_end
 
 log = logging.getLogger(__name__)
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class Obtained(NamedTuple):
@@ -85,12 +83,12 @@ class Builder:
                 return Obtained(built, plan_cached=True)
             given = await self.sharing.fetch_plan(recipe)
             refresh = recipe.replan is not None and not given
-            job = await _to_the_end(self._lay_out, recipe, scratch, refresh)
+            job = await to_the_end(self._lay_out, recipe, scratch, refresh)
             answer = await run_build(job, scratch, self._settings, on_stage)
             plan = Plan.model_validate_json(answer.plan)
             signature = Signature.model_validate_json(answer.signature)
             output = Path(job.output)
-            built = await _to_the_end(self.cache.put, recipe, plan, signature, output)
+            built = await to_the_end(self.cache.put, recipe, plan, signature, output)
         if not (given and answer.plan_cached):
             with suppress(ServiceError):  # other replicas then make their own
                 await self.sharing.send_plan(recipe, plan)
@@ -111,12 +109,3 @@ class Builder:
             store=str(store.objects.root),
             refresh=refresh,
         )
-
-
-async def _to_the_end(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """In a thread that a cancelled build waits for, lest it write after the clearing up."""
-    thread = asyncio.ensure_future(asyncio.to_thread(work, *args, **kwargs))
-    try:
-        return await asyncio.shield(thread)
-    finally:
-        await asyncio.wait([thread])

@@ -1,6 +1,5 @@
 """The data directory: the store or its mirror, and scratch folders that end with the service."""
 
-import asyncio
 import fcntl
 import os
 import shutil
@@ -15,6 +14,7 @@ from fuseline_service.store.format import has_format
 from fuseline_service.store.location import Location
 from fuseline_service.store.shared import SharedStore
 from fuseline_service.store.store import Store
+from fuseline_service.threads import to_the_end
 
 _PREFIX = "fuseline-"
 
@@ -54,4 +54,4 @@ class DataDir:
             try:
                 yield folder
             finally:
-                await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+                await to_the_end(shutil.rmtree, folder, ignore_errors=True)
