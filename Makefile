@@ -38,11 +38,11 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED) tools
 	$(PYTEST) -m "slow and not exhaustive" -n 2 --dist loadfile $(ARGS)
 	PYTHON=$(BIN)/python tests/kernels/cpu/other_build.sh asan
-	PYTHON=$(BIN)/python tests/kernels/cpu/other_build.sh neon
 
 test-all: test
 	$(MAKE) test-slow
 	$(PYTEST) -m exhaustive -n 2 $(ARGS)
+	PYTHON=$(BIN)/python tests/kernels/cpu/other_build.sh neon
 
 # Follows the Dockerfile in a clean Debian root under build/image. Needs root and debootstrap.
 test-image: $(INSTALLED)

@@ -47,6 +47,7 @@ def test_a_missing_driver_has_a_remedy_and_is_a_fault_only_if_cuda_was_asked_for
     assert having("ok", checks) >= kernels("cpu", "fp32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "said"), [("wrong", "is allowed"), ("crash", "SIGABRT")])
 def test_a_bad_kernel_fails_its_own_check_and_the_others_still_run(fault, said):
     sabotage = str(Path(__file__).with_name("sabotage"))
@@ -57,6 +58,7 @@ def test_a_bad_kernel_fails_its_own_check_and_the_others_still_run(fault, said):
     assert having("ok", checks) >= kernels("cpu", "fp32") - bad
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("standin")
 @pytest.mark.parametrize(
     ("index", "said"), [(CAPABILITIES.index(75), "no kernels for sm_75"), (9, "no device cuda:9")]
@@ -67,7 +69,7 @@ def test_an_old_or_absent_card_is_named(index, said):
     assert said in checks["card"]["detail"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("standin")
 def test_without_the_provider_every_cuda_kernel_is_checked_staged():
     ok, checks = findings("cuda")

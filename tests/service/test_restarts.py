@@ -53,6 +53,7 @@ def test_models_come_back_and_known_files_need_no_build(folder):
         refused(service.upload("new", adder(6)), 413, "build_limit", "FUSELINE_MAX_BUILD_SECONDS")
 
 
+@pytest.mark.slow
 def test_a_killed_service_takes_its_children_along_and_resumes_what_it_accepted(folder):
     with running(folder) as service, ThreadPoolExecutor(1) as pool:
         workers = service.children()

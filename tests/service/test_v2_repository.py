@@ -81,6 +81,7 @@ def test_a_model_with_a_data_file_is_loaded_and_described(service, client, tmp_p
     assert (config["max_batch_size"], config["input"][0]["dims"]) == (0, [-1, 4])
 
 
+@pytest.mark.slow
 def test_unloading_ends_the_workers_and_loses_nothing_even_across_a_restart(tmp_path):
     with running(tmp_path) as service, connect(service) as client:
         for amount in (10, 20):

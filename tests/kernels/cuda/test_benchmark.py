@@ -15,7 +15,7 @@ from benchmarks.card.timing import scores
 from tests.kernels.cuda.standin import ROOT
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_on_the_standin_it_checks_and_rehearses_and_reports_no_time(standin, tmp_path):
     phases = {
         "kernels": "kernel/norm-saved/bf16",

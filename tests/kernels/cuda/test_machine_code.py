@@ -61,7 +61,7 @@ def test_every_candidate_compiles_fits_and_has_no_spills(capability, precision):
 @pytest.mark.parametrize(
     ("name", "precision"),
     [
-        pytest.param(name, precision, marks=() if precision == "fp16" else SLOW)
+        pytest.param(name, precision, marks=() if (name, precision) == ("gated", "fp16") else SLOW)
         for name in ("gated", "attention-32", "convolution", "experts")
         for precision in ("auto", "fp16", "bf16")
     ],

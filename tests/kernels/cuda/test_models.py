@@ -21,7 +21,7 @@ def test_minilm_planned_for_sm_90_matches_its_source(standin, tmp_path):
 
 
 def suite(path):
-    varied = path.stem.removesuffix(".dynamo") in VARIED
+    varied = path.stem.removesuffix(".dynamo") in set(VARIED) - {"mixtral"}  # that takes a minute
     return pytest.param(
         path, id=path.stem, marks=pytest.mark.slow if varied else pytest.mark.exhaustive
     )
@@ -47,7 +47,10 @@ def test_reduced_precisions_stay_within_their_tolerance(backend, tmp_path, name,
 
 @pytest.mark.parametrize(
     ("name", "precision"),
-    [("minilm", "auto"), pytest.param("smollm", "fp16", marks=pytest.mark.slow)],
+    [
+        pytest.param("minilm", "auto", marks=pytest.mark.slow),
+        pytest.param("smollm", "fp16", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_padding_is_skipped(backend, tmp_path, name, precision):
     workshop = Workshop(tmp_path, FIXTURES / f"{name}.dynamo.onnx")
