@@ -1,5 +1,6 @@
 """A model's inputs and outputs, as its file declares them."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Literal, TypeAlias
 
@@ -32,6 +33,13 @@ class Port(Record):
     # An axis is a size, a name, or -1 if it has neither. None: the file does not give the rank.
     shape: tuple[int | str, ...] | None
     optional: bool = False  # an input that a request may leave out, as when it has a default
+
+    def takes(self, shape: Sequence[int]) -> bool:
+        """Axes that share a name may differ: exporters reuse names, and models may not mind."""
+        for declared, size in zip(self.shape or (), shape, strict=False):
+            if declared not in (size, -1) and not isinstance(declared, str):
+                return False
+        return self.shape is None or len(shape) == len(self.shape)
 
 
 class Signature(Record):

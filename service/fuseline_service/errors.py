@@ -59,12 +59,16 @@ class ServiceError(Exception):
             return ServiceError(error.code, str(error))
         if isinstance(error, MemoryError):
             return ServiceError("out_of_memory", "there is not enough memory for this")
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if isinstance(error, OSError) and is_full(error):
             return ServiceError("disk_full", "the disk is full; free some space and try again")
         return ServiceError(
             "internal_error",
             f"Fuseline failed with {type(error).__name__}, which is a bug; its log has the details",
         )
+
+
+def is_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def suggest(name: str, known: Collection[str]) -> str:

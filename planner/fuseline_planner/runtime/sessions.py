@@ -107,7 +107,7 @@ class Session:
         self, feeds: Feeds, names: Sequence[str] | None = None, stop: Stop | None = None
     ) -> Outputs:
         wanted, options = list(names or self._output_names), stop.options if stop else None
-        try:  # as `_translated`, which would cost a tenth of a small run
+        try:  # as `_translated`, without its cost on each request
             if self._has_bfloat16:
                 values = {name: _to_ort(array) for name, array in feeds.items()}
                 results = map(_from_ort, self._session.run_with_ort_values(wanted, values, options))

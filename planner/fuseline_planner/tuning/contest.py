@@ -44,7 +44,7 @@ class Contest:
     def __init__(self, model: Path, backend: Backend, options: Options, threads: int) -> None:
         options.check_target(backend.kind)
         source = load_model(model)
-        self._ports = {port.name: port for port in signature_of(source).inputs}
+        self._ports = signature_of(source).input_named
         placement = placement_for(backend, options, threads)
         check_runnable(model, placement, offline=False)
         graph = capture(source)
@@ -104,11 +104,9 @@ class Contest:
             raise InvalidInput(
                 f"there is no input '{name}'; the model has {', '.join(self._ports)}"
             )
-        if (axes := self._ports[name].shape) is not None:
-            fixed = {n: size for n, size in enumerate(axes) if isinstance(size, int) and size >= 0}
-            if len(shape) != len(axes) or any(shape[n] != size for n, size in fixed.items()):
-                declared = ", ".join(map(str, axes))
-                raise InvalidInput(f"'{name}' has the shape [{declared}], not {list(shape)}")
+        if not (port := self._ports[name]).takes(shape):
+            declared = ", ".join(map(str, port.shape or ()))
+            raise InvalidInput(f"'{name}' has the shape [{declared}], not {list(shape)}")
         if math.prod(shape) > _MAX_ELEMENTS:
             raise InvalidInput(f"'{name}' is too large at {list(shape)}; give a smaller shape")
 

@@ -11,14 +11,13 @@ from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.probes.requests import Requests
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Session
-from fuseline_planner.tuning.race import Times, race
+from fuseline_planner.tuning.race import MODEL_MARGIN, Times, race
 from fuseline_planner.tuning.scales import LARGE, SMALL
 from fuseline_planner.verification.model import Verified, journal_key
 from fuseline_planner.verification.workbench import Workbench
 
 _RACE_SECONDS = 1.0
 _LONGEST_SECONDS = 3.0  # for one large request, as guessed from the small one
-_MARGIN = 0.03
 
 
 @dataclass(frozen=True)
@@ -70,6 +69,6 @@ def race_stock(
 def stock_wins(laps: Sequence[Lap]) -> bool:
     """It wins beyond the noise at some shape, and on the geometric mean of them all."""
     ratio = math.prod(one.planned.best / one.stock.best for one in laps)
-    return any(one.stock.beats(one.planned, _MARGIN) for one in laps) and ratio > (
-        1 + _MARGIN
+    return any(one.stock.beats(one.planned, MODEL_MARGIN) for one in laps) and ratio > (
+        1 + MODEL_MARGIN
     ) ** len(laps)

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+MODEL_MARGIN = 0.03  # the lead, beyond the noise, by which a whole model counts as the faster
+
 _SAMPLE_SECONDS = 1e-3  # a shorter run is repeated, for the clock and the wake-up of threads
 _FEWEST_ROUNDS, _ENOUGH_ROUNDS, _MOST_ROUNDS = 2, 6, 30
 _LEAD = 1.03  # over the default, that is worth going past the time for

@@ -4,9 +4,7 @@ from statistics import median
 from typing import Literal, Self
 
 from fuseline_planner.plan import Counts, Record, Shapes
-from fuseline_planner.tuning.race import Times
-
-_MARGIN = 0.03  # beyond the noise, as tuning asks of stock before it serves that instead
+from fuseline_planner.tuning.race import MODEL_MARGIN, Times
 
 
 class Side(Record):
@@ -29,7 +27,7 @@ class Timing(Record):
 
     @classmethod
     def of(cls, stock: Times, planned: Times) -> Self:
-        faster, slower = planned.beats(stock, _MARGIN), stock.beats(planned, _MARGIN)
+        faster, slower = planned.beats(stock, MODEL_MARGIN), stock.beats(planned, MODEL_MARGIN)
         return cls(
             stock=Side.of(stock),
             planned=Side.of(planned),

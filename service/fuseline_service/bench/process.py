@@ -7,7 +7,6 @@ from fuseline_planner.plan import Plan
 from fuseline_service.bench.messages import Bench, Compared, Prepared
 from fuseline_service.building.messages import Built, Stage
 from fuseline_service.building.samples import read_sample
-from fuseline_service.processes.frames import Failed
 from fuseline_service.processes.parent import Parent
 
 
@@ -29,10 +28,7 @@ def _compare(job: Bench, parent: Parent) -> Compared:
 
 def main() -> None:
     parent = Parent()
-    try:
-        parent.send(_compare(parent.receive(Bench).message, parent))
-    except Exception as error:
-        parent.send(Failed.of(error))
+    parent.answer(Bench, lambda job: _compare(job, parent))
 
 
 if __name__ == "__main__":

@@ -1,20 +1,15 @@
 """Trying the cases, building, and comparing: in that order, so that a wrong shape fails at once."""
 
-import asyncio
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fuseline_planner.tuning.results import Comparison
 from fuseline_service.bench.messages import Bench, Compared, Prepared
-from fuseline_service.building.messages import Stage
-from fuseline_service.building.supervision import OnStage, run_build
+from fuseline_service.building.supervision import OnStage, follow, run_build
 from fuseline_service.errors import ServiceError
 from fuseline_service.processes.child import Child, ChildLost, spawn
 from fuseline_service.processes.frames import Failed
 from fuseline_service.settings import BuildLimits
-
-_POLL_SECONDS = 0.25
 
 
 async def run_bench(
@@ -37,17 +32,7 @@ async def run_bench(
 
 
 async def _next(child: Child, expected: Any, limits: BuildLimits, on_stage: OnStage) -> Any:
-    while await asyncio.to_thread(child.resident_bytes) <= limits.max_build_bytes:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_POLL_SECONDS):
-                told = (await child.receive(expected | Stage | Failed)).message
-            if isinstance(told, Failed):
-                raise told.error()
-            if not isinstance(told, Stage):
-                return told
-            on_stage(told.name)
-    raise ServiceError(
-        "build_limit",
-        f"the comparison needed more than {limits.max_build_bytes / 2**20:,.0f} MiB of memory;"
-        " give smaller shapes, or raise FUSELINE_MAX_BUILD_BYTES",
-    )
+    too_large = "the comparison needed more than {} of memory; give smaller shapes"
+    if isinstance(told := await follow(child, expected, limits, on_stage, too_large), Failed):
+        raise told.error()
+    return told

@@ -10,7 +10,6 @@ from fuseline_planner.options import Options
 from fuseline_service.building.messages import Build, Built, Stage
 from fuseline_service.building.samples import read_sample
 from fuseline_service.errors import ServiceError
-from fuseline_service.processes.frames import Failed
 from fuseline_service.processes.parent import Parent
 from fuseline_service.store.caches import PlanCache
 from fuseline_service.store.folder import Folder
@@ -51,10 +50,7 @@ def _prepare() -> None:
 def main() -> None:
     parent = Parent()
     _prepare()
-    try:
-        parent.send(_build(parent.receive(Build).message, parent))
-    except Exception as error:
-        parent.send(Failed.of(error))
+    parent.answer(Build, lambda job: _build(job, parent))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ from fuseline_kernels.support import Unavailable
 from fuseline_service.building.messages import Device, Probe
 from fuseline_service.doctor import installation
 from fuseline_service.errors import ServiceError
-from fuseline_service.processes.frames import Failed
 from fuseline_service.processes.parent import Parent
 
 
@@ -37,11 +36,7 @@ def _choose(probe: Probe) -> Device:
 
 
 def main() -> None:
-    parent = Parent()
-    try:
-        parent.send(_choose(parent.receive(Probe).message))
-    except Exception as error:
-        parent.send(Failed.of(error))
+    Parent().answer(Probe, _choose)
 
 
 if __name__ == "__main__":

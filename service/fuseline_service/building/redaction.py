@@ -16,6 +16,7 @@ from typing import Any
 import fuseline_kernels
 import fuseline_planner
 import fuseline_service
+from fuseline_service.logs import printable
 
 _MAX_CHARACTERS = 2000
 _SOURCE_POSITION = re.compile(r"(?<![\w.-])(?:/[\w.+-]+)+/(?=[\w.-]+\.(?:cc|cpp|cuh?|h|py):\d)")
@@ -41,7 +42,7 @@ class Redactor:
         text = _SOURCE_POSITION.sub("", self._folders.sub("", text[: 4 * _MAX_CHARACTERS]))
         if len(text) > _MAX_CHARACTERS:
             text = f"{text[:_MAX_CHARACTERS]}..."
-        return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+        return printable(text)
 
     def plan(self, text: str) -> str:
         """JSON in, and JSON out."""

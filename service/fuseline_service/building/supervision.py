@@ -5,7 +5,9 @@ import logging
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -56,31 +58,36 @@ def _data_directory(job: Build) -> list[Path]:
     return [Path(job.store).parent] if job.store else []
 
 
-async def _watch(
-    child: Child, deadline: float, limits: BuildLimits, on_stage: OnStage
-) -> Built | Failed:
-    while True:
-        try:
+async def follow(
+    child: Child, expected: Any, limits: BuildLimits, on_stage: OnStage, too_large: str
+) -> Any:
+    """The child's next answer, past its stages. `too_large` is a sentence with room for MiB."""
+    # Resident memory, because a cap on address space breaks CUDA.
+    while await asyncio.to_thread(child.resident_bytes) <= limits.max_build_bytes:
+        with suppress(TimeoutError):
             async with asyncio.timeout(_POLL_SECONDS):
-                told: Stage | Built | Failed = (await child.receive(Stage | Built | Failed)).message
+                told = (await child.receive(expected | Stage | Failed)).message
             if not isinstance(told, Stage):
                 return told
             on_stage(told.name)
-        except TimeoutError:
-            pass
-        if time.monotonic() > deadline:
-            raise ServiceError(
-                "build_limit",
-                f"the build took more than {limits.max_build_seconds:g} s; upload with"
-                ' {"tuning": "off"}, or raise FUSELINE_MAX_BUILD_SECONDS',
-            )
-        # Resident memory, because a cap on address space breaks CUDA.
-        if await asyncio.to_thread(child.resident_bytes) > limits.max_build_bytes:
-            raise ServiceError(
-                "build_limit",
-                f"the build needed more than {limits.max_build_bytes / 2**20:,.0f} MiB of memory;"
-                " give a smaller sample, or raise FUSELINE_MAX_BUILD_BYTES",
-            )
+    said = too_large.format(f"{limits.max_build_bytes / 2**20:,.0f} MiB")
+    raise ServiceError("build_limit", f"{said}, or raise FUSELINE_MAX_BUILD_BYTES")
+
+
+async def _watch(
+    child: Child, deadline: float, limits: BuildLimits, on_stage: OnStage
+) -> Built | Failed:
+    too_large = "the build needed more than {} of memory; give a smaller sample"
+    try:
+        async with asyncio.timeout(deadline - time.monotonic()):
+            answer: Built | Failed = await follow(child, Built, limits, on_stage, too_large)
+    except TimeoutError:
+        raise ServiceError(
+            "build_limit",
+            f"the build took more than {limits.max_build_seconds:g} s; upload with"
+            ' {"tuning": "off"}, or raise FUSELINE_MAX_BUILD_SECONDS',
+        ) from None
+    return answer
 
 
 def _crash(ending: str) -> Failed:

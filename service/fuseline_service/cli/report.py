@@ -93,9 +93,7 @@ def _verdict(check: Verification) -> str:
         "partitions": "Verified: each partition, but not the whole model",
         "none": "Verified: nothing",
     }[check.scope]
-    if check.relative_error is not None:
-        text += f"; relative error {check.relative_error:.1e}, tolerance {check.tolerance:.0e}"
-    return f"{text} ({check.note})" if check.note else text
+    return _with_error(text, check.relative_error, check.tolerance, check.note)
 
 
 def _speed(timed: Speedup) -> str:
@@ -111,9 +109,13 @@ def _agreement(case: Case, tolerance: float) -> str:
         "unsure": "The answers can't be judged",
         "differ": "The answers DIFFER, so nothing was timed",
     }[case.answers]
-    if case.relative_error is not None:
-        text += f"; relative error {case.relative_error:.1e}, tolerance {tolerance:.0e}"
-    return f"{text} ({case.note})" if case.note else text
+    return _with_error(text, case.relative_error, tolerance, case.note)
+
+
+def _with_error(text: str, error: float | None, tolerance: float, note: str | None) -> str:
+    if error is not None:
+        text += f"; relative error {error:.1e}, tolerance {tolerance:.0e}"
+    return f"{text} ({note})" if note else text
 
 
 def _shapes(shapes: Shapes) -> str:

@@ -73,7 +73,7 @@ def model_routes(registry: Registry, lifecycle: Lifecycle) -> APIRouter:
         request: Request, response: Response, query: Annotated[schemas.UploadQuery, Query()]
     ) -> schemas.ModelView:
         """Upload a model, plan it and serve it."""
-        await lifecycle.catch_up()
+        await lifecycle.catch_up()  # so that an outage refuses the upload before its body is read
         async with registry.machine.data.scratch() as folder:
             got = await receive_upload(request, folder)
             name = _either("name", got.name, query.name) or got.stem

@@ -20,7 +20,7 @@ def check_inputs(
         _refuse_missing(given, ports)
     for name, value in given.items():
         tensors[name] = decode(name, value, ports[name].datatype)
-        if not _fits(ports[name], tensors[name].shape):
+        if not ports[name].takes(tensors[name].shape):
             raise _misshapen(ports[name], tensors[name].shape)
     return tensors
 
@@ -57,14 +57,6 @@ def _refuse_missing(given: Container[str], ports: Mapping[str, Port]) -> None:
     if missing := [repr(name) for name, p in ports.items() if not (p.optional or name in given)]:
         noun = "input" if len(missing) == 1 else "inputs"
         raise ServiceError("invalid_input", f"the request lacks the {noun} {', '.join(missing)}")
-
-
-def _fits(port: Port, shape: tuple[int, ...]) -> bool:
-    """Axes that share a name may still differ: exporters reuse names, and models may not mind."""
-    for declared, size in zip(port.shape or (), shape, strict=False):
-        if declared not in (size, -1) and not isinstance(declared, str):
-            return False
-    return port.shape is None or len(shape) == len(port.shape)
 
 
 def _misshapen(port: Port, shape: tuple[int, ...]) -> ServiceError:

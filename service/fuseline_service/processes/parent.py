@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,13 @@ class Parent:
     def receive(self, expected: Any) -> frames.Frame[Any]:
         (length,) = frames.PREFIX.unpack(self._read(frames.PREFIX.size))
         return frames.decode(self._read(length), expected)
+
+    def answer(self, expected: Any, work: Callable[[Any], frames.Message]) -> None:
+        """All that a child with one job does: it sends the result, or why there is none."""
+        try:
+            self.send(work(self.receive(expected).message))
+        except Exception as error:
+            self.send(frames.Failed.of(error))
 
     def _read(self, length: int) -> memoryview:
         buffer = frames.allocate(length)

@@ -1,6 +1,5 @@
 """A folder that behaves as an object store: whole objects, atomic and conditional writes."""
 
-import errno
 import fcntl
 import os
 import shutil
@@ -11,16 +10,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from fuseline_service.errors import ServiceError
+from fuseline_service.errors import ServiceError, is_full
 from fuseline_service.store.objects import Unavailable, side_by_side
 
 _LOCK_SECONDS = 30
 _RESERVE_BYTES = 1 << 18
 _ABANDONED_SECONDS = 24 * 3600
-
-
-def is_full(error: OSError) -> bool:
-    return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 @contextmanager

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
-from fuseline_service.errors import ServiceError
+from fuseline_service.errors import ServiceError, is_full
 from fuseline_service.store.catalog import Catalog
 from fuseline_service.store.deposits import Deposits
-from fuseline_service.store.folder import Folder, is_full
+from fuseline_service.store.folder import Folder
 from fuseline_service.store.format import ensure_format, has_format
 from fuseline_service.store.location import Location
 from fuseline_service.store.objects import Unavailable
