@@ -54,6 +54,8 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	for package in kernels planner service; do \
+		$(BIN)/lint-imports --no-cache $$package/layers.toml || exit; done
 	find benchmarks kernels tests \( -name '*.cpp' -o -name '*.h' \) \
 		-exec $(BIN)/clang-format --dry-run --Werror {} +
 

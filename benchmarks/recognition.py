@@ -11,7 +11,7 @@ import onnx
 from onnx import helper
 
 from fuseline_planner.loading.load import load_model
-from fuseline_planner.recognition import recognise
+from fuseline_planner.pipeline.recognition import recognise
 
 COPIES = 10
 

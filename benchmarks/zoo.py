@@ -7,8 +7,8 @@ from collections import Counter
 from pathlib import Path
 
 from fuseline_kernels.targets import select
-from fuseline_planner import pipeline
-from fuseline_planner.options import Options
+from fuseline_planner.contract.options import Options
+from fuseline_planner.pipeline.build import build
 
 
 def main() -> None:
@@ -21,9 +21,7 @@ def main() -> None:
         backend, started = select(arguments.target), time.perf_counter()
         with tempfile.TemporaryDirectory() as folder:
             options = Options(tuning="off")
-            plan = pipeline.build(
-                path, Path(folder), backend=backend, options=options, threads=0
-            ).plan
+            plan = build(path, Path(folder), backend=backend, options=options, threads=0).plan
         seconds, check = time.perf_counter() - started, plan.verification
         applied = Counter(part.engine for part in plan.partitions if part.state == "applied")
         error = "none" if check.relative_error is None else f"{check.relative_error:.1e}"

@@ -12,7 +12,7 @@ from benchmarks.card.rows import ROWS
 from fuseline_kernels.backend import Candidate, Precision
 from fuseline_kernels.program import Program
 from fuseline_kernels.tensors import Array
-from fuseline_planner.plan import Plan
+from fuseline_planner.contract.plan import Plan
 from tests.kernels.cases import Case
 from tests.kernels.cuda.cases import CASES
 from tests.kernels.cuda.checking import check, everywhere, load_in_ort

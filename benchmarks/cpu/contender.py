@@ -20,7 +20,7 @@ Run = Callable[[dict[str, Any]], Any]  # gives the first output
 
 
 def fuseline(built: str, threads: int, family: str) -> Run:
-    from fuseline_planner.runtime.runner import Runner
+    from fuseline_service.worker.runner import Runner
 
     def no_source() -> Path:
         raise RuntimeError("the request fell back to the source model")

@@ -15,8 +15,8 @@ import numpy as np
 
 from benchmarks.cpu.rows import Model, feeds_for
 from fuseline_kernels.targets import select
-from fuseline_planner import pipeline
-from fuseline_planner.options import Options
+from fuseline_planner.contract.options import Options
+from fuseline_planner.pipeline.build import build
 
 OURS, STOCK, CONTROL = "Fuseline", "stock ORT", "stock ORT again"
 TUNED, OPENVINO = "ORT tuned", "OpenVINO"
@@ -72,9 +72,7 @@ def contender(
 def built(source: Path, folder: Path, threads: int, tuning: Any = "measure") -> Path:
     """Planned as an upload is, without knowing the shapes that it will be raced on."""
     options = Options(tuning=tuning)
-    plan = pipeline.build(
-        source, folder, backend=select("cpu"), options=options, threads=threads
-    ).plan
+    plan = build(source, folder, backend=select("cpu"), options=options, threads=threads).plan
     for fallback in {part.fallback for part in plan.partitions if part.fallback}:
         print(f"{source.name}: fallback, {fallback.message}", file=sys.stderr)
     return folder

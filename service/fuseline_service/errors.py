@@ -4,7 +4,7 @@ import errno
 from collections.abc import Collection
 from difflib import get_close_matches
 
-from fuseline_planner.errors import ClientError
+from fuseline_planner.contract.errors import ClientError
 
 _STATUS = {
     "invalid_request": 400,

@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 
 from fuseline_kernels.targets import select
-from fuseline_planner import pipeline
-from fuseline_planner.options import Options
-from fuseline_planner.runtime.runner import Runner
+from fuseline_planner.contract.options import Options
+from fuseline_planner.pipeline import build as pipeline
 from fuseline_planner.runtime.sessions import Placement, Session
+from fuseline_service.worker.runner import Runner
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

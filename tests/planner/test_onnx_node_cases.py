@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx.backend.test.case.node import collect_testcases
 
-from fuseline_planner.errors import ModelError
+from fuseline_planner.contract.errors import ModelError
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Placement, Session
 from fuseline_planner.verification.compare import relative_error
@@ -104,7 +104,7 @@ def test_no_operator_is_wrongly_shown_to_keep_rows_apart(cases):
             whole = plan.source.run({name: x})
         except (SessionFailure, ModelError):
             continue
-        if plan.shown.batching.enabled and len(x):
+        if plan.independence.batching.enabled and len(x):
             independent += 1
             for output, last in plan.source.run({name: x[-1:]}).items():
                 assert relative_error(last, whole[output][-1:]) < 1e-3, case.name

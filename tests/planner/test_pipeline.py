@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fuseline_kernels.targets import select
-from fuseline_planner.errors import InvalidOptions
+from fuseline_planner.contract.errors import InvalidOptions
 from tests.kernels.cuda.fixtures import standin  # noqa: F401
 from tests.planner.building import MemoryCache, Workshop, layers, normal, outcomes, parse, save
 

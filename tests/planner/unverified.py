@@ -11,12 +11,13 @@ import onnx
 from fuseline_kernels import operator, targets
 from fuseline_kernels.extents import evaluate
 from fuseline_kernels.support import SupportError
-from fuseline_planner.batching.analysis import analyse
+from fuseline_planner.contract.options import Options
+from fuseline_planner.engines import ENGINES
 from fuseline_planner.graph.capture import capture
+from fuseline_planner.independence.analysis import analyse
 from fuseline_planner.loading.load import load_model
 from fuseline_planner.loading.weights import save_model
 from fuseline_planner.lowering.lower import lower
-from fuseline_planner.options import Options
 from fuseline_planner.partition.partitioner import partition
 from fuseline_planner.runtime.padding import zeroed
 from fuseline_planner.runtime.sessions import Placement, Session
@@ -34,7 +35,7 @@ class Unverified:
         if model is not self.path:
             onnx.save(model, self.path)
         self.graph = capture(load_model(self.path))
-        found = partition(self.graph)
+        found = partition(self.graph, ENGINES)
         self.partitions, self.near_misses = found.partitions, found.near_misses
         backend, choices = targets.select("cpu"), {}
         self.applied = []
@@ -43,8 +44,8 @@ class Unverified:
                 with suppress(SupportError):
                     choices |= {c: backend.candidates(c.problem, "auto")[0] for c in part.calls}
                     self.applied.append(part)
-        self.shown = analyse(self.graph, found, Options(**options))
-        self.lowered = lower(self.graph, backend, choices, packing=self.shown.packing)
+        self.independence = analyse(self.graph, found, Options(**options))
+        self.lowered = lower(self.graph, backend, choices, packing=self.independence.packing)
         save_model(self.lowered, folder / "lowered.onnx")
         alone = Placement(threads=1)
         self.source = like.source if like else Session(self.path, alone.literal())
@@ -90,7 +91,7 @@ class Unverified:
     def agrees(self, feeds=None, tolerance=TOLERANCE, **sizes):
         feeds = self.feeds(**sizes) | (feeds or {})
         expected, actual = self.source.run(feeds), self.planned.run(feeds)
-        expected = zeroed(expected, feeds, self.shown.padding)
+        expected = zeroed(expected, feeds, self.independence.padding)
         assert list(actual) == list(expected)
         for name, wanted in expected.items():
             got = actual[name]

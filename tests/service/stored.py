@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import psutil
 
-from fuseline_planner.options import Options
+from fuseline_planner.contract.options import Options
 from fuseline_service.store.records import Recipe, Upload, Version, digest_of
 
 

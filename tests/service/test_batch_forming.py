@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from fuseline_planner.plan import Batching, Padding
-from fuseline_planner.signature import Port, Signature
+from fuseline_planner.contract.batching import Batching, Padding
+from fuseline_planner.contract.signature import Port, Signature
 from fuseline_service.inference.batch_tensors import Misfit, cut, join, place
 from fuseline_service.inference.batching import (
     MAX_REQUESTS,

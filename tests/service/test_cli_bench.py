@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from fuseline_kernels.cpu.backend import CpuBackend
-from fuseline_planner.errors import InvalidInput
-from fuseline_planner.options import Options
-from fuseline_planner.pipeline import build
+from fuseline_planner.contract.errors import InvalidInput
+from fuseline_planner.contract.options import Options
+from fuseline_planner.pipeline.build import build
 from fuseline_planner.tuning.contest import Contest
 from fuseline_planner.tuning.race import Times
 from fuseline_planner.tuning.results import Timing

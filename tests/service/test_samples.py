@@ -4,7 +4,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from fuseline_planner.errors import InvalidSample
+from fuseline_planner.contract.errors import InvalidSample
 from fuseline_service.building.samples import read_sample
 
 

@@ -9,7 +9,6 @@ import psutil
 import pytest
 import uvloop
 
-from fuseline_planner.runtime.runner import Runner
 from fuseline_service.errors import ServiceError
 from fuseline_service.inference import scheduler as scheduling
 from fuseline_service.inference.batching import Rules
@@ -17,6 +16,7 @@ from fuseline_service.inference.capacity import Capacity
 from fuseline_service.inference.messages import Load
 from fuseline_service.inference.scheduler import Job, Scheduler
 from fuseline_service.inference.worker import start_worker
+from fuseline_service.worker.runner import Runner
 from tests.planner.building import Workshop, parse
 from tests.service.harness import paused
 

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fuseline_planner.plan import Plan
-from fuseline_planner.signature import Signature
+from fuseline_planner.contract.plan import Plan
+from fuseline_planner.contract.signature import Signature
 from fuseline_service.errors import ServiceError
 from fuseline_service.store.caches import BuiltCache, PlanCache
 from fuseline_service.store.data_dir import DataDir

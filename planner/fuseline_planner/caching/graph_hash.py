@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from fuseline_planner.options import Options
+from fuseline_planner.contract.options import Options
 
 _FORMAT = 1
 # Their float operands are no weights: they decide the result's shape.

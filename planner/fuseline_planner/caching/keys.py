@@ -7,10 +7,7 @@ from pathlib import Path
 
 from fuseline_kernels.backend import Backend
 from fuseline_kernels.manifest import kernel_build
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+from fuseline_planner.contract.digest import digest
 
 
 def target_key(backend: Backend, threads: int) -> str:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from fuseline_kernels.backend import Candidate
 from fuseline_kernels.problems.problem import Problem
 from fuseline_planner.caching.protocol import Cache
+from fuseline_planner.contract.plan import Speedup
+from fuseline_planner.contract.record import Record
 from fuseline_planner.decisions.decision import Decision, Decisions, work
 from fuseline_planner.decisions.policy import Policy
 from fuseline_planner.partition.partitions import Partition
-from fuseline_planner.plan import Record, Speedup
 
 _CHECKSUM_BYTES = 32
 

@@ -6,8 +6,8 @@ from typing import Self, TypeAlias
 
 from fuseline_kernels.backend import Candidate, Precision
 from fuseline_kernels.problems.problem import Problem
+from fuseline_planner.contract.plan import Fallback, FallbackCode, State
 from fuseline_planner.partition.partitions import Call, Partition
-from fuseline_planner.plan import Fallback, FallbackCode, State
 
 Candidates: TypeAlias = tuple[Candidate, ...]  # one for each of a partition's calls
 

@@ -7,8 +7,8 @@ from fuseline_kernels.extents import evaluate
 from fuseline_kernels.problems.problem import Problem
 from fuseline_kernels.support import SupportError
 from fuseline_kernels.tensors import Sizes
+from fuseline_planner.contract.options import Options
 from fuseline_planner.decisions.decision import Decision, Decisions, by_signature, work
-from fuseline_planner.options import Options
 from fuseline_planner.partition.partitions import Partition
 
 

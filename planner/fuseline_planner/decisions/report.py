@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from fuseline_planner.contract.plan import Counts, PartitionPlan, tally
 from fuseline_planner.decisions.decision import Decision, Decisions, applied
 from fuseline_planner.decisions.policy import Policy
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.partition.partitions import Partition
-from fuseline_planner.plan import Counts, PartitionPlan, tally
 
 
 def describe(graph: SemanticGraph, decisions: Decisions, policy: Policy) -> list[PartitionPlan]:

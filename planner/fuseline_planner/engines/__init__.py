@@ -1,25 +1,10 @@
-"""The engines, one to a file, in the order in which they claim operations."""
+"""The engines, one to a file. Each is a matcher that turns a pattern into calls of kernels."""
 
-from fuseline_planner.engines import (
-    attention,
-    convolution,
-    elementwise,
-    gated_ffn,
-    grouped_moe,
-    linear_epilogue,
-    qkv_projection,
-    residual_norm,
-    vision_preprocess,
-)
+from importlib import import_module
 
-ENGINES = (
-    grouped_moe.ENGINE,
-    attention.ENGINE,
-    gated_ffn.ENGINE,
-    qkv_projection.ENGINE,
-    vision_preprocess.ENGINE,
-    convolution.ENGINE,
-    residual_norm.ENGINE,
-    linear_epilogue.ENGINE,
-    elementwise.ENGINE,
-)
+from fuseline_planner.contract.engines import ENGINE_NAMES
+from fuseline_planner.partition.claims import Engine
+
+ENGINES: dict[str, Engine] = {
+    name: import_module(f"{__name__}.{name}").ENGINE for name in ENGINE_NAMES
+}

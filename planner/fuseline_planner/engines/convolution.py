@@ -86,4 +86,4 @@ def match(claims: Claims, conv: Operation) -> Match | None:
     return Match(operations, [result], [operands.call(problem, weights)], inherited_on=inherited_on)
 
 
-ENGINE = Engine("convolution", frozenset({"convolution"}), match)
+ENGINE = Engine(frozenset({"convolution"}), match)

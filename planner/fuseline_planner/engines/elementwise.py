@@ -150,4 +150,4 @@ def match(claims: Claims, last: Operation) -> Match | None:
     return Match(chain, [last.result], [operands.call(problem)])
 
 
-ENGINE = Engine("elementwise", KINDS | set(rotation.KINDS), match, backwards=True)
+ENGINE = Engine(KINDS | set(rotation.KINDS), match, backwards=True)

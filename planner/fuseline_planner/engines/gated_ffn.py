@@ -26,4 +26,4 @@ def match(claims: Claims, gating: Operation) -> Match | None:
     return None
 
 
-ENGINE = Engine("gated_ffn", frozenset({"mul"}), match)
+ENGINE = Engine(frozenset({"mul"}), match)

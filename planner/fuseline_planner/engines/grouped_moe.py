@@ -142,4 +142,4 @@ def match(claims: Claims, anchor: Operation) -> Match | None:
     return next(filter(None, found), None)
 
 
-ENGINE = Engine("grouped_moe", frozenset({"sum_over", "top_k"}), match)
+ENGINE = Engine(frozenset({"sum_over", "top_k"}), match)

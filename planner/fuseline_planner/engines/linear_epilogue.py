@@ -20,4 +20,4 @@ def match(claims: Claims, product: Operation) -> Match | None:
     return Match([*projection.operations, activation], [activation.result], [call])
 
 
-ENGINE = Engine("linear_epilogue", frozenset({"matmul"}), match)
+ENGINE = Engine(frozenset({"matmul"}), match)

@@ -36,4 +36,4 @@ def match(claims: Claims, product: Operation) -> Match | None:
     return Match(operations, results, [linear_call(claims, group, results)])
 
 
-ENGINE = Engine("qkv_projection", frozenset({"matmul"}), match)
+ENGINE = Engine(frozenset({"matmul"}), match)

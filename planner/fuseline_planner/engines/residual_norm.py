@@ -100,4 +100,4 @@ def match(claims: Claims, norm: Operation) -> Match | None:
     return Match(operations, [result], [operands.call(problem, weights)])
 
 
-ENGINE = Engine("residual_norm", frozenset({"norm"}), match)
+ENGINE = Engine(frozenset({"norm"}), match)

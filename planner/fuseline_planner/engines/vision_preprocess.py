@@ -185,4 +185,4 @@ def match(claims: Claims, first: Operation) -> Match | None:
     return Match(pipeline.operations, [result], [operands.call(problem, weights)])
 
 
-ENGINE = Engine("vision_preprocess", STEPS, match)
+ENGINE = Engine(STEPS, match)

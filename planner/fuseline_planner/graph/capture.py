@@ -9,9 +9,9 @@ from fuseline_planner.graph.layout import Layout
 from fuseline_planner.graph.rules import indices, layers, opaque, pointwise, products, views
 from fuseline_planner.graph.rules.site import Rule, Site, is_small, known
 from fuseline_planner.graph.semantic import SemanticGraph
-from fuseline_planner.graph.sizes import Lessons, Sizes, Unreadable
 from fuseline_planner.graph.spellings import activations, norms, rotary, softmax
 from fuseline_planner.graph.spellings.raising import raised
+from fuseline_planner.graph.symbols import Constraints, Symbols, Unreadable
 from fuseline_planner.graph.values import FLOATS, UNKNOWN, Value
 
 RULES: dict[str, Rule] = views.RULES | indices.RULES | pointwise.RULES | products.RULES
@@ -23,12 +23,12 @@ PASSES = 5  # a pass may find that two extents are one; the next then reads with
 
 def capture(model: ir.Model) -> SemanticGraph:
     """Requires a model from `load_model`, and leaves it unchanged."""
-    lessons = Lessons()
+    constraints = Constraints()
     for _ in range(PASSES):
-        sizes = Sizes(lessons)
+        sizes = Symbols(constraints)
         values = _read(model, sizes)
-        before, lessons = lessons, sizes.lessons()
-        if lessons == before:
+        before, constraints = constraints, sizes.constraints()
+        if constraints == before:
             break
     graph = SemanticGraph(model, values, sizes.witnesses, tuple(sizes.assumptions))
     for spelling in SPELLINGS:
@@ -37,7 +37,7 @@ def capture(model: ir.Model) -> SemanticGraph:
     return graph
 
 
-def _external(value: ir.Value, sizes: Sizes) -> Value:
+def _external(value: ir.Value, sizes: Symbols) -> Value:
     weight = None if value.is_graph_input() else value.const_value
     kind = weight.dtype if weight else value.dtype
     dtype = kind.numpy() if kind and (weight or isinstance(value.type, ir.TensorType)) else UNKNOWN
@@ -50,7 +50,7 @@ def _external(value: ir.Value, sizes: Sizes) -> Value:
     return Value(value, dtype, Layout.dense(sizes.declared(value)), from_data=True)
 
 
-def _read(model: ir.Model, sizes: Sizes) -> dict[ir.Value, Value]:
+def _read(model: ir.Model, sizes: Symbols) -> dict[ir.Value, Value]:
     graph, opset = model.graph, model.opset_imports.get("", 0)
     values = {v: _external(v, sizes) for v in (*graph.inputs, *graph.initializers.values())}
     for index, node in enumerate(graph):

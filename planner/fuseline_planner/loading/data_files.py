@@ -11,7 +11,7 @@ from typing import NamedTuple
 import onnx
 import onnx_ir as ir
 
-from fuseline_planner.errors import MissingData, ModelError, quoted
+from fuseline_planner.contract.errors import MissingData, ModelError, quoted
 from fuseline_planner.loading.formats import failed_download
 from fuseline_planner.loading.walk import all_tensors
 

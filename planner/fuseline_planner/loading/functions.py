@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import onnx
 
-from fuseline_planner.errors import ModelError, UnsupportedModel, quoted
+from fuseline_planner.contract.errors import ModelError, UnsupportedModel, quoted
 from fuseline_planner.loading.walk import all_nodes, bodies_in, nested
 
 FunctionId: TypeAlias = tuple[str, str, str]  # domain, name, overload

@@ -6,8 +6,8 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from fuseline_planner.errors import ModelError, ModelTooLarge, quoted
-from fuseline_planner.limits import UNLIMITED, Limits
+from fuseline_planner.contract.errors import ModelError, ModelTooLarge, quoted
+from fuseline_planner.contract.limits import UNLIMITED, Limits
 from fuseline_planner.loading.data_files import check_data_files
 from fuseline_planner.loading.formats import other_format
 from fuseline_planner.loading.functions import functions_of

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from fuseline_planner.errors import ModelError
+from fuseline_planner.contract.errors import ModelError
 
 
 def normalise(model: ir.Model) -> None:

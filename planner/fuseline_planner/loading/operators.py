@@ -3,7 +3,7 @@
 import onnx
 
 from fuseline_kernels.operator import DOMAIN
-from fuseline_planner.errors import UnsupportedModel, quoted
+from fuseline_planner.contract.errors import UnsupportedModel, quoted
 from fuseline_planner.loading.functions import Functions, callee
 from fuseline_planner.loading.walk import all_nodes
 

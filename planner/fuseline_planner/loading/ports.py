@@ -3,8 +3,8 @@
 import onnx
 import onnx_ir as ir
 
-from fuseline_planner.errors import ModelError, UnsupportedModel
-from fuseline_planner.signature import Datatype, Port, Signature
+from fuseline_planner.contract.errors import ModelError, UnsupportedModel
+from fuseline_planner.contract.signature import Datatype, Port, Signature
 
 CONTAINERS = "fuseline.containers"
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import onnx
 
-from fuseline_planner.errors import ModelTooLarge
-from fuseline_planner.limits import Limits
+from fuseline_planner.contract.errors import ModelTooLarge
+from fuseline_planner.contract.limits import Limits
 from fuseline_planner.loading.functions import FunctionId, Functions, callee
 from fuseline_planner.loading.walk import nested
 

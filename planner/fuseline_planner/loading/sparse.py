@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from fuseline_kernels.tensors import Array
-from fuseline_planner.errors import ModelTooLarge, quoted
+from fuseline_planner.contract.errors import ModelTooLarge, quoted
 from fuseline_planner.loading.data_files import span_of
 from fuseline_planner.loading.walk import all_attributes, all_graphs, all_nodes
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx
 
-from fuseline_planner.errors import ModelError
+from fuseline_planner.contract.errors import ModelError
 from fuseline_planner.loading.walk import all_attributes, all_graphs, all_nodes, all_tensors
 
 

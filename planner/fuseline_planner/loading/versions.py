@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import onnx
 
-from fuseline_planner.errors import ModelError, UnsupportedModel
+from fuseline_planner.contract.errors import ModelError, UnsupportedModel
 
 # Every ONNX Runtime that we support takes these. About newer ones, the installed one is asked.
 _SAFE_IR_VERSION = 10

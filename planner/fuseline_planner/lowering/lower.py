@@ -17,11 +17,11 @@ from fuseline_kernels.extents import Symbolic, symbols
 from fuseline_kernels.problems.problem import Problem
 from fuseline_kernels.program import Program
 from fuseline_kernels.tensors import Tensor
-from fuseline_planner.batching.packing import Form, Packing
 from fuseline_planner.graph.rules.opaque import reads
 from fuseline_planner.graph.rules.site import is_small
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.values import FLOATS, Derived
+from fuseline_planner.independence.packing import Form, Packing
 from fuseline_planner.lowering.arithmetic import Arithmetic
 from fuseline_planner.lowering.formats import Formats, format_of
 from fuseline_planner.lowering.packing import Packer

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from fuseline_kernels.extents import Extent, Shape, floor_div, product
 from fuseline_kernels.tensors import Tensor
-from fuseline_planner.batching.packing import Form, Packing
 from fuseline_planner.graph.rules.site import known
+from fuseline_planner.independence.packing import Form, Packing
 from fuseline_planner.lowering.arithmetic import Arithmetic
 from fuseline_planner.lowering.writer import Writer, describe
 

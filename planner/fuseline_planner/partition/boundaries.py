@@ -8,7 +8,7 @@ from fuseline_planner.graph.capture import OLDEST_OPSET
 from fuseline_planner.graph.values import Operation, Value
 from fuseline_planner.loading.normalise import subgraphs
 from fuseline_planner.partition.claims import Claims, Match
-from fuseline_planner.partition.partitions import EngineName, Partition
+from fuseline_planner.partition.partitions import Partition
 
 
 class Boundaries:
@@ -20,7 +20,7 @@ class Boundaries:
         self._placed = {node for operation in claims.graph.operations for node in operation.nodes}
         self._adopted: set[Operation] = set(claims.owners)
 
-    def partition(self, number: int, engine: EngineName, match: Match) -> Partition:
+    def partition(self, number: int, engine: str, match: Match) -> Partition:
         shared = [part for part in dict.fromkeys(match.shared) if part not in self._adopted]
         self._adopted.update(shared)
         written = {

@@ -10,7 +10,7 @@ from fuseline_kernels.extents import Extent
 from fuseline_planner.graph.layout import Layout
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.values import Operation, Value, made_by
-from fuseline_planner.partition.partitions import Call, EngineName
+from fuseline_planner.partition.partitions import Call
 
 T = TypeVar("T")
 
@@ -105,7 +105,6 @@ class Claims:
 
 @dataclass(frozen=True)
 class Engine:
-    name: EngineName
     anchors: frozenset[str]  # the kinds of operation at which a match may start
     match: Callable[[Claims, Operation], Match | None]
     backwards: bool = False  # it is shown consumers before producers

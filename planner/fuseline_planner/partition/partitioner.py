@@ -1,36 +1,35 @@
 """Lets each engine in turn claim operations, and orders what they found."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from fuseline_planner.engines import ENGINES
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.values import Operation
 from fuseline_planner.partition.boundaries import Boundaries
-from fuseline_planner.partition.claims import Claims, Declined, Match
-from fuseline_planner.partition.partitions import EngineName, NearMiss, Partitioning
+from fuseline_planner.partition.claims import Claims, Declined, Engine, Match
+from fuseline_planner.partition.partitions import NearMiss, Partitioning
 
-RESEMBLED: dict[str, EngineName] = {"norm": "residual_norm", "activation": "linear_epilogue"}
+RESEMBLED: dict[str, str] = {"norm": "residual_norm", "activation": "linear_epilogue"}
 
 
-def partition(graph: SemanticGraph) -> Partitioning:
+def partition(graph: SemanticGraph, engines: Mapping[str, Engine]) -> Partitioning:
     """Ensures disjoint partitions that cover every operation and leave the graph acyclic."""
     claims = Claims(graph)
-    engines: dict[Match, EngineName] = {}
+    matched_by: dict[Match, str] = {}
     misses = [NearMiss(RESEMBLED[kind], at.name, reason) for kind, at, reason in graph.lookalikes]
-    for engine in ENGINES:
+    for name, engine in engines.items():
         for anchor in reversed(graph.operations) if engine.backwards else graph.operations:
             if anchor.kind not in engine.anchors or not claims.is_free(anchor):
                 continue
             try:
                 if match := engine.match(claims, anchor):
                     _claim(claims, match, anchor)
-                    engines[match] = engine.name
+                    matched_by[match] = name
             except Declined as declined:
-                misses.append(NearMiss(engine.name, declined.operation.name, str(declined)))
+                misses.append(NearMiss(name, declined.operation.name, str(declined)))
 
     boundaries = Boundaries(claims)
     partitions = [
-        boundaries.partition(number, engines.get(match, "portable"), match)
+        boundaries.partition(number, matched_by.get(match, "portable"), match)
         for number, match in enumerate(_with_portable_runs(_ordered(claims)))
     ]
     return Partitioning(tuple(partitions), tuple(dict.fromkeys(misses)))

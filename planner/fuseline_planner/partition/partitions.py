@@ -4,25 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
 
 import onnx_ir as ir
 
 from fuseline_kernels.problems.problem import Problem, Weights
 from fuseline_planner.graph.values import Derived
-
-EngineName: TypeAlias = Literal[
-    "grouped_moe",
-    "attention",
-    "gated_ffn",
-    "qkv_projection",
-    "vision_preprocess",
-    "convolution",
-    "residual_norm",
-    "linear_epilogue",
-    "elementwise",
-    "portable",
-]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +31,7 @@ class Partition:
     """Source nodes that one engine claims. It is the same whatever the target and the policy."""
 
     id: int  # its place in the canonical order
-    engine: EngineName
+    engine: str
     nodes: tuple[ir.Node, ...]
     inputs: tuple[ir.Value, ...]  # all that it reads, but for constants and what counts positions
     outputs: tuple[ir.Value, ...]
@@ -59,7 +45,7 @@ class Partition:
 
 @dataclass(frozen=True)
 class NearMiss:
-    engine: EngineName
+    engine: str
     node: str
     message: str
 

@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from fuseline_kernels.extents import evaluate
 from fuseline_kernels.tensors import Array, Sizes
-from fuseline_planner.errors import InvalidSample
+from fuseline_planner.contract.errors import InvalidSample
+from fuseline_planner.contract.plan import Shapes
 from fuseline_planner.graph.semantic import SemanticGraph
-from fuseline_planner.plan import Shapes
 from fuseline_planner.probes.contents import contents, is_float
 
 Sample: TypeAlias = Mapping[str, npt.ArrayLike]

@@ -9,9 +9,9 @@ from itertools import islice
 import numpy as np
 
 from fuseline_kernels.tensors import Sizes
-from fuseline_planner.errors import OutOfMemory, Terminated
+from fuseline_planner.contract.errors import OutOfMemory, Terminated
+from fuseline_planner.contract.plan import Shapes
 from fuseline_planner.graph.semantic import SemanticGraph
-from fuseline_planner.plan import Shapes
 from fuseline_planner.probes.model_inputs import model_inputs, shapes_of
 from fuseline_planner.probes.sizes import Scale, Sizer
 from fuseline_planner.runtime.failures import SessionFailure

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from fuseline_planner.errors import OutOfMemory, Terminated
+from fuseline_planner.contract.errors import DeviceLost, OutOfMemory, Terminated
 
 Cause: TypeAlias = Literal["guard", "execution"]
 
@@ -38,10 +38,6 @@ class SessionFailure(Exception):
     def __init__(self, message: str, cause: Cause) -> None:
         super().__init__(message)
         self.cause: Cause = cause
-
-
-class DeviceLost(RuntimeError):
-    """A fault has poisoned this process's CUDA context; only a new process can use the device."""
 
 
 def translate(error: Exception, model: Path) -> Exception:

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from fuseline_planner.plan import Padding
+from fuseline_planner.contract.batching import Padding
 from fuseline_planner.runtime.sessions import Feeds, Outputs
 
 

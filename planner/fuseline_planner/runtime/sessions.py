@@ -13,16 +13,15 @@ import numpy as np
 
 import fuseline_kernels
 from fuseline_kernels.tensors import Array
-from fuseline_planner.errors import OutOfMemory, Terminated
-from fuseline_planner.plan import Runtime
-from fuseline_planner.runtime.failures import DeviceLost, SessionFailure, translate
+from fuseline_planner.contract.errors import OutOfMemory, Terminated
+from fuseline_planner.contract.plan import Runtime
+from fuseline_planner.runtime.failures import SessionFailure, translate
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, on import
 
 import onnxruntime as ort
 
 __all__ = [
-    "DeviceLost",
     "Feeds",
     "Outputs",
     "Placement",

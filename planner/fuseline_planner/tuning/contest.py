@@ -9,13 +9,14 @@ from typing import Literal
 import numpy as np
 
 from fuseline_kernels.backend import Backend
+from fuseline_planner.contract.errors import InvalidInput, InvalidSample
+from fuseline_planner.contract.journal import Journal
+from fuseline_planner.contract.options import Options
+from fuseline_planner.contract.plan import Plan
 from fuseline_planner.decisions.policy import Policy
-from fuseline_planner.errors import InvalidInput, InvalidSample
 from fuseline_planner.graph.capture import capture
 from fuseline_planner.loading.load import load_model
 from fuseline_planner.loading.ports import signature_of
-from fuseline_planner.options import Options
-from fuseline_planner.plan import Plan
 from fuseline_planner.probes.model_inputs import Sample, model_inputs, shapes_of, typed_sample
 from fuseline_planner.probes.requests import Requests
 from fuseline_planner.probes.sizes import Sizer
@@ -25,7 +26,6 @@ from fuseline_planner.tuning.model import small_and_large
 from fuseline_planner.tuning.race import race
 from fuseline_planner.tuning.results import Case, Comparison, Timing
 from fuseline_planner.tuning.scales import LARGE
-from fuseline_planner.verification.journal import Journal
 from fuseline_planner.verification.judgement import judge
 from fuseline_planner.verification.reference import Reference, check_runnable, take_reference
 from fuseline_planner.verification.workbench import Workbench, placement_for

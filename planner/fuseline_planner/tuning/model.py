@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fuseline_planner.errors import OutOfMemory
-from fuseline_planner.plan import Speedup
+from fuseline_planner.contract.errors import OutOfMemory
+from fuseline_planner.contract.plan import Speedup
 from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.probes.requests import Requests
 from fuseline_planner.runtime.failures import SessionFailure

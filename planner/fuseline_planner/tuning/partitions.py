@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from fuseline_kernels.backend import Candidate
 from fuseline_kernels.program import Bucket
+from fuseline_planner.contract.errors import OutOfMemory
 from fuseline_planner.decisions.decision import Candidates, Decision, Decisions, by_signature
-from fuseline_planner.errors import OutOfMemory
 from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Session

@@ -3,7 +3,8 @@
 from statistics import median
 from typing import Literal, Self
 
-from fuseline_planner.plan import Counts, Record, Shapes
+from fuseline_planner.contract.plan import Counts, Shapes
+from fuseline_planner.contract.record import Record
 from fuseline_planner.tuning.race import MODEL_MARGIN, Times
 
 

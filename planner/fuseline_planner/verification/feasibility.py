@@ -9,7 +9,7 @@ import math
 import onnx_ir as ir
 
 from fuseline_kernels.extents import evaluate
-from fuseline_planner.errors import ModelTooLarge, UnsupportedModel, quoted
+from fuseline_planner.contract.errors import ModelTooLarge, UnsupportedModel, quoted
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.probes.sizes import Scale, Sizer
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from fuseline_planner.errors import OutOfMemory
+from fuseline_planner.contract.errors import OutOfMemory
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Session
 from fuseline_planner.verification.compare import output_errors

@@ -4,7 +4,9 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fuseline_planner.caching.keys import digest
+from fuseline_planner.contract.digest import digest
+from fuseline_planner.contract.errors import UnsupportedModel
+from fuseline_planner.contract.plan import Verification
 from fuseline_planner.decisions.decision import (
     Decision,
     Decisions,
@@ -13,8 +15,6 @@ from fuseline_planner.decisions.decision import (
     by_signature,
     work,
 )
-from fuseline_planner.errors import UnsupportedModel
-from fuseline_planner.plan import Verification
 from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Placement, Session

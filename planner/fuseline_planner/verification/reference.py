@@ -9,8 +9,13 @@ from typing import Self
 
 import numpy as np
 
-from fuseline_planner.errors import InvalidSample, OutOfMemory, Terminated, UnsupportedModel
-from fuseline_planner.plan import Padding
+from fuseline_planner.contract.batching import Padding
+from fuseline_planner.contract.errors import (
+    InvalidSample,
+    OutOfMemory,
+    Terminated,
+    UnsupportedModel,
+)
 from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.probes.requests import Answered, Requests, answer
 from fuseline_planner.probes.sizes import Scale

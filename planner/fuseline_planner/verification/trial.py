@@ -13,15 +13,15 @@ from fuseline_kernels.extents import evaluate
 from fuseline_kernels.program import Program
 from fuseline_kernels.support import SupportError
 from fuseline_kernels.tensors import Sizes
-from fuseline_planner.caching.keys import digest
+from fuseline_planner.contract.digest import digest
+from fuseline_planner.contract.errors import DeviceLost, OutOfMemory
 from fuseline_planner.decisions.decision import Candidates, Decision
-from fuseline_planner.errors import OutOfMemory
 from fuseline_planner.lowering.lower import lower
 from fuseline_planner.partition.partitions import Partition
 from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.probes.partition_inputs import partition_inputs
 from fuseline_planner.probes.sizes import Scale
-from fuseline_planner.runtime.failures import DeviceLost, SessionFailure
+from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Outputs, Session
 from fuseline_planner.verification.compare import nudged, output_errors
 from fuseline_planner.verification.sensitivity import is_step

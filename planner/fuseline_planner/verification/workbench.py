@@ -8,16 +8,16 @@ from pathlib import Path
 import onnx_ir as ir
 
 from fuseline_kernels.backend import Backend
-from fuseline_planner.batching.packing import Packing
+from fuseline_planner.contract.journal import Journal
+from fuseline_planner.contract.options import Options
 from fuseline_planner.decisions.decision import Decisions, choices
 from fuseline_planner.decisions.policy import Policy
 from fuseline_planner.graph.semantic import SemanticGraph
+from fuseline_planner.independence.packing import Packing
 from fuseline_planner.loading.weights import release_pages, save_model
 from fuseline_planner.lowering.lower import lower
-from fuseline_planner.options import Options
 from fuseline_planner.probes.sizes import Sizer
 from fuseline_planner.runtime.sessions import Placement, Session
-from fuseline_planner.verification.journal import Journal
 from fuseline_planner.verification.tolerance import TF32, Rounding, rounding
 
 

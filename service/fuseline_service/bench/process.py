@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from fuseline_planner.options import Options
-from fuseline_planner.plan import Plan
+from fuseline_planner.contract.options import Options
+from fuseline_planner.contract.plan import Plan
 from fuseline_service.bench.messages import Bench, Compared, Prepared
 from fuseline_service.building.messages import Built, Stage
 from fuseline_service.building.samples import read_sample

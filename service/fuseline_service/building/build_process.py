@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fuseline_kernels.support import Unavailable
-from fuseline_planner.options import Options
+from fuseline_planner.contract.options import Options
 from fuseline_service.building.messages import Build, Built, Stage
 from fuseline_service.building.samples import read_sample
 from fuseline_service.errors import ServiceError
@@ -17,7 +17,7 @@ from fuseline_service.store.folder import Folder
 
 def _build(job: Build, parent: Parent) -> Built:
     from fuseline_kernels.targets import select
-    from fuseline_planner.pipeline import build
+    from fuseline_planner.pipeline.build import build
 
     try:
         backend = select(job.target)

@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from fuseline_planner.plan import Plan
-from fuseline_planner.signature import Signature
+from fuseline_planner.contract.plan import Plan
+from fuseline_planner.contract.signature import Signature
 from fuseline_service.building.messages import Build, Device
 from fuseline_service.building.sharing import Sharing
 from fuseline_service.building.supervision import OnStage, run_build

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from fuseline_planner.limits import UNLIMITED, Limits
+from fuseline_planner.contract.limits import UNLIMITED, Limits
 from fuseline_service.processes.frames import Message
 
 

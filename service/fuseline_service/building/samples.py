@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fuseline_planner.errors import InvalidSample, quoted
+from fuseline_planner.contract.errors import InvalidSample, quoted
 from fuseline_service.errors import ServiceError
 from fuseline_service.inference.json_tensors import parse_json, untyped_tensor
 

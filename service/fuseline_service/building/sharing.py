@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from fuseline_planner.caching.keys import digest
-from fuseline_planner.plan import Plan
+from fuseline_planner.contract.digest import digest
+from fuseline_planner.contract.plan import Plan
 from fuseline_service.errors import ServiceError
 from fuseline_service.store.caches import PlanCache
 from fuseline_service.store.data_dir import DataDir

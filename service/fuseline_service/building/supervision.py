@@ -11,8 +11,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from fuseline_planner.limits import Limits
-from fuseline_planner.verification.journal import interrupted
+from fuseline_planner.contract.journal import interrupted
+from fuseline_planner.contract.limits import Limits
 from fuseline_service.building.messages import Build, Built, Stage
 from fuseline_service.building.redaction import Redactor
 from fuseline_service.errors import ServiceError

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from fuseline_planner.errors import ClientError
+from fuseline_planner.contract.errors import ClientError
 from fuseline_service.cli import bench, delete, doctor, exits, models, plan, serve, upload
 from fuseline_service.errors import ServiceError
 

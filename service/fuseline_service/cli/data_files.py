@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 import onnx
 from google.protobuf.message import DecodeError, Message
 
-from fuseline_planner.errors import MissingData, ModelError
+from fuseline_planner.contract.errors import MissingData, ModelError
 
 _PROTOBUF_BYTES = 2 << 30
 

@@ -8,7 +8,7 @@ from typing import NoReturn, ParamSpec
 
 import typer
 
-from fuseline_planner.errors import ClientError
+from fuseline_planner.contract.errors import ClientError
 from fuseline_service.errors import ServiceError
 from fuseline_service.logs import printable
 

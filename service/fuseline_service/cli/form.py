@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from fuseline_planner.options import Options
+from fuseline_planner.contract.options import Options
 from fuseline_service.cli.data_files import data_files
 from fuseline_service.cli.parameters import check_files
 from fuseline_service.errors import ServiceError

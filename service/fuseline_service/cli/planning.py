@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fuseline_planner.options import Options
-from fuseline_planner.plan import Plan
+from fuseline_planner.contract.options import Options
+from fuseline_planner.contract.plan import Plan
 from fuseline_planner.tuning.results import Comparison
 from fuseline_service.bench.messages import Bench
 from fuseline_service.bench.supervision import run_bench

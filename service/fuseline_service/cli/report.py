@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from fuseline_planner.plan import Plan, Shapes, Speedup, State, Verification
+from fuseline_planner.contract.plan import Plan, Shapes, Speedup, State, Verification
 from fuseline_planner.tuning.results import Case, Comparison
 from fuseline_service.cli.terminal import print_lines, print_table
 from fuseline_service.http.schemas import ModelView

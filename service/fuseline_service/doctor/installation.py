@@ -42,7 +42,7 @@ def runtime() -> str:
 
 
 def onnx_packages() -> str:
-    importlib.import_module("fuseline_planner.pipeline")
+    importlib.import_module("fuseline_planner.pipeline.build")
     return ", ".join(_versions("onnx", "onnx-ir", "onnx-shape-inference", "numpy"))
 
 

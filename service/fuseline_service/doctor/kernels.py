@@ -14,7 +14,7 @@ from fuseline_kernels.backend import Backend, Candidate, Precision
 from fuseline_kernels.problems.problem import Problem
 from fuseline_kernels.program import Program
 from fuseline_kernels.tensors import Array, Tensor
-from fuseline_planner.options import Options
+from fuseline_planner.contract.options import Options
 from fuseline_planner.runtime.sessions import Session
 from fuseline_planner.verification.compare import relative_error
 from fuseline_planner.verification.workbench import placement_for

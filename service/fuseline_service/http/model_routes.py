@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 
-from fuseline_planner.options import Options
-from fuseline_planner.plan import Plan
+from fuseline_planner.contract.options import Options
+from fuseline_planner.contract.plan import Plan
 from fuseline_service.errors import ServiceError
 from fuseline_service.http import schemas
 from fuseline_service.http.bodies import read_body, read_json

@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from fuseline_planner.errors import ClientError
+from fuseline_planner.contract.errors import ClientError
 from fuseline_service.errors import ServiceError
 from fuseline_service.http.bodies import explain
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from fuseline_planner.plan import Counts, Speedup
-from fuseline_planner.signature import Datatype, Port
+from fuseline_planner.contract.plan import Counts, Speedup
+from fuseline_planner.contract.signature import Datatype, Port
 
 EXAMPLE = "example"  # the model that the examples upload, call and delete
 EXAMPLE_ROW = [1.0, 2.0, 3.0, 4.0]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from fuseline_planner.plan import Counts
+from fuseline_planner.contract.plan import Counts
 from fuseline_service.http import schemas
 from fuseline_service.models.registry import Registry
 

@@ -7,8 +7,8 @@ from typing import Generic, Literal, Self, TypeVar
 
 import numpy as np
 
-from fuseline_planner.plan import Batching, Padding
-from fuseline_planner.signature import Port, Signature
+from fuseline_planner.contract.batching import Batching, Padding
+from fuseline_planner.contract.signature import Port, Signature
 from fuseline_service.inference.raw_tensors import Array
 
 MAX_REQUESTS = 256  # in one batch, which also bounds the search for its members

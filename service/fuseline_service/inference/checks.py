@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from fuseline_planner.signature import Port, Signature
+from fuseline_planner.contract.signature import Port, Signature
 from fuseline_service.errors import ServiceError, suggest
 from fuseline_service.inference.raw_tensors import Array
 

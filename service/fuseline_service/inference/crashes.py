@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import deque
 
-from fuseline_planner.plan import Fallback
+from fuseline_planner.contract.plan import Fallback
 from fuseline_service.errors import ServiceError
 from fuseline_service.inference.worker import Crash, Worker, WorkerLost
 

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from fuseline_planner.signature import Signature
+from fuseline_planner.contract.signature import Signature
 from fuseline_service.errors import ServiceError
 from fuseline_service.inference.checks import check_inputs, check_outputs
 from fuseline_service.inference.raw_tensors import Array

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fuseline_planner.plan import Shapes
-from fuseline_planner.signature import Signature
+from fuseline_planner.contract.plan import Shapes
+from fuseline_planner.contract.signature import Signature
 from fuseline_service.inference.raw_tensors import Array, Layout, dtype_of
 
 

@@ -14,7 +14,7 @@ from fuseline_service.inference.abandoned import AbandonedRuns
 from fuseline_service.inference.messages import Exit, Run
 
 if TYPE_CHECKING:
-    from fuseline_planner.runtime.runner import Stop
+    from fuseline_service.worker.runner import Stop
 
 _TICK_SECONDS = 0.05
 # What large runs left is given back after this many ticks without one. Sooner, and steady traffic

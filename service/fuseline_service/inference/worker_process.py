@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fuseline_planner.errors import OutOfMemory
+from fuseline_planner.contract.errors import OutOfMemory
 from fuseline_service.errors import ServiceError
 from fuseline_service.inference.abandoned import AbandonedRuns
 from fuseline_service.inference.limits import out_of_memory, response_too_large
@@ -25,8 +25,8 @@ from fuseline_service.processes.frames import Failed, Frame
 from fuseline_service.processes.parent import Parent
 
 if TYPE_CHECKING:
-    from fuseline_planner.runtime.runner import Runner, Stop
     from fuseline_service.store.uploads import Uploads
+    from fuseline_service.worker.runner import Runner, Stop
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +58,8 @@ def _first_sample(load: Load) -> Mapping[str, ArrayLike]:
 
 def _warm_up(runner: "Runner", load: Load) -> str:
     """A model may refuse inputs that we made up, and still be good."""
-    from fuseline_planner.runtime.runner import Stop
-    from fuseline_planner.runtime.sessions import DeviceLost
+    from fuseline_planner.contract.errors import DeviceLost
+    from fuseline_service.worker.runner import Stop
 
     stop = Stop()
     (limit := threading.Timer(_WARM_UP_SECONDS, stop.set)).start()
@@ -93,7 +93,7 @@ def _run(runner: "Runner", request: Frame[Run], stop: "Stop", limit: int) -> Fra
 def _explain(
     error: Exception, runner: "Runner", load: Load, stopped_for_memory: bool
 ) -> Blamed | Failed:
-    from fuseline_planner.runtime.tables import PastTheTable
+    from fuseline_service.worker.tables import PastTheTable
 
     if isinstance(error, PastTheTable):
         return Blamed(str(error), list(error.rows))
@@ -105,8 +105,8 @@ def _explain(
 
 
 def _serve(parent: Parent, runner: "Runner", load: Load, watchdog: Watchdog) -> None:
-    from fuseline_planner.runtime.runner import Stop
-    from fuseline_planner.runtime.sessions import DeviceLost
+    from fuseline_planner.contract.errors import DeviceLost
+    from fuseline_service.worker.runner import Stop
 
     while True:
         stop, request = Stop(), parent.receive(Run)
@@ -137,8 +137,8 @@ def _serve(parent: Parent, runner: "Runner", load: Load, watchdog: Watchdog) -> 
 
 def main() -> None:
     parent = Parent()
-    from fuseline_planner.runtime.runner import Runner
-    from fuseline_planner.runtime.sessions import DeviceLost
+    from fuseline_planner.contract.errors import DeviceLost
+    from fuseline_service.worker.runner import Runner
 
     load: Load = parent.receive(Load).message
     watchdog = Watchdog(AbandonedRuns(load.abandoned), load.max_bytes)

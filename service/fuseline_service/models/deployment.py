@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from fuseline_planner.plan import Fallback
+from fuseline_planner.contract.plan import Fallback
 from fuseline_service.building.builder import Builder
 from fuseline_service.building.messages import Device
 from fuseline_service.errors import ServiceError

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from fuseline_planner.options import Options
+from fuseline_planner.contract.options import Options
 from fuseline_service.errors import ServiceError
 from fuseline_service.models.deployment import Deployment
 from fuseline_service.models.pending import PendingBuilds

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from fuseline_planner.plan import Plan
-from fuseline_planner.signature import Signature
+from fuseline_planner.contract.plan import Plan
+from fuseline_planner.contract.signature import Signature
 from fuseline_service.store.eviction import evict
 from fuseline_service.store.folder import Folder
 from fuseline_service.store.holds import Holds

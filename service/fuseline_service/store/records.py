@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, StringConstraints
 
-from fuseline_planner.options import Options
-from fuseline_planner.plan import Plan
-from fuseline_planner.signature import Signature
+from fuseline_planner.contract.options import Options
+from fuseline_planner.contract.plan import Plan
+from fuseline_planner.contract.signature import Signature
 from fuseline_service.errors import ServiceError
 
 FORMAT = 1

@@ -10,11 +10,11 @@ from fuseline_kernels.cuda import backend as cuda
 from fuseline_kernels.cuda.compiler import Compiler
 from fuseline_kernels.problems.norm import Norm
 from fuseline_kernels.program import Pointer
-from fuseline_planner import pipeline
-from fuseline_planner.runtime.failures import DeviceLost
+from fuseline_planner.contract.errors import DeviceLost
+from fuseline_planner.contract.journal import interrupted
+from fuseline_planner.pipeline import settle
 from fuseline_planner.tuning import partitions
 from fuseline_planner.tuning.race import Times
-from fuseline_planner.verification.journal import interrupted
 from tests.planner.building import MemoryCache, Workshop, normal, outcomes
 from tests.planner.faulty import relaunched
 from tests.planner.nets import Net
@@ -61,7 +61,7 @@ def test_each_bucket_is_tuned_and_the_choice_is_cached_with_its_code(
     backend, tmp_path, monkeypatch
 ):
     """The stand-in has no speed, so the races are fixed: the default wins only on few rows."""
-    raced, tuned, verify = [], [], pipeline.verify_partitions
+    raced, tuned, verify = [], [], settle.verify_partitions
 
     def race(trial, entrants, case, *stock):
         rows = len(case.feeds["x"])
@@ -78,7 +78,7 @@ def test_each_bucket_is_tuned_and_the_choice_is_cached_with_its_code(
     with monkeypatch.context() as patch:
         patch.setattr(partitions, "_race", race)
         patch.setitem(partitions.BUDGET_SECONDS, "cuda", 3600)
-        patch.setattr(pipeline, "verify_partitions", verify_and_tune)
+        patch.setattr(settle, "verify_partitions", verify_and_tune)
         workshop.build(backend=backend, cache=cache)
     ((part, decision),) = tuned
     problem = part.calls[0].problem

@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 from fuseline_planner.caching.graph_hash import graph_hash
+from fuseline_planner.contract.options import Options
 from fuseline_planner.loading.load import load_model
-from fuseline_planner.options import Options
 from tests.planner.building import FIXTURES, LAYERS, layers, parse, save
 
 BRANCHES = """(float[n] x, float[m] z, bool c) => (float[n] y) {

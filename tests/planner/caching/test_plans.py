@@ -1,7 +1,7 @@
 import pytest
 
 from fuseline_kernels.cpu.backend import CpuBackend
-from fuseline_planner import pipeline
+from fuseline_planner.pipeline import settle
 from tests.planner.building import LAYERS, MemoryCache, Workshop, layers, normal, outcomes
 from tests.planner.faulty import Slow, Wrong
 
@@ -38,8 +38,8 @@ def test_another_epsilon_policy_or_target_misses(tmp_path, cache):
 def test_a_hit_keeps_what_tuning_found_and_times_nothing(tmp_path, monkeypatch):
     settings = {"cache": MemoryCache(), "backend": Slow(), "tuning": "measure"}
     first = Workshop(tmp_path, layers()).build(**settings)
-    monkeypatch.delattr(pipeline, "tune_partitions")
-    monkeypatch.delattr(pipeline, "race_stock")
+    monkeypatch.delattr(settle, "tune_partitions")
+    monkeypatch.delattr(settle, "race_stock")
     second = Workshop(tmp_path, layers(seed=1)).build(**settings)
     assert second.plan_cached
     assert "slower" in outcomes(second.plan)

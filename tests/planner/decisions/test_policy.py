@@ -5,11 +5,10 @@ import pytest
 from fuseline_kernels.cpu.backend import CpuBackend
 from fuseline_kernels.extents import symbol
 from fuseline_kernels.support import Execution, InvalidConfig, Unavailable, Vectorization
+from fuseline_planner.contract.options import Options
 from fuseline_planner.decisions.policy import Policy
-from fuseline_planner.graph.capture import capture
 from fuseline_planner.loading.load import load_model
-from fuseline_planner.options import Options
-from fuseline_planner.partition.partitioner import partition
+from fuseline_planner.pipeline.recognition import recognise
 from tests.planner.building import Workshop, layers, normal, outcomes, save
 from tests.planner.faulty import Refusing
 
@@ -27,7 +26,7 @@ class Costly(CpuBackend):
 
 @pytest.fixture
 def linear(tmp_path):
-    return partition(capture(load_model(save(tmp_path, layers())))).partitions[0]
+    return recognise(load_model(save(tmp_path, layers())))[1].partitions[0]
 
 
 def decide(part, **options):

@@ -3,12 +3,12 @@ import itertools
 import pytest
 
 from fuseline_kernels.targets import select
+from fuseline_planner.contract.options import Options
 from fuseline_planner.decisions import report
 from fuseline_planner.decisions.policy import Policy
 from fuseline_planner.loading.load import load_model
-from fuseline_planner.options import Options
+from fuseline_planner.pipeline.recognition import recognise
 from fuseline_planner.probes.sizes import Sizer
-from fuseline_planner.recognition import recognise
 from fuseline_planner.tuning.scales import LARGE
 from tests.planner.building import FIXTURES, parse, save
 

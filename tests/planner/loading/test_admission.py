@@ -4,8 +4,8 @@ import onnx
 import pytest
 
 from fuseline_kernels.operator import DOMAIN
-from fuseline_planner.errors import ModelError, ModelTooLarge, UnsupportedModel
-from fuseline_planner.limits import Limits
+from fuseline_planner.contract.errors import ModelError, ModelTooLarge, UnsupportedModel
+from fuseline_planner.contract.limits import Limits
 from fuseline_planner.loading.load import load_model
 from tests.planner.building import Workshop, normal, parse, save
 

@@ -8,7 +8,7 @@ import pytest
 from onnx.helper import make_attribute, make_sparse_tensor
 from onnx.numpy_helper import from_array
 
-from fuseline_planner.errors import MissingData, ModelError, ModelTooLarge
+from fuseline_planner.contract.errors import MissingData, ModelError, ModelTooLarge
 from fuseline_planner.loading.load import load_model
 from tests.planner.building import parse, save
 from tests.planner.loading.test_load import run_loaded

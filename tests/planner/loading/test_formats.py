@@ -11,7 +11,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from fuseline_planner.errors import ModelError
+from fuseline_planner.contract.errors import ModelError
 from fuseline_planner.loading.load import load_model
 from tests.planner.building import Workshop, layers, normal, parse, save
 

@@ -2,7 +2,7 @@ import numpy as np
 import psutil
 import pytest
 
-from fuseline_planner.errors import ModelError, UnsupportedModel
+from fuseline_planner.contract.errors import ModelError, UnsupportedModel
 from fuseline_planner.loading import load
 from fuseline_planner.loading.load import load_model, spilled
 from fuseline_planner.loading.ports import signature_of

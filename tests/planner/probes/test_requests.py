@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fuseline_planner.errors import InvalidSample
+from fuseline_planner.contract.errors import InvalidSample
 from fuseline_planner.graph.capture import capture
 from fuseline_planner.loading.load import load_model
 from fuseline_planner.probes.model_inputs import typed_sample

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from fuseline_kernels.cpu.backend import CpuBackend
-from fuseline_planner import pipeline
+from fuseline_planner.pipeline import settle
 from fuseline_planner.tuning import model, partitions
 from tests.planner.building import Workshop, layers, normal, outcomes
 from tests.planner.faulty import Slow, is_middle
@@ -79,7 +79,7 @@ def test_each_bucket_gets_its_fastest_right_configuration(tmp_path, monkeypatch)
         tuned.extend(result.values())
         return result
 
-    monkeypatch.setattr(pipeline, "tune_partitions", watched)
+    monkeypatch.setattr(settle, "tune_partitions", watched)
     monkeypatch.setattr(partitions, "_STOCK_MARGIN", 1e9)
     shop = Workshop(tmp_path, layers())
     plan = shop.build(backend=Bucketed(), tuning="measure").plan

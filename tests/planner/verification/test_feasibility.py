@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fuseline_planner.errors import InvalidSample, UnsupportedModel
+from fuseline_planner.contract.errors import InvalidSample, UnsupportedModel
 from fuseline_planner.verification import reference
 from tests.planner.building import Workshop, parse
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fuseline_planner.errors import InvalidSample, UnsupportedModel
+from fuseline_planner.contract.errors import InvalidSample, UnsupportedModel
 from tests.planner.building import LAYERS, Workshop, layers, normal, outcomes, parse
 from tests.planner.faulty import Wrong
 

@@ -7,9 +7,8 @@ import pytest
 
 from fuseline_kernels.cpu.backend import CpuBackend
 from fuseline_kernels.problems.attention import Attention
-from fuseline_planner.errors import OutOfMemory
-from fuseline_planner.runtime.failures import DeviceLost
-from fuseline_planner.verification.journal import Journal, interrupted
+from fuseline_planner.contract.errors import DeviceLost, OutOfMemory
+from fuseline_planner.contract.journal import Journal, interrupted
 from tests.planner.building import FIXTURES, Workshop, layers, normal, outcomes
 from tests.planner.faulty import Crashing, Unlaunchable, Wrong, is_middle
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from fuseline_kernels.cpu.backend import CpuBackend
-from fuseline_planner.errors import InvalidOptions
+from fuseline_planner.contract.errors import InvalidOptions
 from tests.planner.building import MemoryCache, Workshop, layers, outcomes
 from tests.planner.faulty import is_middle
 

@@ -15,4 +15,4 @@ def match(claims: Claims, anchor: Operation) -> Match | None:
     return block and lowered(claims, block)
 
 
-ENGINE = Engine("attention", frozenset({"matmul", "attention"}), match)
+ENGINE = Engine(frozenset({"matmul", "attention"}), match)

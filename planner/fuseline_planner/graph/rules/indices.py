@@ -9,7 +9,7 @@ from fuseline_kernels.extents import Extent, ceil_div, maximum, never_negative, 
 from fuseline_planner.graph import ramps
 from fuseline_planner.graph.layout import Layout, stride_of
 from fuseline_planner.graph.rules.site import Rule, Site, is_small, known, need
-from fuseline_planner.graph.sizes import Unreadable, is_usual
+from fuseline_planner.graph.symbols import Unreadable, is_usual
 from fuseline_planner.graph.values import Value, made_by
 
 INT64 = np.dtype(np.int64)

@@ -8,7 +8,7 @@ import numpy as np
 from fuseline_kernels.extents import Extent, ceil_div, floor_div, maximum, product
 from fuseline_planner.graph.rules import opaque
 from fuseline_planner.graph.rules.site import Rule, Site, is_small, need
-from fuseline_planner.graph.sizes import Unreadable
+from fuseline_planner.graph.symbols import Unreadable
 from fuseline_planner.graph.values import Value
 
 

@@ -16,7 +16,7 @@ from fuseline_planner.graph import ramps
 from fuseline_planner.graph.layout import Layout
 from fuseline_planner.graph.rules.site import Rule, Site, deferred, is_small, known, need
 from fuseline_planner.graph.rules.views import identity
-from fuseline_planner.graph.sizes import Unreadable
+from fuseline_planner.graph.symbols import Unreadable
 from fuseline_planner.graph.values import FLOATS, Value
 
 BOOL = np.dtype(bool)

@@ -4,7 +4,7 @@ from typing import Any
 
 from fuseline_kernels.extents import Extent, Shape, product
 from fuseline_planner.graph.rules.site import Rule, Site, need
-from fuseline_planner.graph.sizes import Unreadable
+from fuseline_planner.graph.symbols import Unreadable
 from fuseline_planner.graph.values import Value
 
 

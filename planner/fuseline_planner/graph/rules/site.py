@@ -11,7 +11,7 @@ import onnx_ir as ir
 from fuseline_kernels.extents import Extent, Shape, Symbolic, product
 from fuseline_kernels.tensors import Array, DType
 from fuseline_planner.graph.layout import Layout
-from fuseline_planner.graph.sizes import Sizes, Unreadable
+from fuseline_planner.graph.symbols import Symbols, Unreadable
 from fuseline_planner.graph.values import Operation, Step, Value
 
 SMALL = 256  # elements; shapes, axes and the like, which are worth computing at once
@@ -71,7 +71,7 @@ class Site:
     index: int
     opset: int
     inputs: Sequence[Value | None]
-    sizes: Sizes
+    sizes: Symbols
 
     def __getitem__(self, position: int) -> Value:
         return need(self.optional(position))

@@ -16,7 +16,7 @@ from fuseline_kernels.extents import (
 )
 from fuseline_planner.graph.layout import Layout, merged
 from fuseline_planner.graph.rules.site import Rule, Site, deferred, is_small, known, need
-from fuseline_planner.graph.sizes import Unreadable, is_usual
+from fuseline_planner.graph.symbols import Unreadable, is_usual
 from fuseline_planner.graph.values import Value
 
 FAR = 2**31 - 2  # exporters spell "to the end" with any bound past this

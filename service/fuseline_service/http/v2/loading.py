@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from fuseline_planner.options import Options
+from fuseline_planner.contract.options import Options
 from fuseline_service.errors import ServiceError
 from fuseline_service.http.intake import receive_files
 from fuseline_service.http.v2.views import BACKEND, PLATFORM, configuration

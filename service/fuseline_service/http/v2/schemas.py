@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from fuseline_planner.signature import Datatype
+from fuseline_planner.contract.signature import Datatype
 
 
 class _Answer(BaseModel):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fuseline_planner.signature import Port
+from fuseline_planner.contract.signature import Port
 from fuseline_service.http.views import describe
 from fuseline_service.inference.checks import is_tensor
 from fuseline_service.models.deployment import Deployment

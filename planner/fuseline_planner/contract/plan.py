@@ -1,0 +1,174 @@
+"""The plan: what became of each part of a model, and why. It checks its own consistency."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal, Self, TypeAlias
+
+from pydantic import Field, model_validator
+
+from fuseline_planner.contract.batching import Batching, Padding
+from fuseline_planner.contract.options import Options
+from fuseline_planner.contract.record import Record
+
+State: TypeAlias = Literal["analyzed", "applied", "inherited", "fallback"]
+FallbackCode: TypeAlias = Literal[
+    "unavailable",
+    "invalid_config",
+    "vectorization",
+    "policy",
+    "slower",
+    "accuracy",
+    "execution",
+    "mismatch",
+]
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
+
+_DEFECTS = ("execution", "mismatch")
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+class Fallback(Record):
+    code: FallbackCode
+    message: str
+    unexpected: bool
+
+    @classmethod
+    def because(cls, code: FallbackCode, message: str) -> Self:
+        return cls(code=code, message=message, unexpected=code in _DEFECTS)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _require(bool(self.message), "a fallback needs a message")
+        _require(self.unexpected == (self.code in _DEFECTS), "only defects are unexpected")
+        return self
+
+
+class PartitionPlan(Record):
+    id: int
+    engine: str
+    state: State
+    nodes: tuple[str, ...]
+    operators: tuple[str, ...] = ()  # the type of each node
+    reads: tuple[int, ...] = ()  # the partitions whose results it takes
+    kernel: str | None = None
+    saved: tuple[str, ...] = ()
+    workspace_bytes: int = 0
+    deterministic: bool = True
+    timing: dict[str, float] = Field(default_factory=dict)
+    fallback: Fallback | None = None
+    note: str | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        name = f"partition {self.id}"
+        _require(
+            (self.state == "analyzed") == (self.engine == "portable"),
+            f"{name}: portable partitions, and no others, stay analyzed",
+        )
+        _require(
+            (self.state == "fallback") == (self.fallback is not None),
+            f"{name}: a reason exists exactly when the state is fallback",
+        )
+        _require(
+            (self.state == "applied") == (self.kernel is not None),
+            f"{name}: a kernel is named exactly when the state is applied",
+        )
+        return self
+
+
+class Counts(Record):
+    source_operations: int
+    captured_operations: int
+    values: int
+    external_values: int
+    virtual_values: int
+    partitions: int
+    portable: int
+    recognized: int
+    applied: int
+    inherited: int
+    fallback: int
+    unexpected_fallback: int
+
+
+def tally(partitions: Sequence[PartitionPlan]) -> dict[str, int]:
+    """The fields of `Counts` that follow from the partitions."""
+    states = Counter(part.state for part in partitions)
+    return {
+        "partitions": len(partitions),
+        "portable": states["analyzed"],
+        "recognized": len(partitions) - states["analyzed"],
+        "applied": states["applied"],
+        "inherited": states["inherited"],
+        "fallback": states["fallback"],
+        "unexpected_fallback": sum(p.fallback.unexpected for p in partitions if p.fallback),
+    }
+
+
+class NearMiss(Record):
+    engine: str
+    node: str
+    message: str
+
+
+class Verification(Record):
+    scope: Literal["model", "partitions", "none"]
+    relative_error: float | None = None  # the worst within that scope
+    noise_floor: float | None = None
+    tolerance: float
+    shapes: tuple[Shapes, ...] = ()  # of the inputs that the whole model ran on
+    note: str | None = None
+
+
+class Speedup(Record):
+    shapes: Shapes
+    stock_ms: float
+    planned_ms: float
+
+
+class Runtime(Record):
+    """How ONNX Runtime is set up to run the built model."""
+
+    provider: Literal["cpu", "cuda"] = "cpu"
+    tf32: bool = False
+    ort_fusions: bool = True
+
+
+class Plan(Record):
+    graph_hash: str
+    target: str
+    options: Options
+    counts: Counts
+    partitions: tuple[PartitionPlan, ...]
+    near_misses: tuple[NearMiss, ...] = ()
+    verification: Verification
+    batching: Batching
+    padding: Padding | None = None
+    speedup: tuple[Speedup, ...] = ()
+    runtime: Runtime = Runtime()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name, count in tally(self.partitions).items():
+            stated = getattr(self.counts, name)
+            _require(stated == count, f"counts.{name} is {stated}, but the partitions give {count}")
+        ids = {part.id for part in self.partitions}
+        _require(len(ids) == len(self.partitions), "partition ids repeat")
+        return self
+
+    def without_kernels(self, reason: Fallback) -> Self:
+        """The plan of the same model once its source serves it, exactly as it is written."""
+        declined = {"state": "fallback", "fallback": reason, "kernel": None, "saved": ()}
+        declined |= {"workspace_bytes": 0, "deterministic": True, "timing": {}}
+        partitions = tuple(
+            part.model_copy(update=declined) if part.state == "applied" else part
+            for part in self.partitions
+        )
+        counts = self.counts.model_copy(update=tally(partitions) | {"virtual_values": 0})
+        runtime = Runtime(provider=self.runtime.provider, ort_fusions=False)
+        changes = {"partitions": partitions, "counts": counts, "runtime": runtime, "speedup": ()}
+        return self.model_validate(dict(self) | changes)

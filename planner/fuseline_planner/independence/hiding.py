@@ -1,0 +1,135 @@
+"""What a tensor that is computed from the mask holds, where the mask is 0 and where it is 1."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fuseline_kernels.extents import Extent, exact_div
+from fuseline_kernels.problems.functions import FUNCTIONS
+from fuseline_planner.graph import ramps
+from fuseline_planner.graph.layout import Layout, align, merged
+from fuseline_planner.graph.masks import Visibility
+from fuseline_planner.graph.rules.site import known
+from fuseline_planner.graph.values import FLOATS, Derived, Value
+from fuseline_planner.independence.places import split
+
+HIDDEN = -1e4  # the mildest fill that exporters hide a key with
+_DEEPEST = 24  # operations between the mask and the tensor
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Works out the one number that a view holds, given the mask's; None if it can't."""
+
+    mask: Value
+    place: Extent  # of the tokens in question, in the views that are read
+    given: float
+    learned: float | None = None  # what stands for a bias from a table of weights
+    worked_out: set[Value] = field(default_factory=set)  # the roots whose number was found
+
+    def number(self, value: Value, depth: int = 0) -> float | None:
+        if value.scalar is not None:
+            return value.scalar
+        if self._is_mask(value):
+            return self.given
+        if (level := _level(ramps.ramp_of(value))) is not None:
+            return level
+        kind, given = _formula(value.root)
+        table = given[0] if kind == "gather" else value
+        if table.root.is_constant and table.dtype in FLOATS:
+            return self.learned
+        if depth > _DEEPEST or (kind != "cast" and kind not in FUNCTIONS):
+            return None
+        operands = [*filter(None, map(value.rebased, given))]
+        if len(operands) != len(given):
+            return None
+        numbers = [self.number(operand, depth + 1) for operand in operands]
+        if None in numbers and kind in ("less", "less_equal", "equal"):
+            numbers = _gap(*operands)
+        if (result := _applied(kind, numbers)) is None:
+            return None
+        self.worked_out.add(value.root)
+        with np.errstate(all="ignore"):
+            return float(np.array(result).astype(value.dtype))
+
+    def score(self, mask: Value | Visibility, *, own_key: bool = False) -> float | None:
+        """What one of attention's masks makes of a score of 0, apart from causality."""
+        tensor = mask.keep if isinstance(mask, Visibility) else mask
+        if tensor is None:
+            return 0
+        seen = _diagonal(tensor) if own_key else tensor
+        number = self.number(seen) if seen else None
+        if number is None or not isinstance(mask, Visibility):
+            return number
+        return 0 if number else mask.fill
+
+    def _is_mask(self, value: Value) -> bool:
+        tokens = self.mask.shape[1]
+        found = split(value.layout, tokens, self.place) if value.root is self.mask else None
+        if found is None or (found[0], found[1].offset) != (1, 0):
+            return False
+        return all(exact_div(factor.stride, tokens) is not None for factor in found[1].flat)
+
+
+def origin(value: Value) -> Value:
+    """The view of the graph's own tensor behind a mask that a matcher has negated or scaled."""
+    for below in value.root.derived_from[:1]:
+        seen = value.rebased(below) if isinstance(below, Value) else None
+        assert seen is not None  # both roots are dense, and of one shape
+        return origin(seen)
+    return value
+
+
+def _formula(root: Value) -> tuple[str, Sequence[Value]]:
+    if root.producer:
+        return root.producer.kind, root.producer.inputs
+    if not isinstance(root.source, Derived):
+        return "", ()
+    operands = (x if isinstance(x, Value) else known(x, x.dtype) for x in root.derived_from)
+    return root.source.op_type.lower(), [operand.broadcast(root.shape) for operand in operands]
+
+
+def _diagonal(value: Value) -> Value | None:
+    """Of a view over (batch, queries, keys), the elements where a query is its own key."""
+
+    def step(layout: Layout) -> Layout | None:
+        if (aligned := align(layout.axes[1:])) is None:
+            return None
+        strides = map(sum, zip(*aligned[1], strict=True))
+        return Layout(
+            (layout.axes[0], merged(zip(aligned[0], strides, strict=True))), layout.offset
+        )
+
+    return value.view(step)
+
+
+def _level(ramp: Layout | None) -> float | None:
+    if ramp and isinstance(ramp.offset, int) and all(factor.stride == 0 for factor in ramp.flat):
+        return ramp.offset
+    return None
+
+
+def _gap(a: Value, b: Value) -> list[float | None]:
+    """Two numbers that compare as these positions do."""
+    low, high = ramps.ramp_of(a), ramps.ramp_of(b)
+    return [0, _level(low and high and ramps.plus(high, ramps.times(low, -1)))]
+
+
+def _applied(kind: str, numbers: list[float | None]) -> float | None:
+    given = [number for number in numbers if number is not None]
+    if kind == "where" and numbers[0] is not None:
+        return numbers[1 if numbers[0] else 2]
+    if kind == "cast":
+        return numbers[0]
+    if len(given) == len(numbers):
+        with np.errstate(all="ignore"):
+            return float(FUNCTIONS[kind](*map(np.float64, given)))
+    # One operand may decide the result, as long as the other is an ordinary number.
+    decisive = {
+        "and": given == [0],
+        "mul": given == [0],
+        "or": given == [1],
+        "add": bool(given) and given[0] <= HIDDEN,
+    }
+    return given[0] if decisive.get(kind) else None

@@ -1,0 +1,61 @@
+"""Shows that each row of the outputs depends on its own row of the inputs alone."""
+
+import onnx_ir as ir
+
+from fuseline_kernels.extents import Extent, Guard, symbol_name, symbols
+from fuseline_planner.graph.semantic import SemanticGraph
+from fuseline_planner.graph.values import Value
+from fuseline_planner.independence.following import Follower, Lost
+from fuseline_planner.independence.places import place_of
+
+
+class Rows(Follower):
+    noun = "the batch's rows"
+    outermost = True
+    may_count = False
+
+
+def required_inputs(graph: SemanticGraph) -> dict[str, Value]:
+    given = (value for value in graph.model.graph.inputs if not value.is_initializer())
+    return {value.name or "": graph.values[value] for value in given}
+
+
+def independent_rows(graph: SemanticGraph) -> Rows:
+    """Raises `Lost`, with the reason, where that can't be shown."""
+    inputs = required_inputs(graph)
+    batch = _batch_axis(inputs)
+    for guard in graph.assumptions:
+        if symbols(batch) & symbols(guard.left, guard.right) and guard != Guard(1, "<=", batch):
+            raise Lost(f"the model limits its batch size: {guard}")
+    rows = Rows(graph, batch, {value: place_of(value.shape, 0) for value in inputs.values()})
+    rows.run()
+    for output in graph.model.graph.outputs:
+        _check_output(rows, output)
+    return rows
+
+
+def _batch_axis(inputs: dict[str, Value]) -> Extent:
+    first: tuple[str, Extent] | None = None
+    for name, value in inputs.items():
+        if not value.ranked:
+            raise Lost(f"the input '{name}' is no tensor of numbers with a known rank")
+        if not value.shape:
+            raise Lost(f"the input '{name}' is a scalar, so it has no batch axis")
+        if not symbol_name(extent := value.shape[0]):
+            raise Lost(f"the input '{name}' has a fixed batch size of {extent}")
+        first = first or (name, extent)
+        if extent != first[1]:
+            raise Lost(f"the inputs '{first[0]}' and '{name}' do not share their first axis")
+        if symbols(extent) & symbols(*value.shape[1:]):
+            raise Lost(f"the input '{name}' has the batch size along two axes")
+    if first is None:
+        raise Lost("the model needs no input")
+    return first[1]
+
+
+def _check_output(rows: Rows, output: ir.Value) -> None:
+    value = rows.graph.values[output]
+    rows.inherit(value)
+    place = rows.place(value, None)
+    if value.shape[:1] != (rows.axis,) or place != place_of(value.shape, 0):
+        raise Lost(f"the first axis of the output '{output.name}' is not the batch")

@@ -1,0 +1,1 @@
+"""The way of a model, stage by stage. Start at `build.py`."""

@@ -1,0 +1,1 @@
+"""The child process that holds a model and runs its requests."""

@@ -1,0 +1,125 @@
+"""Runs requests on a built model, and on its source where the built one can't take them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fuseline_planner.contract.errors import InvalidInput, OutOfMemory
+from fuseline_planner.contract.plan import Plan
+from fuseline_planner.runtime.failures import Cause, SessionFailure
+from fuseline_planner.runtime.padding import zeroed
+from fuseline_planner.runtime.sessions import Feeds, Outputs, Placement, Session, Stop
+from fuseline_service.worker.standby import Standby
+from fuseline_service.worker.tables import Tables
+
+__all__ = ["Result", "Runner", "Stop"]
+
+
+class Result(NamedTuple):
+    outputs: Outputs
+    fallback: Cause | None = None  # why the source model served the request, if it did
+
+
+class Runner:
+    """Safe to share between threads. `source` is called only when a request needs that model."""
+
+    def __init__(
+        self,
+        built: Path,
+        source: Callable[[], Path],
+        *,
+        threads: int,
+        device: int = 0,
+        idle_seconds: float = 300,
+        our_kernels: bool = True,
+    ) -> None:
+        """Without `our_kernels`, the source model serves every request."""
+        plan = Plan.model_validate_json((built / "plan.json").read_bytes())
+        placement = Placement.of(plan.runtime, threads=threads, device=device)
+        placement = replace(placement, shares_cores=True)  # with other models, and with the server
+        self._padding = plan.padding
+        self._tables = cache(partial(Tables, built / "model.onnx"))
+        self.on_gpu = placement.provider == "cuda"
+        # Nothing has verified ONNX Runtime's fusions on the source model, so they stay off.
+        literal, self._source = placement.literal(), None
+        if our_kernels:
+            self._session = Session(built / "model.onnx", placement, our_kernels=True)
+            self._source = Standby(lambda: Session(source(), literal), idle_seconds)
+        else:
+            self._session = Session(source(), replace(literal, frugal=False))
+
+    def run(
+        self,
+        inputs: Feeds,
+        outputs: Sequence[str] | None = None,
+        stop: Stop | None = None,
+        *,
+        fall_back: bool = True,
+    ) -> Result:
+        """Raises `InvalidInput`, `OutOfMemory`, `Terminated` or `DeviceLost`."""
+        if self.on_gpu:  # where Gather answers an index past its table with zeros, and no error
+            self._tables().check(inputs, failed=False)
+        try:
+            answers = self._session.run(inputs, outputs, stop)
+        except OutOfMemory:
+            # An arena's next step is as large as the last request to it, even one that was refused.
+            self._session.trim(inputs)
+            raise
+        except SessionFailure as failure:
+            self._tables().check(inputs, failed=True)
+            if self._source is None or not fall_back:
+                raise self._refusal(inputs, failure) from failure
+            with self._source.use() as source:
+                try:
+                    answers = source.run(inputs, outputs, stop)
+                except SessionFailure as verdict:
+                    guard = str(failure) if failure.cause == "guard" else None
+                    raise self._refusal(inputs, verdict, guard) from verdict
+            return Result(_plain(zeroed(answers, inputs, self._padding)), failure.cause)
+        if self._source is None:
+            return Result(_plain(zeroed(answers, inputs, self._padding)), "execution")
+        return Result(_plain(answers))
+
+    def trim(self, inputs: Feeds) -> None:
+        """Give back the memory that large requests left. Any inputs of the right form will do."""
+        self._session.trim(inputs)
+
+    def close(self) -> None:
+        if self._source:
+            self._source.unload()
+
+    def _refusal(
+        self, inputs: Feeds, failure: SessionFailure, guard: str | None = None
+    ) -> InvalidInput:
+        reasons = _unequal_axes(self._session.input_shapes, inputs) or [guard or ""]
+        shapes = ", ".join(f"{name} {list(np.shape(array))}" for name, array in inputs.items())
+        told = "; ".join(filter(None, [*reasons, str(failure)]))
+        return InvalidInput(f"the model can't run these inputs ({shapes}): {told}")
+
+
+def _unequal_axes(declared: Mapping[str, Sequence[int | str | None]], inputs: Feeds) -> list[str]:
+    first: dict[str, tuple[str, int]] = {}
+    reasons = []
+    for name, array in inputs.items():
+        for axis, size in zip(declared.get(name, ()), np.shape(array), strict=False):
+            if isinstance(axis, str):
+                other, other_size = first.setdefault(axis, (name, size))
+                if size != other_size:
+                    reasons.append(f"axis '{axis}' is {other_size} in {other} but {size} in {name}")
+    return reasons
+
+
+def _plain(outputs: Outputs) -> Outputs:
+    """Tensors stay arrays; sequences and maps become what JSON can hold."""
+
+    def unpack(item: Any) -> Any:
+        return item.tolist() if isinstance(item, np.ndarray) else item
+
+    return {
+        name: [*map(unpack, value)] if isinstance(value, list) else value
+        for name, value in outputs.items()
+    }
