@@ -7,6 +7,7 @@ import numpy as np
 from fuseline_kernels.extents import Extent
 from fuseline_kernels.problems.functions import FUNCTIONS, Activation
 from fuseline_kernels.problems.problem import Problem, Weights
+from fuseline_kernels.problems.weight_formats import WeightFormat
 from fuseline_kernels.tensors import Array, Sizes
 
 
@@ -56,6 +57,7 @@ class Experts(Problem):
     experts: int
     chosen: int
     activation: Activation
+    weight_format: WeightFormat = "fp32"
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         inward = (self.experts, self.depth, self.hidden)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fuseline_kernels.extents import Extent
 from fuseline_kernels.problems.functions import FUNCTIONS, Activation
 from fuseline_kernels.problems.problem import Problem, Weights
+from fuseline_kernels.problems.weight_formats import WeightFormat
 from fuseline_kernels.tensors import Array, Sizes, View
 
 
@@ -25,6 +26,7 @@ class Linear(Problem):
     activation: Activation = "identity"
     gated: bool = False
     saves_preactivation: bool = False
+    weight_format: WeightFormat = "fp32"
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         shapes: dict[str, tuple[int, ...]] = {}
