@@ -38,6 +38,9 @@ class Runner:
         our_kernels: bool = True,
     ) -> None:
         """Without `our_kernels`, the source model serves every request."""
+        # A build leaves this where ONNX Runtime can't load the upload as it is.
+        if (loadable := built / "source.onnx").exists():
+            source = loadable.absolute
         plan = Plan.model_validate_json((built / "plan.json").read_bytes())
         placement = Placement.of(plan.runtime, threads=threads, device=device)
         placement = replace(placement, shares_cores=True)  # with other models, and with the server

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import threading
 import time
 from pathlib import Path
@@ -39,6 +40,16 @@ def test_a_request_that_breaks_an_assumption_is_served_by_the_source(shop):
     result = shop.runner().run(BROADCAST)
     assert result.fallback == "guard"
     np.testing.assert_array_equal(result.outputs["y"], shop.expected(BROADCAST)["y"])
+
+
+@pytest.mark.parametrize("our_kernels", [True, False])
+def test_a_source_in_the_built_folder_takes_the_place_of_the_upload(shop, tmp_path, our_kernels):
+    built = shutil.copytree(shop.output, tmp_path / "built")
+    shutil.copy(shop.source, built / "source.onnx")
+    runner = Runner(
+        built, lambda: pytest.fail("the upload was loaded"), threads=1, our_kernels=our_kernels
+    )
+    np.testing.assert_array_equal(runner.run(BROADCAST).outputs["y"], shop.expected(BROADCAST)["y"])
 
 
 def test_the_source_loads_on_demand_and_unloads_when_idle(shop):
