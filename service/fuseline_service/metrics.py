@@ -17,7 +17,7 @@ from prometheus_client import (
 )
 
 from fuseline_service.errors import ServiceError
-from fuseline_service.inference.overdue import overdue
+from fuseline_service.overdue import overdue
 
 _REQUEST_BUCKETS = tuple(step * 10.0**power for power in range(-4, 2) for step in (1, 2.5, 5))
 _BUILD_BUCKETS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)

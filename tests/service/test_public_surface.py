@@ -7,8 +7,8 @@ import typer.main
 import fuseline_kernels
 import fuseline_planner
 import fuseline_service
+from fuseline_service.api import schemas
 from fuseline_service.cli import app
-from fuseline_service.http import schemas
 from fuseline_service.settings import Settings
 from tests.service.harness import ROOT
 

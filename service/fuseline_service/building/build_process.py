@@ -8,11 +8,11 @@ from pathlib import Path
 from fuseline_kernels.support import Unavailable
 from fuseline_planner.contract.options import Options
 from fuseline_service.building.messages import Build, Built, Stage
-from fuseline_service.building.samples import read_sample
 from fuseline_service.errors import ServiceError
 from fuseline_service.processes.parent import Parent
 from fuseline_service.store.caches import PlanCache
 from fuseline_service.store.folder import Folder
+from fuseline_service.tensors.samples import read_sample
 
 
 def _build(job: Build, parent: Parent) -> Built:

@@ -1,8 +1,8 @@
 """The child that finds out which device works, so that the service never loads a driver."""
 
 from fuseline_kernels.support import Unavailable
+from fuseline_service.building.doctor import installation
 from fuseline_service.building.messages import Device, Probe
-from fuseline_service.doctor import installation
 from fuseline_service.errors import ServiceError
 from fuseline_service.processes.parent import Parent
 

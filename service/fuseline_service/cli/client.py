@@ -9,8 +9,8 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from fuseline_planner.contract.plan import Plan
+from fuseline_service.api.schemas import Error, ModelList, ModelView
 from fuseline_service.errors import ServiceError
-from fuseline_service.http.schemas import Error, ModelList, ModelView
 from fuseline_service.store.records import check_name
 
 Body = TypeVar("Body", bound=BaseModel)

@@ -10,7 +10,7 @@ from fuseline_service.errors import ServiceError
 from fuseline_service.logs import printable
 
 if TYPE_CHECKING:
-    from fuseline_service.doctor.messages import Finding
+    from fuseline_service.building.doctor.messages import Finding
 
 EXAMPLE = "Example: fuseline doctor --device cuda:1 --json"
 
@@ -50,7 +50,7 @@ def doctor(
 def _examine(device: str, quietly: bool) -> list["Finding"]:
     import asyncio
 
-    from fuseline_service.doctor.supervision import examine
+    from fuseline_service.building.doctor.supervision import examine
 
     if "," in device:
         message = f"doctor checks one device at a time; give --device {device.split(',')[0]}"

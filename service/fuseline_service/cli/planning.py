@@ -11,8 +11,8 @@ from pathlib import Path
 from fuseline_planner.contract.options import Options
 from fuseline_planner.contract.plan import Plan
 from fuseline_planner.tuning.results import Comparison
-from fuseline_service.bench.messages import Bench
-from fuseline_service.bench.supervision import run_bench
+from fuseline_service.building.bench.messages import Bench
+from fuseline_service.building.bench.supervision import run_bench
 from fuseline_service.building.device import choose_devices
 from fuseline_service.building.messages import Build
 from fuseline_service.building.supervision import run_build

@@ -4,11 +4,11 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
+from fuseline_service.api.schemas import ModelView
 from fuseline_service.cli.client import Client
 from fuseline_service.cli.form import Form
 from fuseline_service.cli.progress import Status, status_line
 from fuseline_service.errors import ServiceError
-from fuseline_service.http.schemas import ModelView
 
 _POLL_SECONDS = 0.2
 _WORTH_A_CHECK_BYTES = 16 << 20

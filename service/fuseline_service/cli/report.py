@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from fuseline_planner.contract.plan import Plan, Shapes, Speedup, State, Verification
 from fuseline_planner.tuning.results import Case, Comparison
+from fuseline_service.api.schemas import ModelView
 from fuseline_service.cli.terminal import print_lines, print_table
-from fuseline_service.http.schemas import ModelView
 
 _STATES: tuple[State, ...] = ("applied", "inherited", "fallback")
 _SHAPES_SHOWN = 3  # a decoder has two inputs for each layer's cache

@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from fuseline_service.api.keys import Keys
 from fuseline_service.errors import ServiceError
 from fuseline_service.http.refusals import refusal
-from fuseline_service.keys import Keys
 
 # Probes, and pages that hold nothing of any model.
 _OPEN = re.compile(

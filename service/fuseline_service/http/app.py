@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
-from fuseline_service.http import schemas
+from fuseline_service.api import schemas
+from fuseline_service.api.keys import Keys
 from fuseline_service.http.access import Access
 from fuseline_service.http.express import Express
 from fuseline_service.http.infer_route import infer_route, json_handler
@@ -18,7 +19,6 @@ from fuseline_service.http.refusals import EXPECTED, answer_error
 from fuseline_service.http.request_log import RequestLog
 from fuseline_service.http.v2.infer_route import MODEL_PATHS, infer_handler
 from fuseline_service.http.v2.routes import v2_routes
-from fuseline_service.keys import Keys
 from fuseline_service.models.lifecycle import Lifecycle
 from fuseline_service.models.registry import Registry
 from fuseline_service.settings import Settings

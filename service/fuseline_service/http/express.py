@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fuseline_service.errors import ServiceError
 from fuseline_service.http.refusals import answer_error
-from fuseline_service.inference.overdue import overdue
+from fuseline_service.overdue import overdue
 
 Handler = Callable[[Request], Awaitable[Response]]
 

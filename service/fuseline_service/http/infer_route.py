@@ -3,13 +3,13 @@
 import orjson
 from fastapi import APIRouter, Request, Response
 
-from fuseline_service.http import schemas
+from fuseline_service.api import schemas
+from fuseline_service.api.infer import Answer, Question, infer
 from fuseline_service.http.bodies import read_json
 from fuseline_service.http.express import Handler, WhileConnected
 from fuseline_service.http.openapi import json_body
-from fuseline_service.inference.json_tensors import decode_tensor, encode_tensor
-from fuseline_service.inference.path import Answer, Question, infer
 from fuseline_service.models.registry import Registry
+from fuseline_service.tensors.json_codec import decode_tensor, encode_tensor
 
 
 def infer_route(handler: Handler) -> APIRouter:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fuseline_service.errors import ServiceError
-from fuseline_service.inference.json_tensors import parse_json
 from fuseline_service.settings import Settings
+from fuseline_service.tensors.json_codec import parse_json
 
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes, one up or one down

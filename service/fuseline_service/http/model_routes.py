@@ -6,17 +6,17 @@ from fastapi import APIRouter, Query, Request, Response
 
 from fuseline_planner.contract.options import Options
 from fuseline_planner.contract.plan import Plan
+from fuseline_service.api import schemas
+from fuseline_service.api.schemas import EXAMPLE
+from fuseline_service.api.views import describe
 from fuseline_service.errors import ServiceError
-from fuseline_service.http import schemas
 from fuseline_service.http.bodies import read_body, read_json
 from fuseline_service.http.intake import receive_upload
 from fuseline_service.http.openapi import Name, json_body
-from fuseline_service.http.schemas import EXAMPLE
-from fuseline_service.http.views import describe
-from fuseline_service.inference.json_tensors import parse_json
 from fuseline_service.models.lifecycle import Lifecycle, Published, Rollout
 from fuseline_service.models.registry import Registry
 from fuseline_service.store.records import check_name
+from fuseline_service.tensors.json_codec import parse_json
 
 _FILE = {"type": "string", "format": "binary"}
 _FILES = {"type": "array", "items": _FILE}

@@ -4,9 +4,9 @@ from fastapi import APIRouter
 from fastapi.responses import PlainTextResponse
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
-from fuseline_service.http import schemas
+from fuseline_service.api import schemas
+from fuseline_service.api.views import summarise
 from fuseline_service.http.openapi import NEEDS_NO_KEY
-from fuseline_service.http.views import summarise
 from fuseline_service.models.gauges import Gauges
 from fuseline_service.models.registry import Registry
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import fastapi
 
-from fuseline_service.http.schemas import EXAMPLE
+from fuseline_service.api.schemas import EXAMPLE
 
 EXAMPLE_FILE = Path(__file__).parents[1] / "viewer" / "example.onnx"
 

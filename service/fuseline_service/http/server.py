@@ -7,12 +7,12 @@ import socket
 import uvicorn
 import uvloop
 
+from fuseline_service.api.keys import choose_keys
 from fuseline_service.building.builder import Builder
 from fuseline_service.building.device import choose_devices
 from fuseline_service.errors import ServiceError
 from fuseline_service.http.app import create_app
 from fuseline_service.http.connection import Connection
-from fuseline_service.keys import choose_keys
 from fuseline_service.logs import start_log
 from fuseline_service.metrics import Metrics
 from fuseline_service.models.deployment import Machine

@@ -1,4 +1,4 @@
-"""One recipe on this machine: its built model, and the scheduler that runs it."""
+"""One recipe on this machine: its built model, and the pool that runs it."""
 
 import asyncio
 import logging
@@ -16,19 +16,19 @@ from fuseline_planner.contract.plan import Fallback
 from fuseline_service.building.builder import Builder
 from fuseline_service.building.messages import Device
 from fuseline_service.errors import ServiceError
-from fuseline_service.inference.batching import Rules, default_budget
-from fuseline_service.inference.capacity import Capacity
-from fuseline_service.inference.crashes import Crashes, verdict
-from fuseline_service.inference.executions import Executions
-from fuseline_service.inference.messages import Load
-from fuseline_service.inference.scheduler import Scheduler
-from fuseline_service.inference.usage import Usage
-from fuseline_service.inference.warming import warm_up_layouts
-from fuseline_service.inference.worker import Worker, start_worker
 from fuseline_service.metrics import Metrics
+from fuseline_service.serving.batching import Rules, default_budget
+from fuseline_service.serving.capacity import Capacity
+from fuseline_service.serving.crashes import Crashes, verdict
+from fuseline_service.serving.executions import Executions
+from fuseline_service.serving.pool import WorkerPool
+from fuseline_service.serving.usage import Usage
+from fuseline_service.serving.worker import Worker, start_worker
 from fuseline_service.settings import Settings
 from fuseline_service.store.data_dir import DataDir
 from fuseline_service.store.records import BuiltModel, ModelSettings, Recipe
+from fuseline_service.worker.messages import Load
+from fuseline_service.worker.warming import warm_up_layouts
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Deployment:
         self._recipe = recipe
         self._settings = ModelSettings()
         self.number: int | None = None  # of the version, once it is recorded
-        self.scheduler = Scheduler(
+        self.pool = WorkerPool(
             name,
             self._start_worker,
             lambda: machine.metrics.worker_restarted(name),
@@ -86,13 +86,13 @@ class Deployment:
 
     async def load(self) -> BuiltModel:
         """Build the model if the cache lacks it, and start its workers."""
-        await self.scheduler.load()
+        await self.pool.load()
         assert self.built
         return self.built
 
     def configure(self, settings: ModelSettings) -> None:
         self._settings = settings
-        self.scheduler.set_copies(settings.workers)
+        self.pool.set_copies(settings.workers)
         if built := self.built:
             plan, kind = built.plan, self._machine.device.kind
             budget = self._machine.budget(settings)
@@ -100,7 +100,7 @@ class Deployment:
             if padding and self._retired:  # the source model works on masked tokens too
                 padding = padding.model_copy(update={"skipped": False})
             rules = Rules.of(built.signature, plan.batching, padding, kind, budget)
-            self.scheduler.set_rules(rules)
+            self.pool.set_rules(rules)
 
     async def recall(self) -> None:
         """Learn the plan from the cache if it is there, building and starting nothing."""
@@ -189,4 +189,4 @@ class Deployment:
         log.error("model %r: %s", self._name, reason.message)
         self._retired = reason
         self._follow(self.built)
-        self.scheduler.retire_kernels()
+        self.pool.retire_kernels()

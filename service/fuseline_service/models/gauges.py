@@ -27,9 +27,9 @@ class Gauges(Collector):
         depth = GaugeMetricFamily("fuseline_queue_depth", "Requests waiting.", labels=("model",))
         waiting: Counter[str] = Counter()
         for model, number, deployment in self._registry.deployments():
-            waiting[model.name] += deployment.scheduler.depth
+            waiting[model.name] += deployment.pool.depth
             # A version that is out of use must not keep an alert firing.
-            in_use = number == model.default_version or deployment.scheduler.loaded
+            in_use = number == model.default_version or deployment.pool.loaded
             if not (in_use and deployment.built):
                 continue
             parts, version = deployment.built.plan.partitions, (model.name, str(number))

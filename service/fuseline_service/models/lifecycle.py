@@ -97,7 +97,7 @@ class Lifecycle:
         try:
             if serving:
                 workers = max(settings.get("workers") or 0, model.settings.workers)
-                serving.scheduler.set_copies(workers)
+                serving.pool.set_copies(workers)
                 await serving.load()
             await self._registry.commit(name, change)
         finally:
@@ -203,7 +203,7 @@ class Lifecycle:
                 )
         finally:
             if not (published and published.new):
-                await deployment.scheduler.close(ServiceError("not_ready", "the upload ended"))
+                await deployment.pool.close(ServiceError("not_ready", "the upload ended"))
         if published.new:
             self._pending.announce(name, published.number, deployment)
         elif (model := self._registry.record(name)) and published.number in model.versions:

@@ -138,8 +138,8 @@ class Registry:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         stopping = ServiceError("not_ready", "the service is stopping")
-        schedulers = [deployment.scheduler for *_, deployment in self.deployments()]
-        await asyncio.gather(*(each.close(stopping, drain=False) for each in schedulers))
+        pools = [deployment.pool for *_, deployment in self.deployments()]
+        await asyncio.gather(*(each.close(stopping, drain=False) for each in pools))
 
     def _check_read(self) -> None:
         if not self._has_read:
@@ -197,8 +197,8 @@ class Registry:
             kept.get(before.default_version or 0),
             deployments.get(record.default_version or 0),
         )
-        serving = self._shared and old and not (old.scheduler.failure or before.unloaded)
-        if serving and new and not (new.scheduler.loaded or record.unloaded):
+        serving = self._shared and old and not (old.pool.failure or before.unloaded)
+        if serving and new and not (new.pool.loaded or record.unloaded):
             served = record.model_copy(update={"default_version": before.default_version})
         self.machine.metrics.follow(name, set(deployments))
         if deployments:
@@ -208,9 +208,9 @@ class Registry:
             deployment.configure(record.settings)
             if record.unloaded and not before.unloaded:
                 # Ceasing to be resident also ends the stay of a version that was loaded on demand.
-                deployment.scheduler.set_resident(True)
+                deployment.pool.set_resident(True)
             resident = record.is_resident(number) or served.is_resident(number)
-            deployment.scheduler.set_resident(resident)
+            deployment.pool.set_resident(resident)
         return list(previous.values())
 
     async def _mirror(self, name: str) -> None:
@@ -231,14 +231,14 @@ class Registry:
         if self._shared:
             with suppress(OSError):
                 await asyncio.to_thread(self._shared.mark_mirrored)
-        # One model that fails, which its scheduler reports, does not hold back the others.
+        # One model that fails, which its pool reports, does not hold back the others.
         await asyncio.gather(*(each.load() for each in self.defaults()), return_exceptions=True)
         self.restored.set()
 
 
 async def _dismiss(leavers: list[Deployment]) -> None:
     closings = []
-    for scheduler in (leaver.scheduler for leaver in leavers):
-        message = f"this version of model {scheduler.name!r} was deleted"
-        closings.append(scheduler.close(ServiceError("version_not_found", message)))
+    for pool in (leaver.pool for leaver in leavers):
+        message = f"this version of model {pool.name!r} was deleted"
+        closings.append(pool.close(ServiceError("version_not_found", message)))
     await asyncio.gather(*closings)

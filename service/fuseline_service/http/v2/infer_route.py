@@ -2,13 +2,13 @@
 
 from fastapi import Request, Response
 
+from fuseline_service.api.infer import Question, infer
 from fuseline_service.errors import ServiceError
 from fuseline_service.http.bodies import header, read_body
 from fuseline_service.http.compression import choose_coding
 from fuseline_service.http.express import Handler, WhileConnected
 from fuseline_service.http.v2.requests import HEADER_LENGTH_KEY, decode_input, parse_request
 from fuseline_service.http.v2.responses import respond
-from fuseline_service.inference.path import Question, infer
 from fuseline_service.models.registry import Registry
 
 MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")

@@ -9,13 +9,13 @@ from typing import Any
 import msgspec
 
 from fuseline_planner.contract.options import Options
+from fuseline_service.api.v2.views import BACKEND, PLATFORM, configuration
 from fuseline_service.errors import ServiceError
 from fuseline_service.http.intake import receive_files
-from fuseline_service.http.v2.views import BACKEND, PLATFORM, configuration
-from fuseline_service.inference.json_tensors import parse_json
 from fuseline_service.models.lifecycle import Lifecycle, Rollout
 from fuseline_service.models.registry import Registry
 from fuseline_service.store.records import check_name
+from fuseline_service.tensors.json_codec import parse_json
 
 _MODEL_FILE = "model.onnx"
 _AT_ONCE = Rollout(wait=True, activate=True)

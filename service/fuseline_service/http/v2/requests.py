@@ -7,9 +7,9 @@ import msgspec
 
 from fuseline_service.errors import ServiceError
 from fuseline_service.http.json_limits import parse_within_limits, too_many_elements
-from fuseline_service.inference.json_tensors import decode_tensor
-from fuseline_service.inference.raw_tensors import Array, read_tensor
 from fuseline_service.settings import Settings
+from fuseline_service.tensors.json_codec import decode_tensor
+from fuseline_service.tensors.raw_codec import Array, read_tensor
 
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 HEADER_LENGTH_KEY = _HEADER_LENGTH.lower().encode()

@@ -10,12 +10,12 @@ import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from fuseline_service.api.infer import Answer
 from fuseline_service.errors import ServiceError
 from fuseline_service.http.compression import deflate
 from fuseline_service.http.v2.requests import HEADER_LENGTH_KEY, InferRequest, OutputParameters
-from fuseline_service.inference.json_tensors import encode_tensor
-from fuseline_service.inference.path import Answer
-from fuseline_service.inference.raw_tensors import Array, datatype_of, to_bytes
+from fuseline_service.tensors.json_codec import encode_tensor
+from fuseline_service.tensors.raw_codec import Array, datatype_of, to_bytes
 
 _UNSPECIFIED = OutputParameters()
 _SMALL = 1 << 16  # under this, a copy or a compression costs less than a way around it

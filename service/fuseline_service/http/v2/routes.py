@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import msgspec
 from fastapi import APIRouter, Request, Response
 
+from fuseline_service.api.schemas import EXAMPLE, EXAMPLE_ROW
+from fuseline_service.api.v2 import views
 from fuseline_service.errors import ServiceError
 from fuseline_service.http.bodies import read_body
 from fuseline_service.http.express import Handler
@@ -16,8 +18,7 @@ from fuseline_service.http.openapi import (
     Name,
     json_body,
 )
-from fuseline_service.http.schemas import EXAMPLE, EXAMPLE_ROW
-from fuseline_service.http.v2 import schemas, views
+from fuseline_service.http.v2 import schemas
 from fuseline_service.http.v2.infer_route import MODEL_PATHS, version_in
 from fuseline_service.http.v2.loading import load
 from fuseline_service.http.v2.requests import Header

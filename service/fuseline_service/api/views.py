@@ -1,0 +1,61 @@
+"""The registry's contents, in the API's forms."""
+
+from collections import Counter
+
+from fuseline_planner.contract.plan import Counts
+from fuseline_service.api import schemas
+from fuseline_service.models.registry import Registry
+
+
+def describe(registry: Registry, name: str, asked: int | None = None) -> schemas.ModelView:
+    model = registry.model(name)
+    number = model.number(asked)
+    version, deployment = model.versions[number], registry.deployment(model, number)
+    view = schemas.ModelView(
+        name=name,
+        version=number,
+        state=version.state,
+        device=",".join(each.name for each in registry.machine.devices[: model.settings.workers]),
+        versions=sorted(model.versions),
+        default_version=model.default_version,
+        workers=model.settings.workers,
+        max_batch_tokens=registry.machine.budget(model.settings),
+        max_queue=model.settings.max_queue,
+        timeout_ms=model.settings.timeout_ms,
+    )
+    if version.state != "ready":
+        view.error = version.failure.message if version.failure else None
+    elif failure := deployment.pool.failure:
+        view.state, view.error = "failed", str(failure)
+    elif built := deployment.built:
+        view.graph_hash, view.counts = built.plan.graph_hash, built.plan.counts
+        view.inputs, view.outputs = built.signature.inputs, built.signature.outputs
+        view.speedup = built.plan.speedup
+        view.plan_cached = deployment.plan_cached
+    elif number == model.default_version:
+        view.state = "building"  # again, since the cache has nothing for this machine
+    if view.state == "building":
+        view.stage = deployment.stage
+    if model.unloaded and version.state == "ready":
+        view.state, view.error = "unloaded", None
+    return view
+
+
+def summarise(registry: Registry) -> schemas.Stats:
+    """Over each model's default version."""
+    counts = Counter(dict.fromkeys(Counts.model_fields, 0))
+    fallbacks: Counter[tuple[str, str]] = Counter()
+    for model, number, deployment in registry.deployments():
+        if number == model.default_version and deployment.built:
+            counts.update(deployment.built.plan.counts.model_dump())
+            fallbacks.update(deployment.fallbacks)
+    cache = registry.machine.metrics.plan_cache
+    return schemas.Stats(
+        models=len(registry.models()),
+        counts=Counts(**counts),
+        fallbacks=[
+            schemas.FallbackCount(engine=engine, code=code, count=count)
+            for (engine, code), count in sorted(fallbacks.items())
+        ],
+        plan_cache=schemas.CacheCounts(hits=cache["hit"], misses=cache["miss"]),
+    )

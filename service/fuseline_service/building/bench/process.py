@@ -1,0 +1,35 @@
+"""The child that runs a model's source, and then its planned form beside it."""
+
+from pathlib import Path
+
+from fuseline_planner.contract.options import Options
+from fuseline_planner.contract.plan import Plan
+from fuseline_service.building.bench.messages import Bench, Compared, Prepared
+from fuseline_service.building.messages import Built, Stage
+from fuseline_service.processes.parent import Parent
+from fuseline_service.tensors.samples import read_sample
+
+
+def _compare(job: Bench, parent: Parent) -> Compared:
+    from fuseline_kernels.targets import select
+    from fuseline_planner.tuning.contest import Contest
+
+    build = job.build
+    samples = [read_sample(Path(path), number) for number, path in enumerate(build.samples, 1)]
+    options = Options.parse(build.options)
+    contest = Contest(Path(build.model), select(build.target), options, build.threads)
+    references = contest.prepare(job.shapes, samples)
+    parent.send(Prepared())
+    plan = Plan.model_validate_json(parent.receive(Built).message.plan)
+    path = Path(build.output, "model.onnx")
+    comparison = contest.run(references, plan, path, lambda stage: parent.send(Stage(stage)))
+    return Compared(comparison.model_dump_json())
+
+
+def main() -> None:
+    parent = Parent()
+    parent.answer(Bench, lambda job: _compare(job, parent))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""Runs a kernel in ONNX Runtime, and holds it against its problem's reference."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from fuseline_kernels import manifest, operator
+from fuseline_kernels.backend import Backend, Candidate, Precision
+from fuseline_kernels.problems.problem import Problem
+from fuseline_kernels.program import Program
+from fuseline_kernels.tensors import Array, Tensor
+from fuseline_planner.contract.options import Options
+from fuseline_planner.runtime.sessions import Session
+from fuseline_planner.verification.compare import relative_error
+from fuseline_planner.verification.workbench import placement_for
+from fuseline_service.building.doctor.problems import EXPERTS, PROBLEMS, SIZES
+
+# Relative L2: what verification at upload allows one partition.
+_ALLOWED = {"fp32": 1e-5, "auto": 2.0**-9, "fp16": 2.0**-9, "bf16": 2.0**-6}
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    backend: Backend
+    problem: Problem
+    candidate: Candidate
+
+    def run(self) -> str:
+        problem, random = self.problem, np.random.default_rng(0)
+        weights = {
+            name: random.standard_normal(shape, np.float32) / 8
+            for name, shape in problem.weight_shapes().items()
+        }
+        inputs = [_random(tensor, random) for tensor in problem.inputs]
+        program = self.backend.build(problem, self.candidate)
+        model = _model(program, self.backend.pack(problem, self.candidate, weights))
+        placement = placement_for(self.backend, Options.parse(None), threads=0)
+        with tempfile.TemporaryDirectory(prefix="fuseline-") as folder:
+            onnx.save(model, path := Path(folder, "kernel.onnx"))
+            session = Session(path, placement, our_kernels=True)
+        feeds = {
+            f"x{slot}": np.array(_laid_out(inputs[slot], tensor), tensor.dtype, order="C")
+            for slot, tensor in enumerate(program.inputs)
+        }
+        expected = problem.reference(inputs, weights, SIZES)
+        error = max(
+            relative_error(actual.astype(wanted.dtype), _laid_out(wanted, tensor))
+            for actual, wanted, tensor in zip(
+                session.run(feeds).values(), expected, program.outputs, strict=True
+            )
+        )
+        allowed = _ALLOWED[self.candidate.precision]
+        if error > allowed:
+            raise ArithmeticError(f"{error:.1e} from its reference, and {allowed:.1e} is allowed")
+        staged = ", staged from the CPU provider" * (self.backend.mode == "staged")
+        return f"{error:.1e} from its reference{staged}"
+
+
+def trials(backend: Backend, precisions: Sequence[Precision]) -> Iterator[Trial]:
+    for name, kernel in manifest.load().kernels.items():
+        if kernel.backend == backend.kind:
+            problem = PROBLEMS[name.partition("_")[2]]
+            for precision in precisions:
+                default = backend.candidates(problem, precision)[0]
+                # The tiles for the most rows are those that use the card's newest instructions.
+                largest = replace(default, configs=default.configs[-1:] * len(default.configs))
+                yield Trial(f"{name}.{precision}", backend, problem, largest)
+
+
+def _random(tensor: Tensor, random: np.random.Generator) -> Array:
+    shape = tensor.empty(SIZES).shape
+    if tensor.dtype.kind == "f":
+        return random.standard_normal(shape, np.float32)
+    return random.integers(256 if tensor.dtype == np.uint8 else EXPERTS, size=shape).astype(
+        tensor.dtype
+    )
+
+
+def _laid_out(array: Array, tensor: Tensor) -> Array:
+    return array.transpose(0, 2, 3, 1) if tensor.channels_last else array
+
+
+def _model(program: Program, packed: Sequence[Array]) -> onnx.ModelProto:
+    inputs, outputs = (
+        [
+            helper.make_tensor_value_info(
+                f"{prefix}{slot}", helper.np_dtype_to_tensor_dtype(tensor.dtype), None
+            )
+            for slot, tensor in enumerate(tensors)
+        ]
+        for prefix, tensors in (("x", program.inputs), ("y", program.outputs))
+    )
+    weights = [numpy_helper.from_array(array, f"w{slot}") for slot, array in enumerate(packed)]
+    op_type, attributes = operator.encode(program)
+    node = helper.make_node(
+        op_type,
+        [port.name for port in inputs] + [weight.name for weight in weights],
+        [port.name for port in outputs],
+        domain=operator.DOMAIN,
+        words=attributes["words"],
+        bytes=numpy_helper.from_array(np.asarray(attributes["bytes"])),
+    )
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid(operator.DOMAIN, operator.VERSION)]
+    graph = helper.make_graph([node], "kernel", inputs, outputs, weights)
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10)

@@ -1,1 +1,0 @@
-"""From a request to its answer: checks, the queue and the worker."""

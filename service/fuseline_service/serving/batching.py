@@ -1,0 +1,196 @@
+"""Which waiting rows run together. It reads shapes and masks, and knows no clock and no worker."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Generic, Literal, Self, TypeVar
+
+import numpy as np
+
+from fuseline_planner.contract.batching import Batching, Padding
+from fuseline_planner.contract.signature import Port, Signature
+from fuseline_service.tensors.raw_codec import Array
+
+MAX_REQUESTS = 256  # in one batch, which also bounds the search for its members
+
+# Where there is no axis of tokens, a token is as much as one 16 x 16 patch of an RGB image.
+_VALUES_IN_A_TOKEN = 768
+_ROWS_IN_A_TOKEN = 64  # at most, however narrow a table is
+_SKIPPED_COST = 1 / 16  # padding that no kernel works on is still embedded, zeroed and copied
+# What one more run costs, in tokens, and so the padding that is worth adding to save it. On two
+# cores MiniLM takes 0.05 ms a token, and 0.3 ms a run with the hop. A GPU's figure is a guess.
+_RUN_COST = {"cpu": 6, "cuda": 256}
+
+
+def default_budget(kind: Literal["cpu", "cuda"], threads: int) -> int:
+    """A larger batch is no faster for each token on a CPU, and only holds up other requests."""
+    return 16_384 if kind == "cuda" else 256 * max(threads, 2)
+
+
+@dataclass(frozen=True)
+class Rules:
+    budget: int  # tokens in one run
+    run_cost: int = 0
+    inputs: frozenset[str] = frozenset()  # those of a batch; none where batching is off
+    sequences: frozenset[str] = frozenset()  # those of them whose axis 1 counts tokens
+    padding: Padding | None = None
+
+    @classmethod
+    def of(
+        cls,
+        signature: Signature,
+        batching: Batching,
+        padding: Padding | None,
+        kind: Literal["cpu", "cuda"],
+        budget: int,
+    ) -> Self:
+        collections = any(port.datatype in ("SEQUENCE", "MAP") for port in signature.outputs)
+        if collections or not batching.enabled:
+            return cls(budget)
+        required = [port for port in signature.inputs if not port.optional]
+        inputs = frozenset(port.name for port in required)
+        sequences = {port.name for port in required if _is_sequence(port)}
+        if padding and inputs >= {padding.mask, *padding.inputs}:
+            sequences |= {padding.mask, *padding.inputs}
+        else:
+            padding = None
+        return cls(budget, _RUN_COST[kind], inputs, frozenset(sequences), padding)
+
+
+def _is_sequence(port: Port) -> bool:
+    """Token ids, or a vector for each token, of any length."""
+    rank = 2 if port.datatype in ("INT32", "INT64") else 3
+    if port.shape is None or len(port.shape) != rank:
+        return False
+    return isinstance(port.shape[1], str) or port.shape[1] == -1
+
+
+class Request:
+    """One request's inputs. What only a batch needs to know of them is worked out on demand."""
+
+    def __init__(self, inputs: Mapping[str, Array], rules: Rules) -> None:
+        self.inputs = inputs
+        self.padding = rules.padding
+        self.rows = 0  # it stays so for a request that runs alone and whole
+        self.row_tokens = 1 / _ROWS_IN_A_TOKEN  # padding included
+        if inputs.keys() != rules.inputs:
+            return
+        rows = {len(array) if array.ndim else 0 for array in inputs.values()}
+        if len(rows) != 1 or 0 in rows:
+            return
+        self.rows = rows.pop()
+        for name, array in inputs.items():
+            length = array.shape[1] if name in rules.sequences and array.ndim > 1 else 0
+            by_size = array.size / self.rows / _VALUES_IN_A_TOKEN
+            self.row_tokens = max(self.row_tokens, length, by_size)
+
+    @cached_property
+    def length(self) -> int:
+        """Its tokens in a row, if more may be appended; otherwise 0."""
+        if not (self.rows and self.padding and self.padding.extensible):
+            return 0
+        mask = self.inputs[self.padding.mask]
+        if mask.ndim != 2 or not mask.size:
+            return 0
+        if any(self.inputs[name].shape[:2] != mask.shape for name in self.padding.inputs):
+            return 0
+        ones = mask == 1
+        count = np.count_nonzero(ones)
+        plain = count == mask.size or (count == np.count_nonzero(mask) and ones[:, 0].all())
+        return mask.shape[1] if plain else 0
+
+    @cached_property
+    def form(self) -> Hashable:
+        """Requests of one form can share a batch."""
+        free = (self.padding.mask, *self.padding.inputs) if self.padding and self.length else ()
+        return bool(free), frozenset(
+            (name, array.shape[2 if name in free else 1 :]) for name, array in self.inputs.items()
+        )
+
+    @cached_property
+    def _tokens_before(self) -> Array | None:
+        """For each row and for the end, where rows differ in cost."""
+        if not (self.padding and self.padding.skipped):
+            return None
+        mask = self.inputs[self.padding.mask]
+        if mask.ndim != 2:
+            return None
+        hidden = mask.shape[1] - np.count_nonzero(mask, axis=1)
+        return np.concatenate([[0], np.cumsum(self.row_tokens - hidden * (1 - _SKIPPED_COST))])
+
+    def tokens(self, start: int, stop: int) -> float:
+        if (before := self._tokens_before) is None:
+            return (stop - start) * self.row_tokens
+        return float(before[stop] - before[start])
+
+    def reach(self, start: int, stop: int, budget: int) -> int:
+        """Where the rows that fit the budget end. One row always does."""
+        if (stop - start) * self.row_tokens <= budget:
+            return stop
+        if (before := self._tokens_before) is None:
+            end = start + int(budget / self.row_tokens)
+        else:
+            end = int(np.searchsorted(before, before[start] + budget, "right")) - 1
+        return min(max(end, start + 1), stop)
+
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False, slots=True)
+class Part(Generic[T]):
+    """Some rows of a request; most often all of them."""
+
+    owner: T
+    request: Request
+    start: int
+    stop: int
+    alone: bool = False  # it was in a batch that failed
+
+    @property
+    def whole(self) -> bool:
+        return self.stop - self.start == self.request.rows
+
+    def fits(self, budget: int) -> bool:
+        return self.request.reach(self.start, self.stop, budget) == self.stop
+
+
+def take_batch(queue: list[Part[T]], rules: Rules) -> list[Part[T]]:
+    """Remove the next batch. It always holds the head of the queue, so nothing starves.
+
+    Of a head that is over the budget it takes the first rows, and the rest goes to the back.
+    """
+    head = queue.pop(0)
+    end = head.request.reach(head.start, head.stop, rules.budget)
+    if end < head.stop:
+        queue.append(Part(head.owner, head.request, end, head.stop, head.alone))
+        head.stop = end
+        return [head]
+    if not queue or head.alone or not head.request.rows:
+        return [head]
+    mates = _mates(head, queue[: MAX_REQUESTS - 1], rules)
+    if mates:
+        taken = set(mates)
+        queue[:MAX_REQUESTS] = [part for part in queue[:MAX_REQUESTS] if part not in taken]
+    return [head, *mates]
+
+
+def _mates(head: Part[T], waiting: Sequence[Part[T]], rules: Rules) -> list[Part[T]]:
+    """Those that fit beside the head, oldest first, while the padding costs less than it saves."""
+    padding_cost = _SKIPPED_COST if rules.padding and rules.padding.skipped else 1
+    mates: list[Part[T]] = []
+    form, length = head.request.form, head.request.length
+    rows, tokens, waste = head.stop - head.start, head.request.tokens(head.start, head.stop), 0.0
+    for part in waiting:
+        request, own_rows = part.request, part.stop - part.start
+        if part.alone or not own_rows or request.form != form:
+            continue
+        longest = max(length, request.length)
+        added = (rows * (longest - length) + own_rows * (longest - request.length)) * padding_cost
+        if waste + added > rules.run_cost * (len(mates) + 1):
+            continue
+        more = added + request.tokens(part.start, part.stop)
+        if tokens + more <= rules.budget:
+            mates.append(part)
+            rows, length, tokens, waste = rows + own_rows, longest, tokens + more, waste + added
+    return mates

@@ -1,0 +1,239 @@
+"""A model version's one queue: it hands batches to the workers, and answers to the requests."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+import msgspec
+
+from fuseline_service.errors import ServiceError
+from fuseline_service.overdue import TICK_SECONDS, overdue
+from fuseline_service.serving.batch_tensors import Misfit, cut, join, place, size_of, suspects
+from fuseline_service.serving.batching import Part, Request, Rules, take_batch
+from fuseline_service.serving.worker import BadRows, Outputs, Worker, WorkerLost
+from fuseline_service.tensors.raw_codec import Array
+from fuseline_service.worker.limits import response_too_large
+
+
+class Job(msgspec.Struct, eq=False):
+    inputs: dict[str, Array]
+    outputs: list[str]
+    deadline: float  # by time.monotonic
+    queued: float = msgspec.field(default_factory=time.monotonic)
+    started: float = 0
+    result: asyncio.Future[Outputs] = msgspec.field(default_factory=asyncio.Future)
+    timer: asyncio.TimerHandle | None = None
+    # Of a job that is split: the answer so far, and the rows that it has.
+    gathered: Outputs | None = None
+    gathered_rows: int = 0
+    gathered_bytes: int = 0
+
+    def start_timer(self) -> None:
+        left = self.deadline - time.monotonic()
+        self.timer = asyncio.get_running_loop().call_later(left, _fail, self, TimeoutError())
+
+
+class _Run(msgspec.Struct, frozen=True):
+    parts: list[Part[Job]]
+    ticket: int
+    deadline: float
+
+
+@dataclass(eq=False)
+class Lane:
+    """One worker, with the run that it is on and perhaps the next."""
+
+    worker: Worker
+    open: bool = True  # it takes more runs
+    runs: deque[_Run] = field(default_factory=deque)
+    due: float = 0  # when the present run should have ended
+
+
+class Dispatcher:
+    def __init__(self, on_run: Callable[[int, float], None], max_response_bytes: int) -> None:
+        """`on_run` gets the rows and the seconds of each run that succeeds."""
+        self.rules = Rules(budget=1)
+        self.lanes: list[Lane] = []
+        self._queue: list[Part[Job]] = []
+        self._on_run = on_run
+        self._max_response_bytes = max_response_bytes
+
+    @property
+    def depth(self) -> int:
+        """Requests that wait, here or as a worker's next run."""
+        depth = len(self._queue)
+        for lane in self.lanes:
+            if len(lane.runs) > 1:
+                depth += len(lane.runs[1].parts)
+        return depth
+
+    async def run(self, job: Job) -> Outputs:
+        """Raises `TimeoutError` at the job's deadline."""
+        request = Request(job.inputs, self.rules)
+        self._queue.append(Part(job, request, 0, request.rows))
+        self.feed()
+        if job.deadline - job.queued > TICK_SECONDS:
+            overdue.add(job.start_timer)
+        else:
+            job.start_timer()
+        try:
+            return await job.result
+        except BaseException:
+            self._forget()
+            raise
+        finally:
+            overdue.discard(job.start_timer)
+            if job.timer:
+                job.timer.cancel()
+
+    def feed(self) -> None:
+        for lane in self.lanes:
+            while self._queue and not lane.runs and lane.open and not lane.worker.lost.done():
+                self._send(lane)
+
+    def fail_queued(self, error: ServiceError) -> None:
+        for part in self._queue:
+            _fail(part.owner, error)
+        self._queue.clear()
+
+    @contextmanager
+    def lane(self, worker: Worker) -> Iterator[Lane]:
+        self.lanes.append(lane := Lane(worker))
+        try:
+            yield lane
+        except WorkerLost as loss:
+            if lane.runs:
+                self._failed(lane.runs.popleft().parts, loss)
+            raise
+        finally:
+            self.lanes.remove(lane)
+            self._queue[:0] = [part for run in lane.runs for part in run.parts]
+            self._forget()
+            self.feed()
+
+    async def listen(self, lane: Lane) -> None:
+        """Take the worker's answers, until it is lost."""
+        await lane.worker.listen(partial(self._take, lane))
+
+    def _take(self, lane: Lane, answer: Outputs | ServiceError) -> None:
+        if lane not in self.lanes:  # it was given up, and its runs went back to the queue
+            return
+        parts = lane.runs.popleft().parts
+        if lane.runs:
+            self._begin(lane)
+        if isinstance(answer, ServiceError):
+            self._failed(parts, answer)
+        elif not parts[0].whole:
+            # What came while this piece ran goes before the next piece.
+            self._queue.sort(key=lambda part: part.owner is parts[0].owner)
+        # The worker gets its next run before anything is done for the last one.
+        self.feed()
+        self._send_ahead(lane)
+        if isinstance(answer, Outputs):
+            self._succeeded(parts, answer)
+
+    def _send_ahead(self, lane: Lane) -> None:
+        """With a backlog, the next run waits at the worker, which then never waits for us.
+
+        Not with several workers, where another may be free sooner; and no piece of a split
+        request, which would make a small one wait for two.
+        """
+        backlog = self._queue and len(lane.runs) == len(self.lanes) == 1
+        if backlog and lane.open and self._queue[0].fits(self.rules.budget):
+            self._send(lane)
+
+    def _send(self, lane: Lane) -> None:
+        parts, names, deadline = [], [], 0.0
+        for part in take_batch(self._queue, self.rules):
+            if not part.owner.result.done():
+                parts.append(part)
+                names += part.owner.outputs
+                deadline = max(deadline, part.owner.deadline)
+        if not parts:
+            return
+        outputs = list(dict.fromkeys(names))
+        try:
+            # The source model takes no batch, or one request would take its mates there too.
+            ticket = lane.worker.send(join(parts), outputs, deadline, fall_back=len(parts) == 1)
+        except Exception as error:
+            self._failed(parts, error)
+            return
+        lane.runs.append(_Run(parts, ticket, deadline))
+        if len(lane.runs) == 1:
+            self._begin(lane)
+
+    def _begin(self, lane: Lane) -> None:
+        run, now = lane.runs[0], time.monotonic()
+        lane.due = max(run.deadline, now)
+        for part in run.parts:
+            part.owner.started = part.owner.started or now
+        if len(run.parts) == 1 and (part := run.parts[0]).whole:
+            # It is never run again, so its inputs, which may be large, need not outlast their way.
+            part.alone = True
+            part.owner.inputs.clear()
+
+    def _succeeded(self, parts: list[Part[Job]], answer: Outputs) -> None:
+        if len(parts) == 1 and parts[0].whole:
+            self._on_run(parts[0].request.rows or 1, answer.compute_seconds)
+            if not (result := parts[0].owner.result).done():
+                result.set_result(answer)
+            return
+        self._on_run(sum(part.stop - part.start for part in parts), answer.compute_seconds)
+        try:
+            for part, tensors in zip(parts, cut(parts, answer.tensors), strict=True):
+                if not part.owner.result.done():
+                    own = {name: tensors[name] for name in part.owner.outputs}
+                    _deliver(part, own, answer, self._max_response_bytes)
+        except (Misfit, MemoryError) as error:
+            self._failed(parts, error)
+            self.feed()
+
+    def _failed(self, parts: list[Part[Job]], error: Exception) -> None:
+        """Each part that may be to blame for a batch's failure gets a run of its own."""
+        if len(parts) > 1:
+            for part in suspects(parts, error.rows) if isinstance(error, BadRows) else parts:
+                part.alone = True
+            self._queue[:0] = [part for part in parts if not part.owner.result.done()]
+            return
+        (part,) = parts
+        if not part.whole and isinstance(error, ServiceError) and error.code == "invalid_input":
+            rows = f"rows {part.start} to {part.stop - 1} of {part.request.rows}"
+            error = ServiceError(error.code, f"in {rows}, {error}")
+        _fail(part.owner, error)
+
+    def _forget(self) -> None:
+        """Drop the work that nobody waits for any more."""
+        self._queue[:] = [part for part in self._queue if not part.owner.result.done()]
+        for lane in self.lanes:
+            for run in reversed(lane.runs):  # or the next could start as this one stops
+                if all(part.owner.result.done() for part in run.parts):
+                    lane.worker.abandon(run.ticket)
+
+
+def _fail(job: Job, error: Exception) -> None:
+    if not job.result.done():
+        job.result.set_exception(error)
+
+
+def _deliver(part: Part[Job], tensors: dict[str, Array], run: Outputs, limit: int) -> None:
+    job = part.owner
+    if part.whole:
+        job.result.set_result(Outputs(tensors, {}, run.compute_seconds, run.fallback))
+        return
+    # The first piece tells the size of the whole, unless it holds strings.
+    job.gathered_bytes += sum(map(size_of, tensors.values()))
+    row_bytes = sum(each[:1].nbytes for each in tensors.values() if not each.dtype.hasobject)
+    if (size := max(job.gathered_bytes, row_bytes * part.request.rows)) > limit:
+        job.result.set_exception(response_too_large(size, limit))
+        return
+    before = job.gathered or Outputs({}, {}, 0, None)
+    place(part, tensors, before.tensors)
+    seconds = before.compute_seconds + run.compute_seconds
+    job.gathered = Outputs(before.tensors, {}, seconds, before.fallback or run.fallback)
+    job.gathered_rows += part.stop - part.start
+    if job.gathered_rows == part.request.rows:
+        job.result.set_result(job.gathered)

@@ -1,0 +1,231 @@
+"""The life of a model version's workers: when they start, are replaced, drain and exit."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
+
+from fuseline_service.errors import ServiceError
+from fuseline_service.serving.batching import Rules
+from fuseline_service.serving.capacity import Capacity
+from fuseline_service.serving.dispatcher import Dispatcher, Job, Lane
+from fuseline_service.serving.worker import Outputs, Worker, WorkerLost
+
+__all__ = ["Job", "WorkerPool"]
+
+log = logging.getLogger(__name__)
+
+_IDLE_SECONDS = 300  # how long a version that was loaded on demand stays after its last use
+_SPARED_SECONDS = 2  # after a load, in which the version may yet be made the default
+_STEADY_SECONDS = 10  # a worker that lasts this long is not in a crash loop
+_MAX_BACKOFF_SECONDS = 30
+_SOON_SECONDS = 1  # requests wait for a worker that was lost while loading, under this back-off
+# A worker stops at a deadline by itself, between two nodes. This is how long it gets to do so.
+_GRACE_SECONDS = 30
+# A worker is looked at this often, so that no request pays for a timer or for waking a task.
+_WATCH_SECONDS, _DRAIN_WATCH_SECONDS = 1, 0.02
+
+
+class WorkerPool:
+    """Keeps copies of a worker, numbered from 0, behind one queue for as long as it is wanted."""
+
+    def __init__(
+        self,
+        name: str,
+        start_worker: Callable[[int], AbstractAsyncContextManager[Worker]],
+        on_restart: Callable[[], None],
+        on_run: Callable[[int, float], None],
+        capacity: Capacity,
+        max_response_bytes: int,
+    ) -> None:
+        self.name = name
+        self._capacity = capacity
+        self._start_worker = start_worker
+        self._on_restart = on_restart
+        self._dispatcher = Dispatcher(on_run, max_response_bytes)
+        self._copies = 1
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._up: set[int] = set()
+        self._backoff: dict[int, float] = {}  # how long each copy is to wait after its next loss
+        self._awaiting_load: list[asyncio.Future[None]] = []
+        self._resident = False
+        self._wanted_until = self._spared_until = 0.0
+        self._our_kernels = True
+        self._changed = asyncio.Event()
+        self._closed: ServiceError | None = None
+        self.failure: ServiceError | None = None  # why the last attempt to load failed
+
+    @property
+    def depth(self) -> int:
+        return self._dispatcher.depth
+
+    @property
+    def loaded(self) -> bool:
+        return bool(self._up)
+
+    @property
+    def idle_until(self) -> float | None:
+        busy = self._needs(0) or any(lane.runs for lane in self._dispatcher.lanes)
+        return None if busy else self._wanted_until
+
+    def give_way(self) -> None:
+        """End the stay of a version that was loaded on demand."""
+        self._wanted_until = min(self._wanted_until, self._spared_until)
+        self._attend()
+
+    def retire_kernels(self) -> None:
+        """Workers that run our kernels end their runs, and are started again."""
+        self._our_kernels = False
+        self._attend()
+
+    async def load(self) -> None:
+        """Return once every copy is up and warm, or raise what stops one."""
+        self._want()
+        self._awaiting_load.append(loaded := asyncio.Future[None]())
+        self._attend()
+        await loaded
+
+    async def run(self, job: Job, max_queue: int) -> Outputs:
+        if self._dispatcher.depth >= max_queue:
+            raise ServiceError(
+                "queue_full",
+                f"{max_queue} requests are waiting for model {self.name!r};"
+                " try again shortly, or raise its max_queue",
+            )
+        self._want()
+        if len(self._up) < self._copies:
+            self._attend()
+        return await self._dispatcher.run(job)
+
+    def set_rules(self, rules: Rules) -> None:
+        self._dispatcher.rules = rules
+
+    def set_copies(self, copies: int) -> None:
+        """A copy that is one too many ends its run, then exits."""
+        if copies != self._copies:
+            self._copies = copies
+            self._attend()
+
+    def set_resident(self, resident: bool) -> None:
+        """Resident workers stay while idle. When they stop being so they drain, then exit."""
+        if resident != self._resident:
+            self._resident, self._wanted_until = resident, 0.0
+            self._attend()
+
+    async def close(self, reason: ServiceError, *, drain: bool = True) -> None:
+        """With `drain`, loaded workers answer what is queued. The rest fails with `reason`."""
+        self._resident, self._wanted_until, self._closed = False, 0.0, reason
+        self._end_loads(reason)
+        self._attend()
+        for copy, task in self._tasks.items():
+            if not (drain and copy in self._up):
+                task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks.values())
+        self._dispatcher.fail_queued(reason)
+
+    def _want(self) -> None:
+        if self._closed:
+            raise self._closed
+        self._wanted_until = time.monotonic() + _IDLE_SECONDS
+
+    def _needs(self, copy: int) -> bool:
+        return copy < self._copies and bool(self._resident or self.depth or self._awaiting_load)
+
+    def _attend(self) -> None:
+        """Have every copy look at what is wanted of it."""
+        self._changed.set()
+        self._changed.clear()
+        if self._up.issuperset(range(self._copies)):
+            self._end_loads(None)
+        if self._closed:
+            return
+        # The first copy may have to build the model, so the others wait to see that it loads.
+        for copy in range(self._copies if self._up else 1):
+            if copy not in self._up and (copy not in self._tasks or self._tasks[copy].done()):
+                self._tasks[copy] = asyncio.create_task(self._hold_a_place(copy))
+
+    async def _hold_a_place(self, copy: int) -> None:
+        try:
+            await self._keep_a_worker(copy)
+        finally:
+            self._capacity.release(self, copy)
+
+    async def _keep_a_worker(self, copy: int) -> None:
+        while self._needs(copy):
+            started = math.inf  # however long a load takes to fail, it was not steady
+            try:
+                replacing = self._resident or bool(self._awaiting_load)
+                await self._capacity.admit(self, copy, replacing=replacing)
+                async with self._start_worker(copy) as worker:
+                    self.failure, started = None, time.monotonic()
+                    await self._serve(copy, worker)
+                continue
+            except WorkerLost as loss:
+                log.warning("model %r: %s", self.name, loss)
+                self._on_restart()
+                if loss.code == "out_of_memory":
+                    continue  # one request's doing, for which the others need not wait
+            except Exception as error:
+                if self._load_failed(copy, error) != "worker_lost" and not self._up:
+                    return  # it would only fail again; the next request for it tries anew
+            if time.monotonic() - started > _STEADY_SECONDS:
+                self._backoff.pop(copy, None)
+            backoff = self._backoff.get(copy, 0)
+            self._backoff[copy] = min(max(2 * backoff, 0.25), _MAX_BACKOFF_SECONDS)
+            await asyncio.sleep(backoff)
+
+    def _load_failed(self, copy: int, error: Exception) -> str:
+        """Tell those who wait in vain. Returns the error's code."""
+        failure = ServiceError.of(error)
+        bug = error if failure.status == 500 else None
+        log.warning("model %r can't serve: %r", self.name, str(failure), exc_info=bug)
+        self._end_loads(failure)
+        back_soon = failure.code == "worker_lost" and self._backoff.get(copy, 0) < _SOON_SECONDS
+        if not (self._up or back_soon):
+            self._dispatcher.fail_queued(failure)
+            # A version that only found no room on demand is as good as it was.
+            if self._resident or failure.code != "too_many_models":
+                self.failure = failure
+        return failure.code
+
+    async def _serve(self, copy: int, worker: Worker) -> None:
+        with self._dispatcher.lane(worker) as lane:
+            listener = asyncio.create_task(self._dispatcher.listen(lane))
+            listener.add_done_callback(lambda _: self._attend())
+            self._up.add(copy)
+            try:
+                self._attend()
+                await self._watch(copy, lane, listener)
+            finally:
+                self._up.remove(copy)
+                listener.cancel()
+
+    async def _watch(self, copy: int, lane: Lane, listener: asyncio.Task[None]) -> None:
+        """Return when the worker has nothing more to do, or raise how it was lost."""
+        while not listener.done():
+            retired = lane.worker.our_kernels and not self._our_kernels
+            lane.open, now = copy < self._copies and not retired, time.monotonic()
+            self._dispatcher.feed()
+            spared = now < self._spared_until or not self._capacity.crowded
+            staying = lane.open and (self._needs(copy) or (spared and now < self._wanted_until))
+            if not (staying or lane.runs):
+                return
+            if lane.runs and now > lane.due + _GRACE_SECONDS:
+                raise WorkerLost.because("hung")
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_WATCH_SECONDS if staying else _DRAIN_WATCH_SECONDS):
+                    await self._changed.wait()
+        listener.result()
+
+    def _end_loads(self, error: ServiceError | None) -> None:
+        while self._awaiting_load:
+            if (waiter := self._awaiting_load.pop()).done():
+                continue
+            if error:
+                waiter.set_exception(error)
+            else:
+                self._spared_until = time.monotonic() + _SPARED_SECONDS
+                waiter.set_result(None)

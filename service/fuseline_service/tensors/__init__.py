@@ -1,0 +1,1 @@
+"""Tensors as JSON, as raw bytes and in sample files."""

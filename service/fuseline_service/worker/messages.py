@@ -1,0 +1,54 @@
+"""What the service says to a worker, and what it answers. Tensors follow as raw buffers."""
+
+from enum import IntEnum
+
+from fuseline_service.processes.frames import Message
+from fuseline_service.tensors.raw_codec import Layout
+
+
+class Exit(IntEnum):
+    """The statuses with which a worker ends itself."""
+
+    TOO_LARGE = 80  # its resident memory passed `Load.max_bytes`
+    DEVICE_LOST = 81  # only a new process gets a working CUDA context
+
+
+class Load(Message, frozen=True):
+    built: str
+    # The source model is checked out of the store, into `source`, only if a request needs it.
+    store: str
+    upload: str
+    source: str
+    threads: int
+    device: int
+    abandoned: str  # the file of `AbandonedRuns`
+    warm_up: list[Layout]  # the inputs of a first run, where the upload has no sample
+    max_bytes: int
+    max_response_bytes: int
+    our_kernels: bool = True  # or else the source model serves
+
+
+class Loaded(Message, frozen=True):
+    warm_up: str  # how the first run went, for the log
+
+
+class Run(Message, frozen=True):
+    ticket: int
+    inputs: list[Layout]
+    outputs: list[str]
+    deadline: float  # by time.monotonic, which all processes of a machine share
+    fall_back: bool  # whether the source model may serve it
+
+
+class Blamed(Message, frozen=True):
+    """The run failed for an input that is known."""
+
+    message: str
+    rows: list[int]  # those at fault; none if it is their length
+
+
+class Ran(Message, frozen=True):
+    tensors: list[Layout]
+    collections: dict[str, bytes]  # sequences and maps, as JSON
+    seconds: float
+    fallback: str | None  # why the source model served it

@@ -1,0 +1,166 @@
+"""The child that holds one model version in ONNX Runtime, and runs one batch at a time."""
+
+import json
+import logging
+import os
+import threading
+import time
+from collections.abc import Mapping
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fuseline_planner.contract.errors import OutOfMemory
+from fuseline_service.errors import ServiceError
+from fuseline_service.processes.frames import Failed, Frame
+from fuseline_service.processes.parent import Parent
+from fuseline_service.tensors.raw_codec import pack, unpack
+from fuseline_service.worker.abandoned import AbandonedRuns
+from fuseline_service.worker.limits import out_of_memory, response_too_large
+from fuseline_service.worker.messages import Blamed, Exit, Load, Loaded, Ran, Run
+from fuseline_service.worker.warming import warm_up_inputs
+from fuseline_service.worker.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from fuseline_service.store.uploads import Uploads
+    from fuseline_service.worker.runner import Runner, Stop
+
+log = logging.getLogger(__name__)
+
+_BRIEF_SECONDS = 0.005  # a run this short has not touched much memory
+_WARM_UP_SECONDS = 60
+
+
+def _uploads(load: Load) -> "Uploads":
+    from fuseline_service.store.folder import Folder
+    from fuseline_service.store.uploads import Uploads
+
+    return Uploads(Folder(Path(load.store)))
+
+
+def _check_out_source(load: Load) -> Path:
+    uploads = _uploads(load)
+    return uploads.check_out_model(uploads.get(load.upload), Path(load.source), link=True)
+
+
+def _first_sample(load: Load) -> Mapping[str, ArrayLike]:
+    uploads = _uploads(load)
+    upload = uploads.get(load.upload)
+    if not upload.samples:
+        return {}
+    from fuseline_service.tensors.samples import read_sample
+
+    return read_sample(uploads.check_out_samples(upload, Path(f"{load.source}-samples"))[0], 1)
+
+
+def _warm_up(runner: "Runner", load: Load) -> str:
+    """A model may refuse inputs that we made up, and still be good."""
+    from fuseline_planner.contract.errors import DeviceLost
+    from fuseline_service.worker.runner import Stop
+
+    stop = Stop()
+    (limit := threading.Timer(_WARM_UP_SECONDS, stop.set)).start()
+    try:
+        inputs = warm_up_inputs(load.warm_up, _first_sample(load))
+        start = time.perf_counter()
+        runner.run(inputs, stop=stop, fall_back=False)
+    except DeviceLost:
+        raise
+    except Exception as error:
+        return f"is cold, since its first run failed ({error}); a sample would warm it"
+    finally:
+        limit.cancel()
+    return f"is warm, after a first run of {(time.perf_counter() - start) * 1000:.1f} ms"
+
+
+def _run(runner: "Runner", request: Frame[Run], stop: "Stop", limit: int) -> Frame[Ran]:
+    inputs = unpack(request.message.inputs, request.buffers)
+    start = time.perf_counter()
+    result = runner.run(inputs, request.message.outputs, stop, fall_back=request.message.fall_back)
+    seconds = time.perf_counter() - start
+    request.buffers.clear()  # freed before the service makes room for the answer
+    tensors = {name: out for name, out in result.outputs.items() if isinstance(out, np.ndarray)}
+    others = {n: json.dumps(out).encode() for n, out in result.outputs.items() if n not in tensors}
+    layouts, buffers = pack(tensors)
+    if (size := sum(map(len, (*buffers, *others.values())))) > limit:
+        raise response_too_large(size, limit)
+    return Frame(Ran(layouts, others, seconds, result.fallback), buffers)
+
+
+def _explain(
+    error: Exception, runner: "Runner", load: Load, stopped_for_memory: bool
+) -> Blamed | Failed:
+    from fuseline_service.worker.tables import PastTheTable
+
+    if isinstance(error, PastTheTable):
+        return Blamed(str(error), list(error.rows))
+    # On a GPU it is most likely the device's memory, which the limit is not about.
+    refused = isinstance(error, OutOfMemory | MemoryError) and not runner.on_gpu
+    if refused or stopped_for_memory:
+        error = out_of_memory(load.max_bytes)
+    return Failed.of(error)
+
+
+def _serve(parent: Parent, runner: "Runner", load: Load, watchdog: Watchdog) -> None:
+    from fuseline_planner.contract.errors import DeviceLost
+    from fuseline_service.worker.runner import Stop
+
+    while True:
+        stop, request = Stop(), parent.receive(Run)
+        run = request.message
+        watchdog.watched = (run, stop)
+        try:
+            if watchdog.is_due(run):
+                raise ServiceError("deadline_exceeded", "the deadline passed before the run began")
+            answer = _run(runner, request, stop, load.max_response_bytes)
+        except DeviceLost as fault:
+            log.error("the device is lost: %s", fault)
+            os._exit(Exit.DEVICE_LOST)
+        except Exception as error:
+            watchdog.watched = None
+            refusal = _explain(error, runner, load, watchdog.too_large == run.ticket)
+        else:
+            watchdog.watched = None
+            parent.send(*answer)
+            seconds = answer.message.seconds
+            del request, answer
+            if seconds > _BRIEF_SECONDS:
+                watchdog.relieve()
+            continue
+        del request  # the error is gone too, and with it the tensors in its traceback
+        watchdog.keep_within_limit()
+        parent.send(refusal)
+
+
+def main() -> None:
+    parent = Parent()
+    from fuseline_planner.contract.errors import DeviceLost
+    from fuseline_service.worker.runner import Runner
+
+    load: Load = parent.receive(Load).message
+    watchdog = Watchdog(AbandonedRuns(load.abandoned), load.max_bytes)
+    try:
+        runner = Runner(
+            Path(load.built),
+            cache(partial(_check_out_source, load)),
+            threads=load.threads,
+            device=load.device,
+            our_kernels=load.our_kernels,
+        )
+        loaded = Loaded(_warm_up(runner, load))
+    except DeviceLost as fault:
+        log.error("the device is lost: %s", fault)
+        os._exit(Exit.DEVICE_LOST)
+    except Exception as error:
+        parent.send(Failed.of(error))
+        return
+    watchdog.loaded(lambda: runner.trim(warm_up_inputs(load.warm_up, {})))
+    parent.send(loaded)
+    _serve(parent, runner, load, watchdog)
+
+
+if __name__ == "__main__":
+    main()

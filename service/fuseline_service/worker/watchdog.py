@@ -1,0 +1,91 @@
+"""A worker's own watch on its runs and its memory. It polls, so that no run pays for it."""
+
+import ctypes
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import psutil
+
+from fuseline_service.worker.abandoned import AbandonedRuns
+from fuseline_service.worker.messages import Exit, Run
+
+if TYPE_CHECKING:
+    from fuseline_service.worker.runner import Stop
+
+_TICK_SECONDS = 0.05
+# What large runs left is given back after this many ticks without one. Sooner, and steady traffic
+# would pay to map the same memory again and again.
+_IDLE_TICKS = 40
+_SLACK_BYTES = 64 << 20
+
+
+class Watchdog:
+    """Stops a run that nobody waits for, or that takes the worker past its resident memory."""
+
+    def __init__(self, abandoned: AbandonedRuns, max_bytes: int) -> None:
+        self._abandoned, self._max_bytes = abandoned, max_bytes
+        self._process = psutil.Process()
+        self._release: Callable[[], None] | None = None
+        self._settled = 0  # what the worker held when it last had nothing to give back
+        self.watched: tuple[Run, Stop] | None = None
+        self.too_large = 0  # the ticket of the last run that was stopped for its memory
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def loaded(self, release: Callable[[], None]) -> None:
+        """`release` frees what the model keeps between runs."""
+        self._release, self._settled = release, self._resident()
+        self.keep_within_limit()
+
+    def is_due(self, run: Run) -> bool:
+        return time.monotonic() > run.deadline or run.ticket in self._abandoned
+
+    def relieve(self) -> bool:
+        """So that one run's leftovers do not count against the next. False if they still would."""
+        if self._resident() <= self._max_bytes:
+            return True
+        self._trim()
+        return self._settled <= self._max_bytes
+
+    def keep_within_limit(self) -> None:
+        if not self.relieve():
+            os._exit(Exit.TOO_LARGE)
+
+    def _watch(self) -> None:
+        idle = 0
+        while True:
+            time.sleep(_TICK_SECONDS)
+            watched, resident = self.watched, self._resident()
+            if resident > self._max_bytes:
+                self._end(watched)
+            if watched and self.is_due(watched[0]):
+                watched[1].set()
+            idle, self._settled = 0 if watched else idle + 1, min(self._settled, resident)
+            if idle >= _IDLE_TICKS and self._release and resident > self._settled + _SLACK_BYTES:
+                idle = 0
+                self._trim()
+
+    def _end(self, watched: "tuple[Run, Stop] | None") -> None:
+        """A run can only stop between two nodes. If it has not in one tick, the worker exits."""
+        if self._release is None:
+            os._exit(Exit.TOO_LARGE)
+        if watched and watched is self.watched:
+            run, stop = watched
+            if self.too_large == run.ticket:
+                os._exit(Exit.TOO_LARGE)
+            self.too_large = run.ticket
+            stop.set()
+
+    def _trim(self) -> None:
+        assert self._release
+        with suppress(Exception):  # the watch must go on, and the limit still holds
+            self._release()
+        if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps some too
+            malloc_trim(0)
+        self._settled = self._resident()
+
+    def _resident(self) -> int:
+        return self._process.memory_info().rss
