@@ -29,8 +29,9 @@ from fuseline_planner.probes.model_inputs import Sample, typed_sample
 from fuseline_planner.probes.sizes import Sizer
 from fuseline_planner.tuning.scales import LARGE
 from fuseline_planner.verification.feasibility import check_feasible
+from fuseline_planner.verification.placement import placement_for
 from fuseline_planner.verification.reference import check_runnable
-from fuseline_planner.verification.workbench import Workbench, placement_for
+from fuseline_planner.verification.workbench import Workbench
 
 
 @dataclass(frozen=True)

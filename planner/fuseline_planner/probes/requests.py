@@ -22,37 +22,37 @@ _ATTEMPTS = 24
 
 
 @dataclass(frozen=True)
-class Answered:
+class TimedRun:
     feeds: Feeds
     outputs: Outputs
     seconds: float
 
 
-def answer(session: Session, feeds: Feeds, patience: float = _PATIENCE_SECONDS) -> Answered:
+def timed_run(session: Session, feeds: Feeds, patience: float = _PATIENCE_SECONDS) -> TimedRun:
     stop, start = Stop(), time.perf_counter()
     timer = threading.Timer(patience, stop.set)
     timer.start()
     try:
-        return Answered(feeds, session.run(feeds, stop=stop), time.perf_counter() - start)
+        return TimedRun(feeds, session.run(feeds, stop=stop), time.perf_counter() - start)
     finally:
         timer.cancel()
 
 
-class Requests:
+class RequestGenerator:
     def __init__(self, graph: SemanticGraph, sizer: Sizer, source: Session) -> None:
         self._graph, self._sizer, self._source = graph, sizer, source
         self._rng = np.random.default_rng(0)
         self._too_slow = False
         self.last_failure = "the shape of an input is unknown"
 
-    def near(self, scale: Scale) -> Answered | None:
+    def near(self, scale: Scale) -> TimedRun | None:
         """One at the nearest sizes that the source can run."""
         attempts = islice(self._sizer.attempts(scale, self._graph.model.graph), _ATTEMPTS)
         return next(filter(None, map(self._draw, attempts)), None)
 
-    def across(self, scales: Sequence[Scale], seconds: float) -> list[Answered]:
+    def across(self, scales: Sequence[Scale], seconds: float) -> list[TimedRun]:
         """One near the first scale, and near each other one that is likely to fit in `seconds`."""
-        found: dict[str, Answered] = {}
+        found: dict[str, TimedRun] = {}
         pace = 0.0
         for scale in scales:
             sizes = next(self._sizer.attempts(scale, self._graph.model.graph), None)
@@ -65,16 +65,16 @@ class Requests:
                 seconds -= request.seconds
         return list(found.values())
 
-    def like(self, feeds: Feeds) -> Iterator[Answered]:
+    def like(self, feeds: Feeds) -> Iterator[TimedRun]:
         """More of the same shapes, for as long as the source runs them."""
         shapes = shapes_of(feeds)
         while request := self._draw(self._sizer.read(shapes), shapes):
             yield request
 
-    def _draw(self, sizes: Sizes, shapes: Shapes | None = None) -> Answered | None:
+    def _draw(self, sizes: Sizes, shapes: Shapes | None = None) -> TimedRun | None:
         feeds = None if self._too_slow else model_inputs(self._graph, sizes, self._rng, shapes)
         try:
-            return None if feeds is None else answer(self._source, feeds)
+            return None if feeds is None else timed_run(self._source, feeds)
         except (SessionFailure, OutOfMemory) as failure:
             self.last_failure = str(failure)
         except Terminated:

@@ -18,7 +18,7 @@ from fuseline_planner.graph.capture import capture
 from fuseline_planner.loading.load import load_model
 from fuseline_planner.loading.ports import signature_of
 from fuseline_planner.probes.model_inputs import Sample, model_inputs, shapes_of, typed_sample
-from fuseline_planner.probes.requests import Requests
+from fuseline_planner.probes.requests import RequestGenerator
 from fuseline_planner.probes.sizes import Sizer
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Session
@@ -27,8 +27,9 @@ from fuseline_planner.tuning.race import race
 from fuseline_planner.tuning.results import Case, Comparison, Timing
 from fuseline_planner.tuning.scales import LARGE
 from fuseline_planner.verification.judgement import judge
+from fuseline_planner.verification.placement import placement_for
 from fuseline_planner.verification.reference import Reference, check_runnable, take_reference
-from fuseline_planner.verification.workbench import Workbench, placement_for
+from fuseline_planner.verification.workbench import Workbench
 
 GivenShapes = Mapping[str, Sequence[int]]
 
@@ -60,7 +61,7 @@ class Contest:
         if not cases:
             source = Session(bench.source, bench.placement.literal())
             cases = small_and_large(
-                Requests(bench.graph, bench.sizer, source), bench.policy.backend.kind
+                RequestGenerator(bench.graph, bench.sizer, source), bench.policy.backend.kind
             )
         if not cases:
             raise InvalidInput("the model ran on no generated input; give shapes or a sample")

@@ -8,7 +8,7 @@ from pathlib import Path
 from fuseline_planner.contract.errors import OutOfMemory
 from fuseline_planner.contract.plan import Speedup
 from fuseline_planner.probes.model_inputs import shapes_of
-from fuseline_planner.probes.requests import Requests
+from fuseline_planner.probes.requests import RequestGenerator
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Session
 from fuseline_planner.tuning.race import MODEL_MARGIN, Times, race
@@ -39,7 +39,7 @@ def lap(planned: Session, stock: Session, feeds: Feeds, seconds: float) -> Lap:
     return Lap(feeds, *race([planned.bound(feeds), stock.bound(feeds)], seconds))
 
 
-def small_and_large(requests: Requests, kind: str) -> list[Feeds]:
+def small_and_large(requests: RequestGenerator, kind: str) -> list[Feeds]:
     return [request.feeds for request in requests.across((SMALL, LARGE[kind]), _LONGEST_SECONDS)]
 
 
@@ -55,7 +55,7 @@ def race_stock(
         stock = Session(bench.source, verified.placement)
         by_size = sorted(samples, key=lambda feeds: sum(array.size for array in feeds.values()))
         requests = by_size[:: max(1, len(by_size) - 1)] or small_and_large(
-            Requests(bench.graph, bench.sizer, stock), bench.policy.backend.kind
+            RequestGenerator(bench.graph, bench.sizer, stock), bench.policy.backend.kind
         )
         with bench.journal.running(key):
             planned = Session(path, verified.placement, our_kernels=True)

@@ -13,7 +13,12 @@ from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Session
 from fuseline_planner.tuning.race import Times, race
 from fuseline_planner.tuning.scales import LARGE, SMALL
-from fuseline_planner.verification.trial import Case, Trial, bucket_of, fed
+from fuseline_planner.verification.partition_verifier import (
+    Example,
+    PartitionVerifier,
+    bucket_of,
+    feeds_for,
+)
 from fuseline_planner.verification.workbench import Workbench
 
 BUDGET_SECONDS = {"cpu": 8.0, "cuda": 120.0}  # on CUDA most of it goes on compiling
@@ -38,13 +43,15 @@ def tune_partitions(bench: Workbench, decisions: Decisions) -> Decisions:
         default = decisions[group[0]]
         if time.monotonic() < deadline and not (default.timing or default.depends_on_weights):
             try:
-                result |= dict.fromkeys(group, _tune(Trial(bench, group[0]), default, deadline))
+                result |= dict.fromkeys(
+                    group, _tune(PartitionVerifier(bench, group[0]), default, deadline)
+                )
             except (OutOfMemory, SessionFailure):
                 continue  # a shape that does not run gives no timing, and the default is verified
     return result
 
 
-def _tune(trial: Trial, default: Decision, deadline: float) -> Decision:
+def _tune(trial: PartitionVerifier, default: Decision, deadline: float) -> Decision:
     crashed = trial.bench.journal.crashed(_race_key(trial))
     best = None if crashed else _enter(trial, default.candidates)
     if best is None:
@@ -57,7 +64,7 @@ def _tune(trial: Trial, default: Decision, deadline: float) -> Decision:
     return decision
 
 
-def _enter(trial: Trial, candidates: Candidates) -> _Entrant | None:
+def _enter(trial: PartitionVerifier, candidates: Candidates) -> _Entrant | None:
     """Only what agrees with the source nodes may race."""
     precision = trial.bench.policy.options.precision
     verdict, session = trial.judge(Decision("applied", candidates, precision))
@@ -66,18 +73,20 @@ def _enter(trial: Trial, candidates: Candidates) -> _Entrant | None:
     return _Entrant(verdict, session) if session and verdict.error is not None else None
 
 
-def _race(trial: Trial, entrants: Sequence[_Entrant], case: Case, *others: Session) -> list[Times]:
+def _race(
+    trial: PartitionVerifier, entrants: Sequence[_Entrant], case: Example, *others: Session
+) -> list[Times]:
     sessions = [*(entrant.session for entrant in entrants), *others]
     # A crash here can't be laid to one entrant, so the next build does not tune this signature.
     with trial.bench.journal.running(_race_key(trial)):
-        return race([s.bound(fed(s, case.feeds)) for s in sessions], _RACE_SECONDS)
+        return race([s.bound(feeds_for(s, case.feeds)) for s in sessions], _RACE_SECONDS)
 
 
-def _race_key(trial: Trial) -> str:
+def _race_key(trial: PartitionVerifier) -> str:
     return trial.key(())
 
 
-def _tune_call(trial: Trial, holder: _Entrant, index: int, deadline: float) -> _Entrant:
+def _tune_call(trial: PartitionVerifier, holder: _Entrant, index: int, deadline: float) -> _Entrant:
     policy, held = trial.bench.policy, holder.decision.candidates
     problem, default = trial.partition.calls[index].problem, held[index]
     rivals = [c for c in policy.allowed(problem, policy.options.precision) if c != default]
@@ -95,7 +104,7 @@ def _tune_call(trial: Trial, holder: _Entrant, index: int, deadline: float) -> _
     # A program joins buckets that have one configuration, but each may have its own winner.
     buckets = tuple(Bucket((), max_rows=limit) for limit in policy.backend.bucket_limits(problem))
     program = replace(trial.programs(held)[index], buckets=buckets)
-    cases: dict[int, list[Case]] = {bucket: [] for bucket in range(len(program.buckets))}
+    cases: dict[int, list[Example]] = {bucket: [] for bucket in range(len(program.buckets))}
     for case in _small_and_large(trial).values():
         cases.get(bucket_of(program, case.sizes) or 0, []).append(case)
     winners = {}
@@ -135,14 +144,14 @@ def merged(default: Candidate, winners: dict[int, Candidate]) -> Candidate:
     )
 
 
-def _small_and_large(trial: Trial) -> dict[str, Case]:
+def _small_and_large(trial: PartitionVerifier) -> dict[str, Example]:
     small, large = map(trial.case, (SMALL, LARGE[trial.bench.policy.backend.kind]))
     if small and large and shapes_of(small.feeds) == shapes_of(large.feeds):
         small = None
     return {name: case for name, case in (("small", small), ("large", large)) if case}
 
 
-def _against_stock(trial: Trial, entrant: _Entrant) -> Decision:
+def _against_stock(trial: PartitionVerifier, entrant: _Entrant) -> Decision:
     stock = trial.bench.open(trial.source, trial.bench.placement)
     timing: dict[str, float] = {}
     losses = []

@@ -10,7 +10,7 @@ from fuseline_planner.contract.batching import Batching, Padding
 from fuseline_planner.contract.errors import OutOfMemory, Terminated
 from fuseline_planner.independence.analysis import Independence
 from fuseline_planner.probes.model_inputs import shapes_of
-from fuseline_planner.probes.requests import Answered, Requests, answer
+from fuseline_planner.probes.requests import RequestGenerator, TimedRun, timed_run
 from fuseline_planner.probes.sizes import Scale
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Outputs, Placement, Session
@@ -49,15 +49,15 @@ def confirmed(
     return replace(independence, batching=Batching(enabled=True, reason=reason), padding=padding)
 
 
-def _request(session: Session, bench: Workbench, samples: Sequence[Feeds]) -> Answered | None:
+def _request(session: Session, bench: Workbench, samples: Sequence[Feeds]) -> TimedRun | None:
     """One with several rows that differ: made up, or else the client's."""
-    made = Requests(bench.graph, bench.sizer, session).near(_SCALE)
+    made = RequestGenerator(bench.graph, bench.sizer, session).near(_SCALE)
     if made and _rows(made.feeds) > 1:
         return made
     optional = {value.name for value in bench.graph.model.graph.inputs if value.is_initializer()}
     for feeds in samples:
         if optional.isdisjoint(feeds) and bench.sizer.admits(shapes_of(feeds)) and _rows(feeds) > 1:
-            return answer(session, {name: array[:2] for name, array in feeds.items()})
+            return timed_run(session, {name: array[:2] for name, array in feeds.items()})
     return None
 
 
@@ -65,11 +65,13 @@ def _rows(feeds: Feeds) -> int:
     return len(next(iter(feeds.values())))
 
 
-def _doubt(session: Session, whole: Answered | None, tolerance: float) -> str | None:
+def _doubt(session: Session, whole: TimedRun | None, tolerance: float) -> str | None:
     if whole is None:
         return "no generated input could confirm it; send a sample with two rows"
     rows = range(_rows(whole.feeds))
-    alone = [answer(session, {name: x[[row]] for name, x in whole.feeds.items()}) for row in rows]
+    alone = [
+        timed_run(session, {name: x[[row]] for name, x in whole.feeds.items()}) for row in rows
+    ]
     for name, error in output_errors(
         _joined([one.outputs for one in alone]), whole.outputs
     ).items():
@@ -93,7 +95,7 @@ def _extends(session: Session, feeds: Feeds, padding: Padding, tolerance: float)
     for name in padding.inputs:
         padded[name][:, length:] = 0
     try:
-        expected, longer = answer(session, short).outputs, answer(session, padded).outputs
+        expected, longer = timed_run(session, short).outputs, timed_run(session, padded).outputs
     except (SessionFailure, OutOfMemory, Terminated):
         return False
     for name, axis in padding.outputs.items():

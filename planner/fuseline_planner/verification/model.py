@@ -19,9 +19,9 @@ from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Placement, Session
 from fuseline_planner.verification.judgement import Judgement, judge, suspects_fusions
+from fuseline_planner.verification.partition_verifier import PartitionVerifier
 from fuseline_planner.verification.partitions import finer_precision, refine
 from fuseline_planner.verification.reference import Reference
-from fuseline_planner.verification.trial import Trial
 from fuseline_planner.verification.workbench import Workbench
 
 
@@ -106,7 +106,9 @@ def _retreat(bench: Workbench, decisions: Decisions, judgement: Judgement) -> De
         by_error = sorted(finer, key=lambda part: decisions[part].error or 0)
         for part in by_error[len(by_error) // 2 :]:
             group, step = finer[part]
-            refined = refine(Trial(bench, part), decisions[part], step, f"the model's {reason}")
+            refined = refine(
+                PartitionVerifier(bench, part), decisions[part], step, f"the model's {reason}"
+            )
             result |= dict.fromkeys(group, refined)
         return result
     if (judgement.error or 0) <= bench.rounding.tolerance:

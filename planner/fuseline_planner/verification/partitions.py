@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from fuseline_kernels.backend import Precision
 from fuseline_planner.decisions.decision import Decision, Decisions, by_signature
-from fuseline_planner.verification.trial import Trial
+from fuseline_planner.verification.partition_verifier import PartitionVerifier
 from fuseline_planner.verification.workbench import Workbench
 
 
@@ -12,7 +12,9 @@ def verify_partitions(bench: Workbench, decisions: Decisions) -> Decisions:
     """One partition stands for all of its signature."""
     result = dict(decisions)
     for group in by_signature(decisions):
-        result |= dict.fromkeys(group, _verify(Trial(bench, group[0]), decisions[group[0]]))
+        result |= dict.fromkeys(
+            group, _verify(PartitionVerifier(bench, group[0]), decisions[group[0]])
+        )
     return result
 
 
@@ -27,12 +29,14 @@ def finer_precision(
     return "fp32" if has_tf32 and only_inexact else None
 
 
-def refine(trial: Trial, coarse: Decision, precision: Precision, symptom: str) -> Decision:
+def refine(
+    verifier: PartitionVerifier, coarse: Decision, precision: Precision, symptom: str
+) -> Decision:
     """The partition's verified decision at a finer precision, with the reason for that."""
     reason = f"in {'TF32' if coarse.precision == 'auto' else coarse.precision} {symptom}"
-    finer = trial.bench.policy.decide(trial.partition, precision)
+    finer = verifier.bench.policy.decide(verifier.partition, precision)
     if finer.state == "applied":
-        finer = _verify(trial, finer)
+        finer = _verify(verifier, finer)
     if finer.fallback is None:
         runs_in = "full fp32" if precision == "fp32" else "the model's own precision"
         note = finer.note or f"it runs in {runs_in}, because {reason}"
@@ -40,10 +44,10 @@ def refine(trial: Trial, coarse: Decision, precision: Precision, symptom: str) -
     return finer if finer.fallback.unexpected else Decision.declined("accuracy", reason)
 
 
-def _verify(trial: Trial, decision: Decision) -> Decision:
-    verdict, _ = trial.judge(decision)
+def _verify(verifier: PartitionVerifier, decision: Decision) -> Decision:
+    verdict, _ = verifier.judge(decision)
     failure = verdict.fallback
     if failure is None or failure.code not in ("accuracy", "mismatch"):
         return verdict
-    finer = finer_precision(trial.bench, decision, only_inexact=failure.code == "accuracy")
-    return refine(trial, decision, finer, failure.message) if finer else verdict
+    finer = finer_precision(verifier.bench, decision, only_inexact=failure.code == "accuracy")
+    return refine(verifier, decision, finer, failure.message) if finer else verdict

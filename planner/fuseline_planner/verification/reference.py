@@ -17,7 +17,7 @@ from fuseline_planner.contract.errors import (
     UnsupportedModel,
 )
 from fuseline_planner.probes.model_inputs import shapes_of
-from fuseline_planner.probes.requests import Answered, Requests, answer
+from fuseline_planner.probes.requests import RequestGenerator, TimedRun, timed_run
 from fuseline_planner.probes.sizes import Scale
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.padding import zeroed
@@ -35,14 +35,14 @@ _REDRAWS = 2  # more requests like each, where a near tie could spoil it
 @dataclass(frozen=True)
 class Reference:
     # The requests in one group are alike, so that a defect shows in them all, and a tie in few.
-    groups: list[list[Answered]]
+    groups: list[list[TimedRun]]
     sensitivity: Sensitivity
     nudged_floor: dict[str, float]  # by output: with the inputs moved by one ulp
     fused_floor: dict[str, float]  # by output: with ONNX Runtime's own fusions
     note: str | None
 
     @property
-    def requests(self) -> list[Answered]:
+    def requests(self) -> list[TimedRun]:
         return [request for group in self.groups for request in group]
 
     def under(self, padding: Padding | None) -> Self:
@@ -69,7 +69,7 @@ def check_runnable(source: Path, placement: Placement, *, offline: bool) -> None
 def take_reference(bench: Workbench, samples: Sequence[Feeds]) -> Reference:
     traits = sensitivity(bench.graph)
     source = Session(bench.source, bench.placement.literal())
-    generated = Requests(bench.graph, bench.sizer, source)
+    generated = RequestGenerator(bench.graph, bench.sizer, source)
     loops = any(node.op_type == "Loop" for node in bench.graph.model.graph.all_nodes())
     patience = _LOOP_SECONDS if loops else threading.TIMEOUT_MAX
     answered = [_answer_sample(source, feeds, n, patience) for n, feeds in enumerate(samples, 1)]
@@ -102,9 +102,9 @@ def take_reference(bench: Workbench, samples: Sequence[Feeds]) -> Reference:
     return Reference(groups, traits, nudged_floor, fused_floor, "; ".join(notes) or None)
 
 
-def _answer_sample(source: Session, feeds: Feeds, number: int, patience: float) -> Answered:
+def _answer_sample(source: Session, feeds: Feeds, number: int, patience: float) -> TimedRun:
     try:
-        return answer(source, feeds, patience)
+        return timed_run(source, feeds, patience)
     except Terminated:
         raise InvalidSample(
             f"the model was still running sample {number} after {patience:g} s;"
@@ -115,14 +115,14 @@ def _answer_sample(source: Session, feeds: Feeds, number: int, patience: float) 
 
 
 def _floor(
-    session: Session | None, requests: list[Answered], inputs: list[Feeds]
+    session: Session | None, requests: list[TimedRun], inputs: list[Feeds]
 ) -> dict[str, float]:
     floor: dict[str, float] = {}
     for request, feeds in zip(requests, inputs, strict=True):
         errors = dict.fromkeys(request.outputs, UNRELATED)
         try:
             if session is not None:
-                errors = output_errors(answer(session, feeds).outputs, request.outputs)
+                errors = output_errors(timed_run(session, feeds).outputs, request.outputs)
         except (OutOfMemory, Terminated):
             continue
         except SessionFailure:

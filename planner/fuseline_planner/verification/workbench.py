@@ -7,9 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from fuseline_kernels.backend import Backend
 from fuseline_planner.contract.journal import Journal
-from fuseline_planner.contract.options import Options
 from fuseline_planner.decisions.decision import Decisions, choices
 from fuseline_planner.decisions.policy import Policy
 from fuseline_planner.graph.semantic import SemanticGraph
@@ -18,20 +16,7 @@ from fuseline_planner.loading.weights import release_pages, save_model
 from fuseline_planner.lowering.lower import lower
 from fuseline_planner.probes.sizes import Sizer
 from fuseline_planner.runtime.sessions import Placement, Session
-from fuseline_planner.verification.tolerance import TF32, Rounding, rounding
-
-
-def placement_for(backend: Backend, options: Options, threads: int) -> Placement:
-    on_device = backend.kind == "cuda" and backend.mode != "staged"
-    # With TF32 on, its error would pass for the source's own noise and excuse the tolerance.
-    is_strict = options.tolerance is not None and options.tolerance < TF32.tolerance
-    return Placement(
-        provider="cuda" if on_device else "cpu",
-        device=backend.device,
-        threads=threads,
-        tf32=on_device and options.precision != "fp32" and not is_strict,
-        shares_cores=True,
-    )
+from fuseline_planner.verification.tolerance import Rounding, rounding
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from fuseline_kernels import targets
 from fuseline_kernels.problems.attention import Attention
 from fuseline_kernels.tensors import View
 from fuseline_planner.contract.options import Options
-from fuseline_planner.verification.workbench import placement_for
+from fuseline_planner.verification.placement import placement_for
 from tests.kernels import cases
 from tests.kernels.cases import F32, M, floats
 from tests.kernels.cuda.cases import CASES

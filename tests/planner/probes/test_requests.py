@@ -5,7 +5,7 @@ from fuseline_planner.contract.errors import InvalidSample
 from fuseline_planner.graph.capture import capture
 from fuseline_planner.loading.load import load_model
 from fuseline_planner.probes.model_inputs import typed_sample
-from fuseline_planner.probes.requests import Requests
+from fuseline_planner.probes.requests import RequestGenerator
 from fuseline_planner.probes.sizes import Scale, Sizer
 from fuseline_planner.runtime.sessions import Placement, Session
 from tests.planner.building import FIXTURES, normal, parse, save
@@ -14,7 +14,7 @@ from tests.planner.building import FIXTURES, normal, parse, save
 def draw(path, scale):
     graph = capture(load_model(path))
     source = Session(path, Placement(threads=1).literal())
-    return Requests(graph, Sizer(graph), source).near(scale).feeds
+    return RequestGenerator(graph, Sizer(graph), source).near(scale).feeds
 
 
 @pytest.mark.parametrize("exporter", ["dynamo", "script"])

@@ -17,7 +17,7 @@ from fuseline_kernels.tensors import Array, Tensor
 from fuseline_planner.contract.options import Options
 from fuseline_planner.runtime.sessions import Session
 from fuseline_planner.verification.compare import relative_error
-from fuseline_planner.verification.workbench import placement_for
+from fuseline_planner.verification.placement import placement_for
 from fuseline_service.building.doctor.problems import EXPERTS, PROBLEMS, SIZES
 
 # Relative L2: what verification at upload allows one partition.

@@ -44,18 +44,18 @@ _NOISE_MARGIN = 4  # times what one ulp in the inputs does to the source's own r
 
 
 @dataclass(frozen=True)
-class Case:
+class Example:
     sizes: Sizes
     feeds: Feeds
     expected: Outputs
 
 
-def fed(session: Session, feeds: Feeds) -> Feeds:
+def feeds_for(session: Session, feeds: Feeds) -> Feeds:
     """A kernel may read a value for its shape that the source nodes do not, and the reverse."""
     return {name: feeds[name] for name in session.input_shapes}
 
 
-class Trial:
+class PartitionVerifier:
     def __init__(self, bench: Workbench, partition: Partition) -> None:
         self.bench, self.partition = bench, partition
         self.defects: list[str] = []  # of candidates that lost their place to another
@@ -63,7 +63,7 @@ class Trial:
         self._rng = np.random.default_rng(partition.id)
         self.source = lower(bench.graph, self._backend, {}, only=partition)
         self._names = {value.name for value in self.source.graph.inputs}
-        self._cases: dict[object, Case | None] = {}
+        self._cases: dict[object, Example | None] = {}
 
     def judge(self, decision: Decision) -> tuple[Decision, Session | None]:
         """The decision with its error, and the session that ran it; or the fallback in its place.
@@ -102,14 +102,14 @@ class Trial:
         calls = zip(self.partition.calls, candidates, strict=True)
         return [self._backend.build(call.problem, candidate) for call, candidate in calls]
 
-    def case(self, scale: Scale) -> Case | None:
+    def case(self, scale: Scale) -> Example | None:
         """Inputs near the scale that the source nodes can run, with their answer."""
         for sizes in islice(self._attempts(scale), _ATTEMPTS):
             if case := self._case_at(sizes):
                 return case
         return None
 
-    def case_in_bucket(self, program: Program, bucket: int) -> Case | None:
+    def case_in_bucket(self, program: Program, bucket: int) -> Example | None:
         """The largest case that the bucket runs; for the last bucket, the smallest."""
         is_last = bucket == len(program.buckets) - 1
         for scale in chain(*(map(reversed, _BY_ROWS) if is_last else _BY_ROWS)):
@@ -137,7 +137,7 @@ class Trial:
         except SessionFailure:
             return None
 
-    def _covering(self, programs: Sequence[Program]) -> list[Case]:
+    def _covering(self, programs: Sequence[Program]) -> list[Example]:
         cases = [case for case in map(self.case, _SCALES) if case]
         for program in programs:
             for bucket in range(len(program.buckets)):
@@ -145,35 +145,37 @@ class Trial:
                     cases += filter(None, [self.case_in_bucket(program, bucket)])
         return list({repr(shapes_of(case.feeds)): case for case in cases}.values())
 
-    def _case_at(self, sizes: Sizes) -> Case | None:
+    def _case_at(self, sizes: Sizes) -> Example | None:
         key = tuple(sizes.items())
         if key not in self._cases:
             self._cases[key] = self._draw(sizes)
         return self._cases[key]
 
-    def _draw(self, sizes: Sizes) -> Case | None:
+    def _draw(self, sizes: Sizes) -> Example | None:
         values = [self.bench.values[name or ""] for name in sorted(self._names, key=str)]
         feeds = partition_inputs(self.bench.graph, self.partition, values, sizes, self._rng)
         expected = None if feeds is None else self._expect(feeds)
         if feeds is None or expected is None or not any(map(np.size, expected.values())):
             return None
-        return Case(sizes, feeds, expected)
+        return Example(sizes, feeds, expected)
 
     def _expect(self, feeds: Feeds) -> Outputs | None:
         try:
-            return self._reference.run(fed(self._reference, feeds)) if self._reference else None
+            return (
+                self._reference.run(feeds_for(self._reference, feeds)) if self._reference else None
+            )
         except (SessionFailure, OutOfMemory):
             return None
 
-    def _compare(self, session: Session, cases: list[Case], decision: Decision) -> Decision:
+    def _compare(self, session: Session, cases: list[Example], decision: Decision) -> Decision:
         graph, nodes = self.bench.graph, self.partition.nodes
         rounds = rounding(graph, nodes, self._backend, decision.precision)
         allowed = rounds.of_partition(self.bench.policy.options.tolerance)
         redraws = _REDRAWS if any(is_step(graph, node) for node in nodes) else 0
 
-        def measure(case: Case) -> tuple[float, bool]:
+        def measure(case: Example) -> tuple[float, bool]:
             with self.bench.journal.running(self.key(decision.candidates)):
-                actual = session.run(fed(session, case.feeds))
+                actual = session.run(feeds_for(session, case.feeds))
             errors = output_errors(actual, case.expected)
             worst = max(errors.values())
             if worst <= allowed:
