@@ -112,7 +112,7 @@ def race(machine: Machine, name: str, kind: str, tuned: bool) -> Result:
         workshop = Workshop(Path(folder), net.model(output))
         plan = workshop.build(backend=machine.backend(), tuning="measure" if tuned else "off").plan
         require_no_defect(plan)
-        placement = Placement.of(plan.runtime, threads=1, device=machine.device)
+        placement = Placement.of(plan, threads=1, device=machine.device)
         planned = Session(workshop.output / "model.onnx", placement, our_kernels=True)
         stock = Session(workshop.source, replace(placement, ort_fusions=True))
     result: Result = {

@@ -14,7 +14,7 @@ import numpy as np
 import fuseline_kernels
 from fuseline_kernels.tensors import Array
 from fuseline_planner.contract.errors import OutOfMemory, Terminated
-from fuseline_planner.contract.plan import Runtime
+from fuseline_planner.contract.plan import Plan, Runtime
 from fuseline_planner.runtime.failures import SessionFailure, translate
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, on import
@@ -55,12 +55,19 @@ class Placement:
     threads: int = 0  # 0 is one for each core
     tf32: bool = False
     ort_fusions: bool = True
+    deterministic: bool = False  # some of ONNX Runtime's reductions use atomics without it
     shares_cores: bool = False  # with other sessions, which threads that spin when idle would slow
     frugal: bool = False  # it runs now and then beside another copy, so memory counts, not time
 
     @classmethod
-    def of(cls, runtime: Runtime, *, threads: int, device: int) -> Self:
-        return cls(**runtime.model_dump(), threads=threads, device=device)
+    def of(cls, plan: Plan, *, threads: int, device: int) -> Self:
+        """The settings that the plan's model was verified with."""
+        return cls(
+            **plan.runtime.model_dump(),
+            deterministic=plan.options.require_deterministic,
+            threads=threads,
+            device=device,
+        )
 
     @property
     def runtime(self) -> Runtime:
@@ -184,6 +191,7 @@ def _options(placement: Placement) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = placement.threads
+    options.use_deterministic_compute = placement.deterministic
     entries = {"optimization.constant_folding_max_output_size_in_bytes": str(_MAX_FOLDED_BYTES)}
     if placement.shares_cores:
         entries["session.force_spinning_stop"] = "1"

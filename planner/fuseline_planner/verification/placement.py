@@ -15,5 +15,6 @@ def placement_for(backend: Backend, options: Options, threads: int) -> Placement
         device=backend.device,
         threads=threads,
         tf32=on_device and options.precision != "fp32" and not is_strict,
+        deterministic=options.require_deterministic,
         shares_cores=True,
     )

@@ -42,7 +42,7 @@ class Runner:
         if (loadable := built / "source.onnx").exists():
             source = loadable.absolute
         plan = Plan.model_validate_json((built / "plan.json").read_bytes())
-        placement = Placement.of(plan.runtime, threads=threads, device=device)
+        placement = Placement.of(plan, threads=threads, device=device)
         placement = replace(placement, shares_cores=True)  # with other models, and with the server
         self._padding = plan.padding
         self._tables = cache(partial(Tables, built / "model.onnx"))
