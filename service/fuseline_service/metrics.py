@@ -24,10 +24,10 @@ _BUILD_BUCKETS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
 _ROW_BUCKETS = tuple(2**power for power in range(11))
 
 
-class RequestTally(msgspec.Struct):
+class RequestMetrics(msgspec.Struct):
     """What becomes known of one request on its way. It is handed in when its block ends."""
 
-    hand_in: Callable[["RequestTally"], None]
+    on_end: Callable[["RequestMetrics"], None]
     start: float = msgspec.field(default_factory=time.perf_counter)
     end: float = 0
     status: int = 200
@@ -46,7 +46,7 @@ class RequestTally(msgspec.Struct):
         elif error:  # the service is stopping
             return
         self.end = time.perf_counter()
-        self.hand_in(self)
+        self.on_end(self)
 
 
 class Metrics:
@@ -59,7 +59,7 @@ class Metrics:
         self._versions: dict[str, set[int]] = {}
         # Finding a series by its labels costs more than adding to it.
         self._series = cache(lambda metric, *labels: metric.labels(*labels))
-        self._tallies: list[RequestTally] = []
+        self._finished: list[RequestMetrics] = []
         self._runs: list[tuple[str, int | None, int]] = []
         self.plan_cache = {"hit": 0, "miss": 0}
 
@@ -137,37 +137,37 @@ class Metrics:
         if model in self._versions:
             self._restarts.labels(model).inc()
 
-    def request(self) -> RequestTally:
-        return RequestTally(self._take)
+    def request(self) -> RequestMetrics:
+        return RequestMetrics(self._take)
 
     def scrape(self) -> bytes:
         self._catch_up()
         return generate_latest(self.registry)
 
-    def _take(self, tally: RequestTally) -> None:
-        self._tallies.append(tally)
+    def _take(self, request: RequestMetrics) -> None:
+        self._finished.append(request)
         overdue.add(self._catch_up)
 
     def _catch_up(self) -> None:
-        tallies, runs, self._tallies, self._runs = self._tallies, self._runs, [], []
-        for tally in tallies:
-            self._count(tally)
+        finished, runs, self._finished, self._runs = self._finished, self._runs, [], []
+        for request in finished:
+            self._count(request)
         for model, version, rows in runs:
             if version in self._versions.get(model, ()):
                 self._series(self._batch_rows, model, version).observe(rows)
 
-    def _count(self, tally: RequestTally) -> None:
-        model, version = tally.model if tally.model in self._versions else "", tally.version
+    def _count(self, request: RequestMetrics) -> None:
+        model, version = request.model if request.model in self._versions else "", request.version
         if version not in self._versions.get(model, ()):
-            self._requests.labels(model, "", tally.status).inc()
+            self._requests.labels(model, "", request.status).inc()
             return
-        self._series(self._requests, model, version, tally.status).inc()
-        self._series(self._request, model, version).observe(tally.end - tally.start)
-        if tally.seconds:
-            self._series(self._queue, model, version).observe(tally.seconds[0])
-            self._series(self._compute, model, version).observe(tally.seconds[1])
-        if tally.runtime_fallback:
-            self._runtime_fallbacks.labels(model, tally.runtime_fallback).inc()
-        elif tally.fallback_partitions:
-            for (engine, code), count in tally.fallback_partitions.items():
+        self._series(self._requests, model, version, request.status).inc()
+        self._series(self._request, model, version).observe(request.end - request.start)
+        if request.seconds:
+            self._series(self._queue, model, version).observe(request.seconds[0])
+            self._series(self._compute, model, version).observe(request.seconds[1])
+        if request.runtime_fallback:
+            self._runtime_fallbacks.labels(model, request.runtime_fallback).inc()
+        elif request.fallback_partitions:
+            for (engine, code), count in request.fallback_partitions.items():
                 self._fallback_executions.labels(model, engine, code).inc(count)

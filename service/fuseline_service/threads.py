@@ -8,7 +8,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-async def to_the_end(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+async def to_thread_shielded(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """As `asyncio.to_thread`, whose work a cancellation would drop, or leave to run unwatched."""
     thread = asyncio.ensure_future(asyncio.to_thread(work, *args, **kwargs))
     try:

@@ -5,7 +5,7 @@ from contextlib import suppress
 import psutil
 
 from fuseline_planner.contract.options import Options
-from fuseline_service.store.records import Recipe, Upload, Version, digest_of
+from fuseline_service.store.records import BuildRecipe, UploadManifest, Version, digest_of
 
 
 def files_of(folder, *contents):
@@ -16,15 +16,17 @@ def files_of(folder, *contents):
         path.write_text(content)
         files[digest_of(path)] = path
     model, *data = files
-    return Upload(model=model, data={f"{n}.bin": digest for n, digest in enumerate(data)}), files
+    return UploadManifest(
+        model=model, data={f"{n}.bin": digest for n, digest in enumerate(data)}
+    ), files
 
 
 def recipe(upload, **options):
-    return Recipe(upload=upload.digest(), options=Options(**options))
+    return BuildRecipe(upload=upload.digest(), options=Options(**options))
 
 
 def version(upload=None, state="ready", **fields):
-    return Version(recipe=recipe(upload or Upload(model="0" * 64)), state=state, **fields)
+    return Version(recipe=recipe(upload or UploadManifest(model="0" * 64)), state=state, **fields)
 
 
 def contents(folder):

@@ -54,7 +54,7 @@ def test_fields():
             outputs counts speedup versions default_version workers max_batch_tokens max_queue
             timeout_ms""",
         schemas.Stats: "models counts fallbacks plan_cache",
-        schemas.InferRequest: "model inputs version outputs timeout_ms",
+        schemas.InferBody: "model inputs version outputs timeout_ms",
         schemas.InferResponse: "model version outputs timing",
     }
     for schema, fields in promised.items():

@@ -10,16 +10,16 @@ import msgspec
 from fuseline_planner.contract.signature import Signature
 from fuseline_service.api.checks import check_inputs, check_outputs
 from fuseline_service.errors import ServiceError
-from fuseline_service.metrics import RequestTally
+from fuseline_service.metrics import RequestMetrics
 from fuseline_service.models.registry import Registry
-from fuseline_service.serving.pool import Job
-from fuseline_service.serving.worker import Outputs
+from fuseline_service.serving.pool import QueueEntry
+from fuseline_service.serving.worker import RunOutputs
 from fuseline_service.tensors.raw_codec import Array
 
 T = TypeVar("T")
 
 
-class Question(msgspec.Struct, Generic[T], frozen=True):
+class InferRequest(msgspec.Struct, Generic[T], frozen=True):
     model: str
     version: int | None
     # Still in the API's own form, since their types come from the model. `infer` empties this, so
@@ -31,28 +31,30 @@ class Question(msgspec.Struct, Generic[T], frozen=True):
     tensors_only: bool = False  # the API has no form for sequences and maps
 
 
-class Answer(msgspec.Struct, frozen=True):
+class InferResult(msgspec.Struct, frozen=True):
     version: int
     signature: Signature
-    outputs: Outputs
+    outputs: RunOutputs
     queue_seconds: float
     batched: bool  # axis 0 of each tensor counts rows
 
 
-async def infer(registry: Registry, question: Question[T], tally: RequestTally) -> Answer:
-    model = registry.model(question.model)
-    tally.model = model.name
-    tally.version = number = model.number(question.version)
-    deployment = registry.answering(model, question.version)
+async def infer(
+    registry: Registry, request: InferRequest[T], metrics: RequestMetrics
+) -> InferResult:
+    model = registry.model(request.model)
+    metrics.model = model.name
+    metrics.version = number = model.number(request.version)
+    deployment = registry.answering(model, request.version)
     usage, start = deployment.usage, time.monotonic()
     usage.last_at, outcome = time.time(), usage.failed
-    timeout_ms = min(question.timeout_ms or model.settings.timeout_ms, model.settings.timeout_ms)
+    timeout_ms = min(request.timeout_ms or model.settings.timeout_ms, model.settings.timeout_ms)
     try:
         built = deployment.built or await asyncio.wait_for(deployment.load(), timeout_ms / 1000)
-        inputs = check_inputs(built.signature, question.inputs, question.decode)
-        question.inputs.clear()
-        names = check_outputs(built.signature, question.outputs, question.tensors_only)
-        job = Job(inputs, names, start + timeout_ms / 1000)
+        inputs = check_inputs(built.signature, request.inputs, request.decode)
+        request.inputs.clear()
+        names = check_outputs(built.signature, request.outputs, request.tensors_only)
+        job = QueueEntry(inputs, names, start + timeout_ms / 1000)
         outputs = await deployment.pool.run(job, model.settings.max_queue)
         outcome = usage.succeeded
     except TimeoutError:
@@ -65,6 +67,6 @@ async def infer(registry: Registry, question: Question[T], tally: RequestTally) 
     queue_seconds = job.started - job.queued
     usage.queue_seconds += queue_seconds
     usage.compute_seconds += outputs.compute_seconds
-    tally.seconds = (queue_seconds, outputs.compute_seconds)
-    tally.runtime_fallback, tally.fallback_partitions = outputs.fallback, deployment.fallbacks
-    return Answer(number, built.signature, outputs, queue_seconds, built.plan.batching.enabled)
+    metrics.seconds = (queue_seconds, outputs.compute_seconds)
+    metrics.runtime_fallback, metrics.fallback_partitions = outputs.fallback, deployment.fallbacks
+    return InferResult(number, built.signature, outputs, queue_seconds, built.plan.batching.enabled)

@@ -16,7 +16,7 @@ _MAX_WORKERS = 64  # each is a process, with its own copy of the weights
 Positive = Annotated[int, Field(ge=1, le=2**31, strict=True)]
 
 
-class _Given(BaseModel):
+class _StrictModel(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
@@ -25,15 +25,15 @@ class Error(BaseModel):
     code: str = Field(examples=["invalid_input"])
 
 
-class VersionQuery(_Given):
+class VersionQuery(_StrictModel):
     version: int | None = Field(None, description="Left out, it is the default version.")
 
 
-class DeleteQuery(_Given):
+class DeleteQuery(_StrictModel):
     version: int | None = Field(None, description="Left out, every version is deleted.")
 
 
-class RolloutQuery(_Given):
+class RolloutQuery(_StrictModel):
     wait: bool = Field(True, description="If false, answer at once and build in the background.")
     activate: bool = Field(True, description="Whether it becomes the default version, once ready.")
 
@@ -47,7 +47,7 @@ class ReplanQuery(RolloutQuery, VersionQuery):
     pass
 
 
-class Patch(_Given):
+class Patch(_StrictModel):
     default_version: Positive | None = None
     workers: Annotated[int, Field(ge=1, le=_MAX_WORKERS, strict=True)] | None = None
     max_batch_tokens: Positive | None = None
@@ -102,7 +102,7 @@ class Health(BaseModel):
     status: Literal["alive", "ready"]
 
 
-class InferRequest(_Given):
+class InferBody(_StrictModel):
     model: str
     inputs: dict[str, Any] = Field(
         {}, description='By name: a nested list, or {"shape": [...], "data": [...]}.'
@@ -118,7 +118,7 @@ class Output(BaseModel):
     data: Any = Field(description="A tensor's values, flat and row-major.", examples=[[0.5, 0]])
 
 
-class Timing(BaseModel):
+class InferTiming(BaseModel):
     queue_ms: float
     compute_ms: float
 
@@ -127,4 +127,4 @@ class InferResponse(BaseModel):
     model: str
     version: int
     outputs: dict[str, Output]
-    timing: Timing
+    timing: InferTiming

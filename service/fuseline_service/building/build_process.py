@@ -7,15 +7,15 @@ from pathlib import Path
 
 from fuseline_kernels.support import Unavailable
 from fuseline_planner.contract.options import Options
-from fuseline_service.building.messages import Build, Built, Stage
+from fuseline_service.building.messages import BuildJob, BuildResult, Stage
 from fuseline_service.errors import ServiceError
 from fuseline_service.processes.parent import Parent
-from fuseline_service.store.caches import PlanCache
+from fuseline_service.store.caches import PlanStore
 from fuseline_service.store.folder import Folder
 from fuseline_service.tensors.samples import read_sample
 
 
-def _build(job: Build, parent: Parent) -> Built:
+def _build(job: BuildJob, parent: Parent) -> BuildResult:
     from fuseline_kernels.targets import select
     from fuseline_planner.pipeline.build import build
 
@@ -30,12 +30,14 @@ def _build(job: Build, parent: Parent) -> Built:
         options=Options.parse(job.options),
         threads=job.threads,
         samples=[read_sample(Path(path), number) for number, path in enumerate(job.samples, 1)],
-        cache=PlanCache(Folder(Path(job.store)), refresh=job.refresh) if job.store else None,
+        cache=PlanStore(Folder(Path(job.store)), refresh=job.refresh) if job.store else None,
         journal=Path(job.journal),
         progress=lambda stage: parent.send(Stage(stage)),
         limits=job.limits,
     )
-    return Built(built.plan.model_dump_json(), built.signature.model_dump_json(), built.plan_cached)
+    return BuildResult(
+        built.plan.model_dump_json(), built.signature.model_dump_json(), built.plan_cached
+    )
 
 
 def _prepare() -> None:
@@ -50,7 +52,7 @@ def _prepare() -> None:
 def main() -> None:
     parent = Parent()
     _prepare()
-    parent.answer(Build, lambda job: _build(job, parent))
+    parent.answer(BuildJob, lambda job: _build(job, parent))
 
 
 if __name__ == "__main__":

@@ -9,26 +9,26 @@ from typing import NamedTuple
 
 from fuseline_planner.contract.plan import Plan
 from fuseline_planner.contract.signature import Signature
-from fuseline_service.building.messages import Build, Device
+from fuseline_service.building.messages import BuildJob, DeviceInfo
 from fuseline_service.building.sharing import Sharing
 from fuseline_service.building.supervision import OnStage, run_build
 from fuseline_service.errors import ServiceError
 from fuseline_service.settings import Settings
 from fuseline_service.store.caches import BuiltCache
 from fuseline_service.store.data_dir import DataDir
-from fuseline_service.store.records import BuiltModel, Recipe
-from fuseline_service.threads import to_the_end
+from fuseline_service.store.records import BuildRecipe, BuiltModel
+from fuseline_service.threads import to_thread_shielded
 
 log = logging.getLogger(__name__)
 
 
-class Obtained(NamedTuple):
+class BuildOutcome(NamedTuple):
     built: BuiltModel
     plan_cached: bool
 
 
 class Builder:
-    def __init__(self, data: DataDir, device: Device, settings: Settings) -> None:
+    def __init__(self, data: DataDir, device: DeviceInfo, settings: Settings) -> None:
         store = data.store
         self.cache = BuiltCache(
             store.objects, store.holds, device.target_key, settings.max_cache_bytes
@@ -41,7 +41,7 @@ class Builder:
         self._turn = asyncio.Lock()
         self._queue: list[str] = []
 
-    def check_room(self, recipe: Recipe) -> None:
+    def check_room(self, recipe: BuildRecipe) -> None:
         """For new versions alone: one that was accepted earlier always gets its turn."""
         builds = set(self._queue)
         if recipe.model_dump_json() not in builds and len(builds) >= self._settings.max_builds:
@@ -52,7 +52,7 @@ class Builder:
             )
 
     @contextmanager
-    def queued(self, recipe: Recipe) -> Iterator[None]:
+    def queued(self, recipe: BuildRecipe) -> Iterator[None]:
         """Counts the recipe as a build, once however many are waiting for it."""
         self._queue.append(entry := recipe.model_dump_json())
         try:
@@ -60,10 +60,10 @@ class Builder:
         finally:
             self._queue.remove(entry)
 
-    async def obtain(self, recipe: Recipe, on_stage: OnStage) -> Obtained:
+    async def obtain(self, recipe: BuildRecipe, on_stage: OnStage) -> BuildOutcome:
         with self._data.store.holds.upload(recipe.upload):
             if built := await asyncio.to_thread(self.cache.get, recipe):
-                return Obtained(built, plan_cached=True)
+                return BuildOutcome(built, plan_cached=True)
             with self.queued(recipe):
                 await self.sharing.fetch_files(recipe.upload)
                 obtained = await self._build(recipe, on_stage)
@@ -77,28 +77,28 @@ class Builder:
         except OSError as error:
             log.warning("unused files are kept, because of %s", error)
 
-    async def _build(self, recipe: Recipe, on_stage: OnStage) -> Obtained:
+    async def _build(self, recipe: BuildRecipe, on_stage: OnStage) -> BuildOutcome:
         async with self._turn, self._data.scratch() as scratch:
             if built := await asyncio.to_thread(self.cache.get, recipe):
-                return Obtained(built, plan_cached=True)
+                return BuildOutcome(built, plan_cached=True)
             given = await self.sharing.fetch_plan(recipe)
             refresh = recipe.replan is not None and not given
-            job = await to_the_end(self._lay_out, recipe, scratch, refresh)
+            job = await to_thread_shielded(self._lay_out, recipe, scratch, refresh)
             answer = await run_build(job, scratch, self._settings, on_stage)
             plan = Plan.model_validate_json(answer.plan)
             signature = Signature.model_validate_json(answer.signature)
             output = Path(job.output)
-            built = await to_the_end(self.cache.put, recipe, plan, signature, output)
+            built = await to_thread_shielded(self.cache.put, recipe, plan, signature, output)
         if not (given and answer.plan_cached):
             with suppress(ServiceError):  # other replicas then make their own
                 await self.sharing.send_plan(recipe, plan)
-        return Obtained(built, answer.plan_cached)
+        return BuildOutcome(built, answer.plan_cached)
 
-    def _lay_out(self, recipe: Recipe, scratch: Path, refresh: bool) -> Build:
+    def _lay_out(self, recipe: BuildRecipe, scratch: Path, refresh: bool) -> BuildJob:
         store = self._data.store
         upload = store.uploads.get(recipe.upload)
         samples = store.uploads.check_out_samples(upload, scratch / "samples")
-        return Build(
+        return BuildJob(
             model=str(store.uploads.check_out_model(upload, scratch / "source", link=False)),
             samples=list(map(str, samples)),
             output=str(scratch / "built"),

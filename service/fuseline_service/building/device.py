@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from fuseline_service.building.messages import Device, Probe
+from fuseline_service.building.messages import DeviceInfo, ProbeJob
 from fuseline_service.errors import ServiceError
 from fuseline_service.processes.child import ChildLost, spawn
 from fuseline_service.processes.frames import Failed
@@ -13,13 +13,13 @@ from fuseline_service.processes.frames import Failed
 _PROBE_SECONDS = 120  # a cold driver takes tens of seconds; a broken one can hang for good
 
 
-async def choose_devices(requested: str, threads: int) -> tuple[Device, ...]:
+async def choose_devices(requested: str, threads: int) -> tuple[DeviceInfo, ...]:
     devices = [await _choose(name, threads) for name in requested.split(",")]
     check_alike(devices)
     return tuple(devices)
 
 
-def check_alike(devices: Sequence[Device]) -> None:
+def check_alike(devices: Sequence[DeviceInfo]) -> None:
     """A model is compiled, tuned and verified on the first device alone."""
     first, *others = devices
     for other in others:
@@ -31,12 +31,12 @@ def check_alike(devices: Sequence[Device]) -> None:
             )
 
 
-async def _choose(requested: str, threads: int) -> Device:
+async def _choose(requested: str, threads: int) -> DeviceInfo:
     async with spawn("fuseline_service.building.probe_process") as child:
         try:
-            child.send(Probe(requested, threads))
+            child.send(ProbeJob(requested, threads))
             async with asyncio.timeout(_PROBE_SECONDS):
-                answer: Device | Failed = (await child.receive(Device | Failed)).message
+                answer: DeviceInfo | Failed = (await child.receive(DeviceInfo | Failed)).message
         except ChildLost:
             fault = f"crashed ({await child.ending()})"
         except TimeoutError:

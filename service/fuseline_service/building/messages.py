@@ -6,12 +6,12 @@ from fuseline_planner.contract.limits import UNLIMITED, Limits
 from fuseline_service.processes.frames import Message
 
 
-class Probe(Message, frozen=True):
+class ProbeJob(Message, frozen=True):
     device: str
     threads: int
 
 
-class Device(Message, frozen=True):
+class DeviceInfo(Message, frozen=True):
     name: str  # "cpu" or "cuda:N"
     kind: Literal["cpu", "cuda"]
     index: int
@@ -20,7 +20,7 @@ class Device(Message, frozen=True):
     reason: str
 
 
-class Build(Message, frozen=True):
+class BuildJob(Message, frozen=True):
     model: str
     samples: list[str]
     output: str
@@ -37,7 +37,7 @@ class Stage(Message, frozen=True):
     name: str
 
 
-class Built(Message, frozen=True):
+class BuildResult(Message, frozen=True):
     plan: str  # JSON
     signature: str  # JSON
     plan_cached: bool

@@ -2,12 +2,12 @@
 
 from fuseline_kernels.support import Unavailable
 from fuseline_service.building.doctor import installation
-from fuseline_service.building.messages import Device, Probe
+from fuseline_service.building.messages import DeviceInfo, ProbeJob
 from fuseline_service.errors import ServiceError
 from fuseline_service.processes.parent import Parent
 
 
-def _open(name: str, threads: int, reason: str) -> Device:
+def _open(name: str, threads: int, reason: str) -> DeviceInfo:
     from fuseline_kernels.targets import select
     from fuseline_planner.caching.keys import target_key
 
@@ -19,10 +19,10 @@ def _open(name: str, threads: int, reason: str) -> Device:
             raise Unavailable(f"{missing}; {missing.remedy}") from None
         name = f"cuda:{backend.device}"
     key = target_key(backend, threads)
-    return Device(name, backend.kind, backend.device, backend.hardware, key, reason)
+    return DeviceInfo(name, backend.kind, backend.device, backend.hardware, key, reason)
 
 
-def _choose(probe: Probe) -> Device:
+def _choose(probe: ProbeJob) -> DeviceInfo:
     try:
         if probe.device != "auto":
             return _open(probe.device, probe.threads, "it was asked for")
@@ -36,7 +36,7 @@ def _choose(probe: Probe) -> Device:
 
 
 def main() -> None:
-    Parent().answer(Probe, _choose)
+    Parent().answer(ProbeJob, _choose)
 
 
 if __name__ == "__main__":

@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager, suppress
 from fuseline_planner.contract.digest import digest
 from fuseline_planner.contract.plan import Plan
 from fuseline_service.errors import ServiceError
-from fuseline_service.store.caches import PlanCache
+from fuseline_service.store.caches import PlanStore
 from fuseline_service.store.data_dir import DataDir
 from fuseline_service.store.deposits import prefix_of
-from fuseline_service.store.records import Recipe, Version
+from fuseline_service.store.records import BuildRecipe, Version
 
 
 class Sharing:
@@ -19,7 +19,7 @@ class Sharing:
     def __init__(self, data: DataDir, target_key: str) -> None:
         self._data = data
         self._target_key = target_key
-        self._plans = PlanCache(data.store.objects, refresh=False)
+        self._plans = PlanStore(data.store.objects, refresh=False)
 
     async def fetch_files(self, upload: str) -> None:
         if not (shared := self._data.shared):
@@ -30,7 +30,7 @@ class Sharing:
             async with self._data.scratch() as scratch:
                 await shared.run(shared.transfers.fetch, upload, scratch)
 
-    async def fetch_plan(self, recipe: Recipe) -> bool:
+    async def fetch_plan(self, recipe: BuildRecipe) -> bool:
         """Whether a replica on like hardware had a plan for it, which is now in the plan cache."""
         if (shared := self._data.shared) and not shared.outage:
             with suppress(ServiceError):
@@ -39,7 +39,7 @@ class Sharing:
                     return True
         return False
 
-    async def send_plan(self, recipe: Recipe, plan: Plan) -> None:
+    async def send_plan(self, recipe: BuildRecipe, plan: Plan) -> None:
         """To the versions that are recorded with this recipe."""
         if (shared := self._data.shared) and not shared.outage:
             for prefix in await shared.run(shared.transfers.prefixes_of, recipe):
@@ -47,7 +47,7 @@ class Sharing:
 
     @asynccontextmanager
     async def deposit(
-        self, name: str, recipe: Recipe, plan: Plan | None
+        self, name: str, recipe: BuildRecipe, plan: Plan | None
     ) -> AsyncIterator[str | None]:
         """Send the files for a version that the block is to add. If it does not, they are swept."""
         if not (shared := self._data.shared):

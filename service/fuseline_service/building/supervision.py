@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from fuseline_planner.contract.journal import interrupted
 from fuseline_planner.contract.limits import Limits
-from fuseline_service.building.messages import Build, Built, Stage
+from fuseline_service.building.messages import BuildJob, BuildResult, Stage
 from fuseline_service.building.redaction import Redactor
 from fuseline_service.errors import ServiceError
 from fuseline_service.processes.child import Child, ChildLost, spawn
@@ -30,8 +30,8 @@ OnStage = Callable[[str], None]
 
 
 async def run_build(
-    job: Build, scratch: Path, limits: BuildLimits, on_stage: OnStage = lambda stage: None
-) -> Built:
+    job: BuildJob, scratch: Path, limits: BuildLimits, on_stage: OnStage = lambda stage: None
+) -> BuildResult:
     """The child's temporary files go to `scratch`, where a kill can't strand them."""
     deadline = time.monotonic() + limits.max_build_seconds
     job = replace(job, limits=Limits(limits.max_nodes, limits.max_nesting, limits.max_build_bytes))
@@ -44,7 +44,7 @@ async def run_build(
                 answer = await _watch(child, deadline, limits, on_stage)
             except ChildLost:
                 answer = _crash(await child.ending())
-        if isinstance(answer, Built):
+        if isinstance(answer, BuildResult):
             return replace(answer, plan=await asyncio.to_thread(redactor.plan, answer.plan))
         ours = answer.code in ("build_crashed", "internal_error")
         attempts += 1
@@ -54,7 +54,7 @@ async def run_build(
         await asyncio.to_thread(shutil.rmtree, job.output, ignore_errors=True)
 
 
-def _data_directory(job: Build) -> list[Path]:
+def _data_directory(job: BuildJob) -> list[Path]:
     return [Path(job.store).parent] if job.store else []
 
 
@@ -76,11 +76,13 @@ async def follow(
 
 async def _watch(
     child: Child, deadline: float, limits: BuildLimits, on_stage: OnStage
-) -> Built | Failed:
+) -> BuildResult | Failed:
     too_large = "the build needed more than {} of memory; give a smaller sample"
     try:
         async with asyncio.timeout(deadline - time.monotonic()):
-            answer: Built | Failed = await follow(child, Built, limits, on_stage, too_large)
+            answer: BuildResult | Failed = await follow(
+                child, BuildResult, limits, on_stage, too_large
+            )
     except TimeoutError:
         raise ServiceError(
             "build_limit",

@@ -31,7 +31,7 @@ def doctor(
     from fuseline_service.settings import Settings
 
     device = Settings.read(device=device).device
-    findings = _examine(device, quietly=as_json)
+    findings = _run_checks(device, quietly=as_json)
     # Under `auto` the CPU can serve, so what only a GPU needs may lack.
     tolerated = ("ok", "missing") if device == "auto" else ("ok",)
     faults = [finding.name for finding in findings if finding.status not in tolerated]
@@ -47,10 +47,10 @@ def doctor(
         raise typer.Exit(1)
 
 
-def _examine(device: str, quietly: bool) -> list["Finding"]:
+def _run_checks(device: str, quietly: bool) -> list["Finding"]:
     import asyncio
 
-    from fuseline_service.building.doctor.supervision import examine
+    from fuseline_service.building.doctor.supervision import run_checks
 
     if "," in device:
         message = f"doctor checks one device at a time; give --device {device.split(',')[0]}"
@@ -64,5 +64,5 @@ def _examine(device: str, quietly: bool) -> list["Finding"]:
             if finding.remedy:
                 print(f"{'':32}remedy: {finding.remedy}")
 
-    asyncio.run(examine(device, found))
+    asyncio.run(run_checks(device, found))
     return findings

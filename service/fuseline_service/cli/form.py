@@ -28,7 +28,7 @@ class _File(NamedTuple):
                 raise ServiceError("invalid_request", f"{self.path} changed while it was sent")
 
 
-class Form:
+class UploadForm:
     """What can be checked here is checked before any of it is sent."""
 
     def __init__(self, model: Path, name: str, options: str | None, samples: list[Path]) -> None:

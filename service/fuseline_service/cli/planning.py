@@ -11,10 +11,10 @@ from pathlib import Path
 from fuseline_planner.contract.options import Options
 from fuseline_planner.contract.plan import Plan
 from fuseline_planner.tuning.results import Comparison
-from fuseline_service.building.bench.messages import Bench
+from fuseline_service.building.bench.messages import BenchJob
 from fuseline_service.building.bench.supervision import run_bench
 from fuseline_service.building.device import choose_devices
-from fuseline_service.building.messages import Build
+from fuseline_service.building.messages import BuildJob
 from fuseline_service.building.supervision import run_build
 from fuseline_service.cli.data_files import loadable
 from fuseline_service.cli.parameters import check_files
@@ -45,20 +45,20 @@ def bench_file(
 ) -> Comparison:
     limits = BuildLimits.read()
     with status_line() as status, _job(model, target, options, samples, limits) as (job, scratch):
-        return asyncio.run(run_bench(Bench(job, shapes), scratch, limits, status.stage))
+        return asyncio.run(run_bench(BenchJob(job, shapes), scratch, limits, status.stage))
 
 
 @contextmanager
 def _job(
     model: Path, target: str, options: str | None, samples: list[Path], limits: BuildLimits
-) -> Iterator[tuple[Build, Path]]:
+) -> Iterator[tuple[BuildJob, Path]]:
     check_files(model, *samples)
     policy = Options.parse(options)
     if re.fullmatch(r"cuda(:[0-9]+)?", target):
         # A build takes ONNX Runtime's CUDA provider for granted, as the service checks it at start.
         asyncio.run(choose_devices(target, limits.threads))
     with tempfile.TemporaryDirectory(prefix="fuseline-") as scratch:
-        job = Build(
+        job = BuildJob(
             model=str(loadable(model, Path(scratch, "source")).absolute()),
             samples=[str(path.absolute()) for path in samples],
             output=str(Path(scratch, "built")),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fuseline_service.api.schemas import ModelView
 from fuseline_service.cli.client import Client
-from fuseline_service.cli.form import Form
+from fuseline_service.cli.form import UploadForm
 from fuseline_service.cli.progress import Status, status_line
 from fuseline_service.errors import ServiceError
 
@@ -14,12 +14,12 @@ _POLL_SECONDS = 0.2
 _WORTH_A_CHECK_BYTES = 16 << 20
 
 
-class Published(NamedTuple):
+class UploadOutcome(NamedTuple):
     view: ModelView
     new: bool
 
 
-def publish(client: Client, form: Form) -> Published:
+def publish(client: Client, form: UploadForm) -> UploadOutcome:
     """The request does not wait: only a recorded version has a stage, and proxies hang up."""
     # Asking first also keeps the files from a server that is not Fuseline.
     earlier = [
@@ -41,7 +41,7 @@ def publish(client: Client, form: Form) -> Published:
             raise ServiceError(error.code, f"{error}; {note}") from None
     if view.state == "failed":
         raise ServiceError("build_failed", f"{view.error} ({_fate(client, view, new)})")
-    return Published(view, new)
+    return UploadOutcome(view, new)
 
 
 def _built(client: Client, view: ModelView, status: Status) -> ModelView:

@@ -36,12 +36,12 @@ def upload(
     It waits until the new version serves. One that fails or is interrupted is removed again.
     """
     from fuseline_service.cli.client import Client
-    from fuseline_service.cli.form import Form
+    from fuseline_service.cli.form import UploadForm
     from fuseline_service.cli.publishing import publish
     from fuseline_service.cli.report import print_plan
 
     with Client(url, key) as client:
-        form = Form(model, model.stem if name is None else name, options, samples or [])
+        form = UploadForm(model, model.stem if name is None else name, options, samples or [])
         view, new = publish(client, form)
         if as_json:
             print_json(view.model_dump(mode="json", exclude_unset=True))

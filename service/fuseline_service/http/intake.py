@@ -14,7 +14,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from fuseline_service.errors import ServiceError, suggest
 from fuseline_service.http.bodies import settings_of
 from fuseline_service.settings import Settings
-from fuseline_service.store.records import Upload
+from fuseline_service.store.records import UploadManifest
 
 _PARTS = ("model", "data", "name", "options", "sample")
 _FILES = ("model", "data", "sample")
@@ -25,7 +25,7 @@ _BLOCK_BYTES = 1 << 20  # handed to a thread at once, so that the event loop nev
 
 
 @dataclass
-class _Part:
+class _FormPart:
     """Its path is of our making; the client's file name is only ever a key."""
 
     role: str
@@ -45,7 +45,7 @@ class _Part:
 
 @dataclass(frozen=True)
 class Received:
-    upload: Upload
+    upload: UploadManifest
     files: dict[str, Path]  # by digest
     name: str | None
     stem: str | None
@@ -61,7 +61,7 @@ async def receive_upload(request: Request, folder: Path) -> Received:
         await _stream(request, parts.begin("model", None).append, settings)
         return await asyncio.to_thread(_assemble, parts.all)
     try:
-        form = _Form(parts)
+        form = _MultipartReader(parts)
         await _stream(request, form.parser(parameters.get(b"boundary")).write, settings)
     except FormParserError as error:
         raise _invalid(f"the multipart body is malformed: {error}") from None
@@ -105,12 +105,12 @@ class _Parts:
     """Refuses a part too many as it begins, so that the rest is never written."""
 
     def __init__(self, folder: Path, settings: Settings) -> None:
-        self.all: list[_Part] = []
+        self.all: list[_FormPart] = []
         self._counts: Counter[str] = Counter()
         self._folder = folder
         self._max_files = settings.max_upload_files
 
-    def begin(self, role: str, filename: str | None) -> _Part:
+    def begin(self, role: str, filename: str | None) -> _FormPart:
         if role not in _PARTS:
             raise _invalid(f"an upload has no part {role[:200]!r}; {suggest(role, _PARTS)}")
         self._counts[role] += 1
@@ -122,12 +122,12 @@ class _Parts:
                 f"the upload has more than {self._max_files:,} files; save the weights in one"
                 " data file, or raise FUSELINE_MAX_UPLOAD_FILES",
             )
-        self.all.append(part := _Part(role, filename, self._folder / str(len(self.all))))
+        self.all.append(part := _FormPart(role, filename, self._folder / str(len(self.all))))
         part.path.touch()
         return part
 
 
-class _Form:
+class _MultipartReader:
     def __init__(self, parts: _Parts) -> None:
         self.complete = False
         self._parts = parts
@@ -173,8 +173,8 @@ class _Form:
         self.complete = True
 
 
-def _assemble(parts: list[_Part]) -> Received:
-    def single(role: str) -> _Part | None:
+def _assemble(parts: list[_FormPart]) -> Received:
+    def single(role: str) -> _FormPart | None:
         return next((part for part in parts if part.role == role), None)
 
     def text(role: str) -> bytes | None:
@@ -184,7 +184,7 @@ def _assemble(parts: list[_Part]) -> Received:
 
     if (model := single("model")) is None:
         raise _invalid("the upload has no 'model' part; with curl, add -F model=@model.onnx")
-    upload = Upload(
+    upload = UploadManifest(
         model=model.digest,
         data=_locate([part for part in parts if part.role == "data"]),
         samples=tuple(part.digest for part in parts if part.role == "sample"),
@@ -199,7 +199,7 @@ def _assemble(parts: list[_Part]) -> Received:
     )
 
 
-def _locate(parts: list[_Part]) -> dict[str, str]:
+def _locate(parts: list[_FormPart]) -> dict[str, str]:
     """Digests by location, sorted so that the order of the parts does not matter."""
     data: dict[str, str] = {}
     for part in parts:

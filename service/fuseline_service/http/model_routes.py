@@ -13,7 +13,7 @@ from fuseline_service.errors import ServiceError
 from fuseline_service.http.bodies import read_body, read_json
 from fuseline_service.http.intake import receive_upload
 from fuseline_service.http.openapi import Name, json_body
-from fuseline_service.models.lifecycle import Lifecycle, Published, Rollout
+from fuseline_service.models.lifecycle import Lifecycle, PublishedVersion, Rollout
 from fuseline_service.models.registry import Registry
 from fuseline_service.store.records import check_name
 from fuseline_service.tensors.json_codec import parse_json
@@ -57,7 +57,7 @@ def model_routes(registry: Registry, lifecycle: Lifecycle) -> APIRouter:
     router = APIRouter(prefix="/models", tags=["models"])
 
     def published(
-        name: str, outcome: Published, wait: bool, response: Response
+        name: str, outcome: PublishedVersion, wait: bool, response: Response
     ) -> schemas.ModelView:
         view = describe(registry, name, outcome.number)
         if not wait and (outcome.new or view.state == "building"):

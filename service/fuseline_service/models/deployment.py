@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from fuseline_planner.contract.plan import Fallback
 from fuseline_service.building.builder import Builder
-from fuseline_service.building.messages import Device
+from fuseline_service.building.messages import DeviceInfo
 from fuseline_service.errors import ServiceError
 from fuseline_service.metrics import Metrics
 from fuseline_service.serving.batching import Rules, default_budget
@@ -26,9 +26,9 @@ from fuseline_service.serving.usage import Usage
 from fuseline_service.serving.worker import Worker, start_worker
 from fuseline_service.settings import Settings
 from fuseline_service.store.data_dir import DataDir
-from fuseline_service.store.records import BuiltModel, ModelSettings, Recipe
+from fuseline_service.store.records import BuildRecipe, BuiltModel, ModelSettings
 from fuseline_service.worker.messages import Load
-from fuseline_service.worker.warming import warm_up_layouts
+from fuseline_service.worker.warming import warm_up_headers
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Machine:
     """What all deployments share."""
 
     data: DataDir
-    devices: tuple[Device, ...]  # all alike, so one built model suits them all
+    devices: tuple[DeviceInfo, ...]  # all alike, so one built model suits them all
     settings: Settings
     builder: Builder
     metrics: Metrics
@@ -48,10 +48,10 @@ class Machine:
         return Capacity(self.settings.max_loaded_models)
 
     @property
-    def device(self) -> Device:
+    def device(self) -> DeviceInfo:
         return self.devices[0]
 
-    def device_of(self, copy: int) -> Device:
+    def device_of(self, copy: int) -> DeviceInfo:
         return self.devices[copy % len(self.devices)]
 
     def budget(self, settings: ModelSettings) -> int:
@@ -60,7 +60,7 @@ class Machine:
 
 
 class Deployment:
-    def __init__(self, machine: Machine, name: str, recipe: Recipe) -> None:
+    def __init__(self, machine: Machine, name: str, recipe: BuildRecipe) -> None:
         self._machine = machine
         self._name = name
         self._recipe = recipe
@@ -157,7 +157,7 @@ class Deployment:
                 threads=machine.settings.threads,
                 device=device.index,
                 abandoned=str(scratch / "abandoned"),
-                warm_up=warm_up_layouts(self.built.signature, self.built.plan.verification.shapes),
+                warm_up=warm_up_headers(self.built.signature, self.built.plan.verification.shapes),
                 max_bytes=machine.settings.max_worker_bytes,
                 max_response_bytes=machine.settings.max_response_bytes,
             )

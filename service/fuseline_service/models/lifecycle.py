@@ -13,8 +13,8 @@ from fuseline_service.models.deployment import Deployment
 from fuseline_service.models.pending import PendingBuilds
 from fuseline_service.models.registry import Registry
 from fuseline_service.models.replication import Replication
-from fuseline_service.store.objects import Unavailable
-from fuseline_service.store.records import Model, Recipe, Upload, Version
+from fuseline_service.store.objects import StoreUnavailable
+from fuseline_service.store.records import BuildRecipe, Model, UploadManifest, Version
 
 
 class Rollout(NamedTuple):
@@ -22,7 +22,7 @@ class Rollout(NamedTuple):
     activate: bool
 
 
-class Published(NamedTuple):
+class PublishedVersion(NamedTuple):
     number: int
     new: bool
     already_planned: bool = False
@@ -49,14 +49,17 @@ class Lifecycle:
     async def upload(
         self,
         name: str,
-        upload: Upload,
+        upload: UploadManifest,
         files: Mapping[str, Path],
         options: Options,
         rollout: Rollout,
-    ) -> Published:
+    ) -> PublishedVersion:
         options.check_target(self._machine.device.kind)
         await self.catch_up()
-        recipe, known = Recipe(upload=upload.digest(), options=options), self._registry.record(name)
+        recipe, known = (
+            BuildRecipe(upload=upload.digest(), options=options),
+            self._registry.record(name),
+        )
         number = _repeated(known, recipe, rollout.activate) if known else None
         if number is None:
             self._builder.check_room(recipe)
@@ -66,11 +69,13 @@ class Lifecycle:
 
     async def replan(
         self, name: str, number: int | None, options: Options | None, rollout: Rollout
-    ) -> Published:
+    ) -> PublishedVersion:
         await self.catch_up()
         model = self._registry.record(name) or self._registry.model(name)
         old = model.versions[model.number(number)].recipe
-        recipe = Recipe(upload=old.upload, options=options or old.options, replan=uuid.uuid4().hex)
+        recipe = BuildRecipe(
+            upload=old.upload, options=options or old.options, replan=uuid.uuid4().hex
+        )
         recipe.options.check_target(self._machine.device.kind)
         self._builder.check_room(recipe)
         async with self._holding(recipe, builds=True):
@@ -125,12 +130,12 @@ class Lifecycle:
         """A change starts from what the shared store says now, or is refused at once."""
         if self._shared:
             if self._shared.outage:
-                raise Unavailable(self._shared.outage.reason)
+                raise StoreUnavailable(self._shared.outage.reason)
             await self._shared.check()
             await self._registry.refresh()
 
     @asynccontextmanager
-    async def _holding(self, recipe: Recipe, *, builds: bool) -> AsyncIterator[None]:
+    async def _holding(self, recipe: BuildRecipe, *, builds: bool) -> AsyncIterator[None]:
         """Keep an upload's files and its place among the builds, then sweep what it left.
 
         A cancelled upload leaves that to the next start, as its record may still be on its way.
@@ -144,7 +149,7 @@ class Lifecycle:
             raise
         await self._builder.sweep()
 
-    async def _publish(self, name: str, recipe: Recipe, rollout: Rollout) -> Published:
+    async def _publish(self, name: str, recipe: BuildRecipe, rollout: Rollout) -> PublishedVersion:
         known = self._registry.record(name)
         if known and (number := _repeated(known, recipe, rollout.activate)):
             published = await self._publish_again(known, number, rollout.wait)
@@ -158,7 +163,7 @@ class Lifecycle:
             await self._registry.commit(name, lambda model: setattr(model, "unloaded", False))
         return published
 
-    async def _publish_again(self, model: Model, number: int, wait: bool) -> Published:
+    async def _publish_again(self, model: Model, number: int, wait: bool) -> PublishedVersion:
         version, deployment = model.versions[number], self._registry.deployment(model, number)
         if planned := deployment.built is not None:
             self._machine.metrics.plan_cache_asked(hit=True)
@@ -168,31 +173,31 @@ class Lifecycle:
         elif wait:
             await deployment.load()
             await self._registry.hand_over(model.name)
-        return Published(number, new=False, already_planned=planned)
+        return PublishedVersion(number, new=False, already_planned=planned)
 
     async def _publish_at_once(
-        self, name: str, recipe: Recipe, activate: bool, deployment: Deployment
-    ) -> Published:
+        self, name: str, recipe: BuildRecipe, activate: bool, deployment: Deployment
+    ) -> PublishedVersion:
         async with self._builder.sharing.deposit(name, recipe, None) as deposit:
             version = Version(recipe=recipe, state="building", activate=activate, deposit=deposit)
             number = await self._registry.commit(
                 name, lambda model: model.add(version), lambda number: {number: deployment}
             )
         self._pending.start(name, number)
-        return Published(number, new=True)
+        return PublishedVersion(number, new=True)
 
     async def _publish_once_loaded(
-        self, name: str, recipe: Recipe, activate: bool, deployment: Deployment
-    ) -> Published:
+        self, name: str, recipe: BuildRecipe, activate: bool, deployment: Deployment
+    ) -> PublishedVersion:
         """Nothing is recorded before the version can serve, so a failure leaves no trace."""
 
-        def change(model: Model) -> Published:
+        def change(model: Model) -> PublishedVersion:
             # A retry may have overtaken this upload.
             if not model.holding(deposit) and (twin := _repeated(model, recipe, activate)):
                 model.settle(twin, "ready")
-                return Published(twin, new=False)
+                return PublishedVersion(twin, new=False)
             version = Version(recipe=recipe, state="ready", activate=activate, deposit=deposit)
-            return Published(model.add(version), new=True)
+            return PublishedVersion(model.add(version), new=True)
 
         published = None
         try:
@@ -212,7 +217,7 @@ class Lifecycle:
         return published
 
 
-def _repeated(model: Model, recipe: Recipe, activate: bool) -> int | None:
+def _repeated(model: Model, recipe: BuildRecipe, activate: bool) -> int | None:
     """The version that already is, or is about to be, what this upload asks for."""
     if recipe.replan:
         return None

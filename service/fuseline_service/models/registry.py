@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from fuseline_service.errors import ServiceError, suggest
 from fuseline_service.models.deployment import Deployment, Machine
-from fuseline_service.store.objects import Unavailable
+from fuseline_service.store.objects import StoreUnavailable
 from fuseline_service.store.records import Model
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ class Registry:
     async def restore(self) -> None:
         """Read the store. Default versions go on loading after this returns, until `restored`."""
         if self._shared and not self._shared.outage:
-            with suppress(Unavailable):
+            with suppress(StoreUnavailable):
                 await self.refresh()
         if not self._has_read and (not self._shared or self._shared.mirrored):
             await self._take(*await asyncio.to_thread(self.machine.data.store.catalog.read))
@@ -143,7 +143,7 @@ class Registry:
 
     def _check_read(self) -> None:
         if not self._has_read:
-            raise Unavailable("it has never answered")
+            raise StoreUnavailable("it has never answered")
 
     async def _take(self, records: list[Model], faults: list[ServiceError]) -> None:
         for fault in set(map(str, faults)) - self._faults:

@@ -10,7 +10,7 @@ from fuseline_service.errors import ServiceError
 from fuseline_service.models.deployment import Deployment
 from fuseline_service.models.pending import PendingBuilds
 from fuseline_service.models.registry import Registry
-from fuseline_service.store.objects import Unavailable
+from fuseline_service.store.objects import StoreUnavailable
 from fuseline_service.store.records import Model
 from fuseline_service.store.shared import SharedStore
 
@@ -103,7 +103,7 @@ async def _repeat(step: Callable[[], Awaitable[None]], seconds: float) -> None:
     while True:
         try:
             await step()
-        except Unavailable:
+        except StoreUnavailable:
             pass  # the store logs the start and the end of an outage
         except Exception:
             log.exception("following the shared store failed, and is tried again")

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import psutil
 
 from fuseline_service.processes import frames
-from fuseline_service.threads import to_the_end
+from fuseline_service.threads import to_thread_shielded
 
 _INBOX_BYTES = 1 << 15
 
@@ -140,4 +140,4 @@ async def spawn(module: str, environment: Mapping[str, str] = {}) -> AsyncIterat
             ours.close()
         else:
             transport.abort()
-        await to_the_end(process.wait)
+        await to_thread_shielded(process.wait)

@@ -10,7 +10,7 @@ _PATIENCE_SECONDS = 10  # for an idle version to leave
 _POLL_SECONDS = 0.02
 
 
-class Tenant(Protocol):
+class LoadedVersion(Protocol):
     name: str  # of its model
 
     @property
@@ -25,33 +25,33 @@ class Capacity:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._copies: dict[Tenant, set[int]] = {}
+        self._copies: dict[LoadedVersion, set[int]] = {}
 
     @property
     def crowded(self) -> bool:
         return len(self._copies) > self._limit
 
-    async def admit(self, tenant: Tenant, copy: int, *, replacing: bool) -> None:
+    async def admit(self, version: LoadedVersion, copy: int, *, replacing: bool) -> None:
         """If it may be `replacing` a version of its model, it gets in past the limit."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        while tenant not in self._copies and len(self._copies) >= self._limit:
+        while version not in self._copies and len(self._copies) >= self._limit:
             idle = {each: until for each in self._copies if (until := each.idle_until) is not None}
             if idle and time.monotonic() < deadline:
                 min(idle, key=idle.__getitem__).give_way()
                 await asyncio.sleep(_POLL_SECONDS)
-            elif replacing and any(each.name == tenant.name for each in self._copies):
+            elif replacing and any(each.name == version.name for each in self._copies):
                 break
             else:
                 raise ServiceError(
                     "too_many_models",
-                    f"there is no room to load model {tenant.name!r}, since {self._limit} versions"
+                    f"there is no room to load model {version.name!r}, since {self._limit} versions"
                     " are loaded and in use; delete or unload a model, or raise"
                     " FUSELINE_MAX_LOADED_MODELS",
                 )
-        self._copies.setdefault(tenant, set()).add(copy)
+        self._copies.setdefault(version, set()).add(copy)
 
-    def release(self, tenant: Tenant, copy: int) -> None:
-        if copies := self._copies.get(tenant):
+    def release(self, version: LoadedVersion, copy: int) -> None:
+        if copies := self._copies.get(version):
             copies.discard(copy)
             if not copies:
-                del self._copies[tenant]
+                del self._copies[version]

@@ -14,21 +14,21 @@ from fuseline_service.errors import ServiceError
 from fuseline_service.overdue import TICK_SECONDS, overdue
 from fuseline_service.serving.batch_tensors import Misfit, cut, join, place, size_of, suspects
 from fuseline_service.serving.batching import Part, Request, Rules, take_batch
-from fuseline_service.serving.worker import BadRows, Outputs, Worker, WorkerLost
+from fuseline_service.serving.worker import BadRows, RunOutputs, Worker, WorkerLost
 from fuseline_service.tensors.raw_codec import Array
 from fuseline_service.worker.limits import response_too_large
 
 
-class Job(msgspec.Struct, eq=False):
+class QueueEntry(msgspec.Struct, eq=False):
     inputs: dict[str, Array]
     outputs: list[str]
     deadline: float  # by time.monotonic
     queued: float = msgspec.field(default_factory=time.monotonic)
     started: float = 0
-    result: asyncio.Future[Outputs] = msgspec.field(default_factory=asyncio.Future)
+    result: asyncio.Future[RunOutputs] = msgspec.field(default_factory=asyncio.Future)
     timer: asyncio.TimerHandle | None = None
     # Of a job that is split: the answer so far, and the rows that it has.
-    gathered: Outputs | None = None
+    gathered: RunOutputs | None = None
     gathered_rows: int = 0
     gathered_bytes: int = 0
 
@@ -38,7 +38,7 @@ class Job(msgspec.Struct, eq=False):
 
 
 class _Run(msgspec.Struct, frozen=True):
-    parts: list[Part[Job]]
+    parts: list[Part[QueueEntry]]
     ticket: int
     deadline: float
 
@@ -58,7 +58,7 @@ class Dispatcher:
         """`on_run` gets the rows and the seconds of each run that succeeds."""
         self.rules = Rules(budget=1)
         self.lanes: list[Lane] = []
-        self._queue: list[Part[Job]] = []
+        self._queue: list[Part[QueueEntry]] = []
         self._on_run = on_run
         self._max_response_bytes = max_response_bytes
 
@@ -71,7 +71,7 @@ class Dispatcher:
                 depth += len(lane.runs[1].parts)
         return depth
 
-    async def run(self, job: Job) -> Outputs:
+    async def run(self, job: QueueEntry) -> RunOutputs:
         """Raises `TimeoutError` at the job's deadline."""
         request = Request(job.inputs, self.rules)
         self._queue.append(Part(job, request, 0, request.rows))
@@ -119,7 +119,7 @@ class Dispatcher:
         """Take the worker's answers, until it is lost."""
         await lane.worker.listen(partial(self._take, lane))
 
-    def _take(self, lane: Lane, answer: Outputs | ServiceError) -> None:
+    def _take(self, lane: Lane, answer: RunOutputs | ServiceError) -> None:
         if lane not in self.lanes:  # it was given up, and its runs went back to the queue
             return
         parts = lane.runs.popleft().parts
@@ -133,7 +133,7 @@ class Dispatcher:
         # The worker gets its next run before anything is done for the last one.
         self.feed()
         self._send_ahead(lane)
-        if isinstance(answer, Outputs):
+        if isinstance(answer, RunOutputs):
             self._succeeded(parts, answer)
 
     def _send_ahead(self, lane: Lane) -> None:
@@ -176,7 +176,7 @@ class Dispatcher:
             part.alone = True
             part.owner.inputs.clear()
 
-    def _succeeded(self, parts: list[Part[Job]], answer: Outputs) -> None:
+    def _succeeded(self, parts: list[Part[QueueEntry]], answer: RunOutputs) -> None:
         if len(parts) == 1 and parts[0].whole:
             self._on_run(parts[0].request.rows or 1, answer.compute_seconds)
             if not (result := parts[0].owner.result).done():
@@ -192,7 +192,7 @@ class Dispatcher:
             self._failed(parts, error)
             self.feed()
 
-    def _failed(self, parts: list[Part[Job]], error: Exception) -> None:
+    def _failed(self, parts: list[Part[QueueEntry]], error: Exception) -> None:
         """Each part that may be to blame for a batch's failure gets a run of its own."""
         if len(parts) > 1:
             for part in suspects(parts, error.rows) if isinstance(error, BadRows) else parts:
@@ -214,15 +214,17 @@ class Dispatcher:
                     lane.worker.abandon(run.ticket)
 
 
-def _fail(job: Job, error: Exception) -> None:
+def _fail(job: QueueEntry, error: Exception) -> None:
     if not job.result.done():
         job.result.set_exception(error)
 
 
-def _deliver(part: Part[Job], tensors: dict[str, Array], run: Outputs, limit: int) -> None:
+def _deliver(
+    part: Part[QueueEntry], tensors: dict[str, Array], run: RunOutputs, limit: int
+) -> None:
     job = part.owner
     if part.whole:
-        job.result.set_result(Outputs(tensors, {}, run.compute_seconds, run.fallback))
+        job.result.set_result(RunOutputs(tensors, {}, run.compute_seconds, run.fallback))
         return
     # The first piece tells the size of the whole, unless it holds strings.
     job.gathered_bytes += sum(map(size_of, tensors.values()))
@@ -230,10 +232,10 @@ def _deliver(part: Part[Job], tensors: dict[str, Array], run: Outputs, limit: in
     if (size := max(job.gathered_bytes, row_bytes * part.request.rows)) > limit:
         job.result.set_exception(response_too_large(size, limit))
         return
-    before = job.gathered or Outputs({}, {}, 0, None)
+    before = job.gathered or RunOutputs({}, {}, 0, None)
     place(part, tensors, before.tensors)
     seconds = before.compute_seconds + run.compute_seconds
-    job.gathered = Outputs(before.tensors, {}, seconds, before.fallback or run.fallback)
+    job.gathered = RunOutputs(before.tensors, {}, seconds, before.fallback or run.fallback)
     job.gathered_rows += part.stop - part.start
     if job.gathered_rows == part.request.rows:
         job.result.set_result(job.gathered)

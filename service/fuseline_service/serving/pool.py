@@ -10,10 +10,10 @@ from contextlib import AbstractAsyncContextManager, suppress
 from fuseline_service.errors import ServiceError
 from fuseline_service.serving.batching import Rules
 from fuseline_service.serving.capacity import Capacity
-from fuseline_service.serving.dispatcher import Dispatcher, Job, Lane
-from fuseline_service.serving.worker import Outputs, Worker, WorkerLost
+from fuseline_service.serving.dispatcher import Dispatcher, Lane, QueueEntry
+from fuseline_service.serving.worker import RunOutputs, Worker, WorkerLost
 
-__all__ = ["Job", "WorkerPool"]
+__all__ = ["QueueEntry", "WorkerPool"]
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ class WorkerPool:
         self._attend()
         await loaded
 
-    async def run(self, job: Job, max_queue: int) -> Outputs:
+    async def run(self, job: QueueEntry, max_queue: int) -> RunOutputs:
         if self._dispatcher.depth >= max_queue:
             raise ServiceError(
                 "queue_full",

@@ -15,10 +15,10 @@ from fuseline_service.processes.frames import Failed, Frame
 from fuseline_service.tensors.raw_codec import Array, pack, unpack
 from fuseline_service.worker.abandoned import AbandonedRuns
 from fuseline_service.worker.limits import out_of_memory
-from fuseline_service.worker.messages import Blamed, Exit, Load, Loaded, Ran, Run
+from fuseline_service.worker.messages import Exit, InvalidRows, Load, Loaded, Run, RunResult
 
 _LOAD_SECONDS = 600
-_ANSWER = Ran | Blamed | Failed
+_ANSWER = RunResult | InvalidRows | Failed
 _TOO_LARGE = f"exit status {Exit.TOO_LARGE}"
 # Native code ends a process so. An operator, or a system that is short of memory, sends SIGKILL.
 _CRASHES = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", f"exit status {Exit.DEVICE_LOST}")
@@ -35,7 +35,7 @@ class WorkerLost(ServiceError):
 
 
 class BadRows(ServiceError):
-    def __init__(self, blamed: Blamed) -> None:
+    def __init__(self, blamed: InvalidRows) -> None:
         super().__init__("invalid_input", blamed.message)
         self.rows = blamed.rows
 
@@ -47,7 +47,7 @@ class Crash:
     run: tuple[Inputs, list[str]] | None = None  # the one in progress, if the worker kept its runs
 
 
-class Outputs(msgspec.Struct, frozen=True):
+class RunOutputs(msgspec.Struct, frozen=True):
     tensors: dict[str, Array]
     collections: dict[str, bytes]  # sequences and maps, as JSON
     compute_seconds: float
@@ -92,10 +92,10 @@ class Worker:
 
     def send(self, inputs: Inputs, outputs: list[str], deadline: float, *, fall_back: bool) -> int:
         """Returns the run's ticket."""
-        layouts, buffers = pack(inputs)
+        headers, buffers = pack(inputs)
         if self.keeps_runs:
             self._unanswered.append((dict(inputs), outputs))
-        self._child.send(Run(self._ticket + 1, layouts, outputs, deadline, fall_back), buffers)
+        self._child.send(Run(self._ticket + 1, headers, outputs, deadline, fall_back), buffers)
         self._ticket += 1
         return self._ticket
 
@@ -103,27 +103,27 @@ class Worker:
         """The run is skipped or stopped. It is still answered."""
         self._abandoned.add(ticket)
 
-    async def receive(self) -> Outputs | ServiceError:
+    async def receive(self) -> RunOutputs | ServiceError:
         try:
             return self._read(await self._child.receive(_ANSWER))
         except ChildLost:
             raise self._loss(await self._child.ending()) from None
 
-    async def listen(self, take: Callable[[Outputs | ServiceError], None]) -> NoReturn:
+    async def listen(self, take: Callable[[RunOutputs | ServiceError], None]) -> NoReturn:
         """Hand each answer to `take`, until the worker is lost."""
         try:
             await self._child.forward(_ANSWER, lambda frame: take(self._read(frame)))
         except ChildLost:
             raise self._loss(await self._child.ending()) from None
 
-    def _read(self, frame: Frame[Ran | Blamed | Failed]) -> Outputs | ServiceError:
+    def _read(self, frame: Frame[RunResult | InvalidRows | Failed]) -> RunOutputs | ServiceError:
         answer, buffers = frame
         if self._unanswered:
             self._unanswered.popleft()
-        if not isinstance(answer, Ran):
+        if not isinstance(answer, RunResult):
             return answer.error() if isinstance(answer, Failed) else BadRows(answer)
         tensors = unpack(answer.tensors, buffers)
-        return Outputs(tensors, answer.collections, answer.seconds, answer.fallback)
+        return RunOutputs(tensors, answer.collections, answer.seconds, answer.fallback)
 
     def _loss(self, ending: str) -> WorkerLost:
         if ending == _TOO_LARGE:

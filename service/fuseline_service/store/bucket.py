@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from obstore import exceptions
 from obstore.store import S3Store
 
-from fuseline_service.store.objects import Unavailable, side_by_side
+from fuseline_service.store.objects import StoreUnavailable, side_by_side
 
 if TYPE_CHECKING:
     from obstore import PutMode
@@ -22,7 +22,7 @@ _PART_BYTES = 8 << 20
 _MOST_PARTS = 9000  # S3 takes 10,000
 
 
-class Bucket:
+class ObjectBucket:
     def __init__(self, url: str) -> None:
         with _reaching():
             self._reads = _client(url, {"timeout": "5s"}, retry_seconds=1)
@@ -127,10 +127,10 @@ def _reaching(*, absent_is_normal: bool = False) -> Iterator[None]:
     except FileNotFoundError as error:
         if absent_is_normal:
             raise
-        raise Unavailable("there is no such bucket", lasting=True) from error
+        raise StoreUnavailable("there is no such bucket", lasting=True) from error
     except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError) as error:
         reason = "it refuses the credentials; check the AWS_* variables and the bucket's policy"
-        raise Unavailable(reason, lasting=True) from error
+        raise StoreUnavailable(reason, lasting=True) from error
     except exceptions.BaseError as error:
         summary = str(error).partition("\n\nDebug source")[0]
-        raise Unavailable(re.sub(r"\s+", " ", summary)[:500]) from error
+        raise StoreUnavailable(re.sub(r"\s+", " ", summary)[:500]) from error

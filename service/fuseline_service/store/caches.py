@@ -11,13 +11,13 @@ from fuseline_planner.contract.signature import Signature
 from fuseline_service.store.eviction import evict
 from fuseline_service.store.folder import Folder
 from fuseline_service.store.holds import Holds
-from fuseline_service.store.records import FORMAT, BuiltModel, Recipe, digest_of
+from fuseline_service.store.records import FORMAT, BuildRecipe, BuiltModel, digest_of
 
 _DIGEST_LENGTH = 64
 _PLANS, _BUILT = "cache/plans", "cache/built"
 
 
-class PlanCache:
+class PlanStore:
     """The planner's cache protocol. With `refresh` it finds nothing, and still stores."""
 
     def __init__(self, objects: Folder, *, refresh: bool) -> None:
@@ -47,7 +47,7 @@ class BuiltCache:
         self._target = digest_of(target_key.encode())
         self._max_bytes = max_bytes
 
-    def get(self, recipe: Recipe) -> BuiltModel | None:
+    def get(self, recipe: BuildRecipe) -> BuiltModel | None:
         stored = _get_checked(self._objects, self._key(recipe, "record"))
         try:
             built = BuiltModel.model_validate_json(stored or b"")
@@ -55,7 +55,9 @@ class BuiltCache:
             return None
         return built if built.format == FORMAT else None
 
-    def put(self, recipe: Recipe, plan: Plan, signature: Signature, folder: Path) -> BuiltModel:
+    def put(
+        self, recipe: BuildRecipe, plan: Plan, signature: Signature, folder: Path
+    ) -> BuiltModel:
         digests = {path: digest_of(path) for path in folder.rglob("*") if path.is_file()}
         files = {path.relative_to(folder).as_posix(): digest for path, digest in digests.items()}
         keyed = {self._key(recipe, digest): path for path, digest in digests.items()}
@@ -64,7 +66,7 @@ class BuiltCache:
         _put_checked(self._objects, self._key(recipe, "record"), built.encode())
         return built
 
-    def check_out(self, recipe: Recipe, built: BuiltModel, folder: Path) -> bool:
+    def check_out(self, recipe: BuildRecipe, built: BuiltModel, folder: Path) -> bool:
         """Lay the files out in `folder`. If any is not whole, drop the entry and say False."""
         self._holds.entry(self._entry(recipe), folder)
         self._objects.touch(self._key(recipe, "record"))
@@ -78,7 +80,7 @@ class BuiltCache:
         return False
 
     def sweep(
-        self, recorded: list[Recipe] | None, serving: list[Recipe], held: set[str]
+        self, recorded: list[BuildRecipe] | None, serving: list[BuildRecipe], held: set[str]
     ) -> set[str]:
         """Drop what no `recorded` recipe needs, if all are known, then what passes the limit.
 
@@ -101,14 +103,14 @@ class BuiltCache:
         left = evict(self._objects, entries | plans, spared, self._max_bytes)
         return set(map(_upload_of, in_use | (left - plans.keys())))
 
-    def _entry(self, recipe: Recipe) -> str:
+    def _entry(self, recipe: BuildRecipe) -> str:
         return f"{_recipe_prefix(recipe)}-{self._target}"
 
-    def _key(self, recipe: Recipe, leaf: str) -> str:
+    def _key(self, recipe: BuildRecipe, leaf: str) -> str:
         return f"{self._entry(recipe)}/{leaf}"
 
 
-def _recipe_prefix(recipe: Recipe) -> str:
+def _recipe_prefix(recipe: BuildRecipe) -> str:
     return f"{_BUILT}/{recipe.upload}/{digest_of(recipe.model_dump_json().encode())}"
 
 

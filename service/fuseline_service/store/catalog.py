@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from fuseline_service.errors import ServiceError
 from fuseline_service.store.folder import naming_a_full_disk
-from fuseline_service.store.objects import Objects, Unavailable
+from fuseline_service.store.objects import Objects, StoreUnavailable
 from fuseline_service.store.records import FORMAT, Model, name_digest
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ class Catalog:
             if self._objects.replace(key, stored, model.encode()):
                 return model, result
             time.sleep(random.uniform(0, 0.005 * attempt))
-        raise Unavailable(f"{_ATTEMPTS} conditional writes of {key} failed in a row")
+        raise StoreUnavailable(f"{_ATTEMPTS} conditional writes of {key} failed in a row")
 
     def copy(self, model: Model) -> None:
         """Keep another catalog's record as it is."""

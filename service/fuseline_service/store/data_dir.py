@@ -14,7 +14,7 @@ from fuseline_service.store.format import has_format
 from fuseline_service.store.location import Location
 from fuseline_service.store.shared import SharedStore
 from fuseline_service.store.store import Store
-from fuseline_service.threads import to_the_end
+from fuseline_service.threads import to_thread_shielded
 
 _PREFIX = "fuseline-"
 
@@ -54,4 +54,4 @@ class DataDir:
             try:
                 yield folder
             finally:
-                await to_the_end(shutil.rmtree, folder, ignore_errors=True)
+                await to_thread_shielded(shutil.rmtree, folder, ignore_errors=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from fuseline_service.errors import ServiceError, is_full
-from fuseline_service.store.objects import Unavailable, side_by_side
+from fuseline_service.store.objects import StoreUnavailable, side_by_side
 
 _LOCK_SECONDS = 30
 _RESERVE_BYTES = 1 << 18
@@ -124,7 +124,7 @@ class Folder:
         with (self.root / "lock").open("ab") as lock:  # NFS locks only what is open for writing
             while not _try_lock(lock):
                 if time.monotonic() > deadline:
-                    raise Unavailable(f"another process does not let go of {lock.name}")
+                    raise StoreUnavailable(f"another process does not let go of {lock.name}")
                 time.sleep(0.005)
             yield
 

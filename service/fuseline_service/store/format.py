@@ -4,7 +4,7 @@ from pydantic import ValidationError
 
 from fuseline_service.errors import ServiceError
 from fuseline_service.store.objects import Objects
-from fuseline_service.store.records import FORMAT, Record
+from fuseline_service.store.records import FORMAT, StoredRecord
 
 _KEY = "format.json"
 
@@ -14,7 +14,7 @@ def has_format(objects: Objects) -> bool:
     if (stored := objects.get(_KEY)) is None:
         return False
     try:
-        found = Record.model_validate_json(stored).format
+        found = StoredRecord.model_validate_json(stored).format
     except ValidationError:
         raise ServiceError(
             "damaged_store", f"the store's {_KEY} is damaged; restore it from a backup"
@@ -29,5 +29,5 @@ def has_format(objects: Objects) -> bool:
 
 
 def ensure_format(objects: Objects) -> None:
-    if not (has_format(objects) or objects.replace(_KEY, None, Record().encode())):
+    if not (has_format(objects) or objects.replace(_KEY, None, StoredRecord().encode())):
         has_format(objects)  # another replica came first

@@ -39,9 +39,9 @@ class Location:
     def open(self, writer: str) -> Objects:
         if self.endpoint is None:
             return Folder(Path(self.name), writer)
-        from fuseline_service.store.bucket import Bucket
+        from fuseline_service.store.bucket import ObjectBucket
 
-        return Bucket(self.name)
+        return ObjectBucket(self.name)
 
 
 def _invalid(reason: str) -> ServiceError:

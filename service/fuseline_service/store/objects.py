@@ -37,7 +37,7 @@ class Objects(Protocol):
         """Whether `replace` really excludes other writers, found by trying."""
 
 
-class Unavailable(ServiceError):
+class StoreUnavailable(ServiceError):
     """`reason` is for the log, since it may name paths and hosts."""
 
     def __init__(self, reason: str, *, lasting: bool = False) -> None:

@@ -40,19 +40,19 @@ def check_name(name: str) -> str:
     return name
 
 
-class _Part(BaseModel):
+class _Extensible(BaseModel):
     # Fields that a later release added survive being read and written by this one.
     model_config = ConfigDict(extra="allow")
 
 
-class Record(_Part):
+class StoredRecord(_Extensible):
     format: int = FORMAT
 
     def encode(self) -> bytes:
         return self.model_dump_json().encode()
 
 
-class Upload(Record):
+class UploadManifest(StoredRecord):
     """The files of one upload. It is itself a blob, so one digest stands for all of them."""
 
     model: Digest
@@ -66,7 +66,7 @@ class Upload(Record):
         return {self.model, *self.data.values(), *self.samples}
 
 
-class Recipe(_Part):
+class BuildRecipe(_Extensible):
     """All that a build depends on, but for the machine."""
 
     upload: Digest
@@ -74,13 +74,13 @@ class Recipe(_Part):
     replan: str | None = None  # random, so that a replanned version has a built model of its own
 
 
-class Failure(_Part):
+class Failure(_Extensible):
     code: str
     message: str
 
 
-class Version(_Part):
-    recipe: Recipe
+class Version(_Extensible):
+    recipe: BuildRecipe
     state: Literal["building", "ready", "failed"]
     activate: bool = True  # whether it may serve by default without being asked for by number
     failure: Failure | None = None
@@ -88,14 +88,14 @@ class Version(_Part):
     heartbeat: int = 0  # rises while a replica is building it
 
 
-class ModelSettings(_Part):
+class ModelSettings(_Extensible):
     workers: int = 1
     max_batch_tokens: int | None = None  # None is the device's default
     max_queue: int = 256
     timeout_ms: int = 60_000
 
 
-class Model(Record):
+class Model(StoredRecord):
     """It stays when its last version is deleted, so that no number is given twice."""
 
     name: str
@@ -155,7 +155,7 @@ class Model(Record):
             self.settings, self.unloaded = ModelSettings(), False
 
 
-class BuiltModel(Record):
+class BuiltModel(StoredRecord):
     plan: Plan
     signature: Signature
     files: dict[str, Digest]

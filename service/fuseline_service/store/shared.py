@@ -15,7 +15,7 @@ from fuseline_service.store.deposits import Deposits
 from fuseline_service.store.folder import Folder
 from fuseline_service.store.format import ensure_format, has_format
 from fuseline_service.store.location import Location
-from fuseline_service.store.objects import Unavailable
+from fuseline_service.store.objects import StoreUnavailable
 from fuseline_service.store.store import Store
 from fuseline_service.store.transfers import Transfers
 
@@ -38,7 +38,7 @@ class SharedStore:
         self.deposits = Deposits(self._objects, self.catalog, replica)
         self.transfers = Transfers(self._objects, self.catalog, mirror)
         self.unswept: set[str] = set()  # names of models that may have garbage
-        self.outage: Unavailable | None = None
+        self.outage: StoreUnavailable | None = None
         self.mirrored = self._mirror.get("mirrored") is not None  # its records have been copied
         self._opened = False
         # Threads of its own, so that a store that hangs takes none from the models that serve.
@@ -46,7 +46,7 @@ class SharedStore:
         try:
             with _reaching():
                 self._check()
-        except Unavailable as outage:
+        except StoreUnavailable as outage:
             if outage.lasting and not self.mirrored:
                 message = f"--store {self._name} can't be used: {outage.reason}"
                 raise ServiceError("invalid_setting", message) from None
@@ -64,7 +64,7 @@ class SharedStore:
                 async with asyncio.timeout(_CHECK_SECONDS):
                     await asyncio.wrap_future(self._checks.submit(self._check))
         except ServiceError as error:
-            outage = error if isinstance(error, Unavailable) else Unavailable(str(error))
+            outage = error if isinstance(error, StoreUnavailable) else StoreUnavailable(str(error))
             self._note(outage)
             raise outage from None
         self._note(None)
@@ -76,7 +76,7 @@ class SharedStore:
         try:
             with _reaching():
                 return await asyncio.wrap_future(self._work.submit(work, *args, **kwargs))
-        except Unavailable as outage:
+        except StoreUnavailable as outage:
             self._note(outage)
             raise
 
@@ -86,14 +86,14 @@ class SharedStore:
         try:
             await self.run(self.deposits.sweep, name)
             await self.run(self.deposits.sweep_imported)
-        except Unavailable:
+        except StoreUnavailable:
             self.unswept.add(name)
         except ServiceError as fault:
             log.warning("unused files are kept, because %s", fault)
 
     def _check(self) -> None:
         if not has_format(self._objects) and (self.mirrored or self._opened):
-            raise Unavailable(
+            raise StoreUnavailable(
                 "its format.json is gone; mount or restore the store, or, if it was emptied on"
                 " purpose, start again with an empty --data-dir"
             )
@@ -101,14 +101,14 @@ class SharedStore:
             return
         if not self._objects.honours_conditions():
             reason = "it ignores conditional writes or locks, so replicas would lose uploads"
-            raise Unavailable(reason, lasting=True)
+            raise StoreUnavailable(reason, lasting=True)
         ensure_format(self._objects)
         if isinstance(self._objects, Folder):
             self._objects.discard_partial_writes()
             self._objects.keep_reserve()
         self._opened = True
 
-    def _note(self, outage: Unavailable | None) -> None:
+    def _note(self, outage: StoreUnavailable | None) -> None:
         if outage and not self.outage:
             log.error("the store %s is unavailable: %s", self._name, outage.reason)
         elif self.outage and not outage:
@@ -128,9 +128,9 @@ def _reaching() -> Iterator[None]:
     try:
         yield
     except TimeoutError:
-        raise Unavailable("it does not answer") from None
+        raise StoreUnavailable("it does not answer") from None
     except OSError as error:
         if is_full(error):
             raise ServiceError.of(error) from error
         mistaken = isinstance(error, PermissionError | NotADirectoryError | FileExistsError)
-        raise Unavailable(str(error), lasting=mistaken) from error
+        raise StoreUnavailable(str(error), lasting=mistaken) from error

@@ -10,7 +10,7 @@ from fuseline_service.store.catalog import Catalog
 from fuseline_service.store.folder import Folder
 from fuseline_service.store.format import ensure_format
 from fuseline_service.store.holds import Holds
-from fuseline_service.store.records import Upload
+from fuseline_service.store.records import UploadManifest
 from fuseline_service.store.uploads import Uploads
 
 log = logging.getLogger(__name__)
@@ -30,14 +30,14 @@ class Store:
         self.holds = Holds()
         self._mirror = mirror
 
-    def keep(self, upload: Upload, files: Mapping[str, Path]) -> None:
+    def keep(self, upload: UploadManifest, files: Mapping[str, Path]) -> None:
         """Store an upload that the caller holds. `files` is by digest."""
         # This outwaits a sweep that began before the hold, and tells later ones what it covers.
         with self.holds.sweeping:
             self.uploads.put_listing(upload)
         self.uploads.put_files(files)
 
-    def check_whole(self, digest: str) -> Upload:
+    def check_whole(self, digest: str) -> UploadManifest:
         """Raises unless all files of an upload that the caller holds are here and undamaged."""
         with self.holds.sweeping:
             upload = self.uploads.get(digest)

@@ -7,7 +7,7 @@ from fuseline_service.errors import ServiceError
 from fuseline_service.store.catalog import Catalog
 from fuseline_service.store.deposits import prefix_of
 from fuseline_service.store.objects import Objects, side_by_side
-from fuseline_service.store.records import Recipe, digest_of
+from fuseline_service.store.records import BuildRecipe, digest_of
 from fuseline_service.store.store import Store
 from fuseline_service.store.uploads import Blobs
 
@@ -45,7 +45,7 @@ class Transfers:
         """`key` is the plan cache's, which only a replica that has read the model can know."""
         self._objects.put(_plan_key(prefix, target_key), key.encode() + plan)
 
-    def fetch_plan(self, recipe: Recipe, target_key: str) -> tuple[str, bytes] | None:
+    def fetch_plan(self, recipe: BuildRecipe, target_key: str) -> tuple[str, bytes] | None:
         """The planner checks what this returns, as it does any entry of its cache."""
         for prefix in self.prefixes_of(recipe):
             if stored := self._objects.get(_plan_key(prefix, target_key)):
@@ -53,7 +53,7 @@ class Transfers:
                     return stored[:_KEY_LENGTH].decode(), stored[_KEY_LENGTH:]
         return None
 
-    def prefixes_of(self, recipe: Recipe) -> list[str]:
+    def prefixes_of(self, recipe: BuildRecipe) -> list[str]:
         return [
             prefix_of(model.name, version.deposit)
             for model in self._catalog.read()[0]

@@ -7,7 +7,7 @@ from pathlib import Path
 from fuseline_service.errors import ServiceError
 from fuseline_service.store.folder import Folder
 from fuseline_service.store.objects import Objects
-from fuseline_service.store.records import Upload, digest_of
+from fuseline_service.store.records import UploadManifest, digest_of
 
 BLOBS = "blobs"
 
@@ -23,14 +23,14 @@ class Blobs:
         """`files` is by digest. Existing blobs are written again, which mends damaged ones."""
         self._objects.put_files({self._key(digest): path for digest, path in files.items()})
 
-    def put_listing(self, upload: Upload) -> None:
+    def put_listing(self, upload: UploadManifest) -> None:
         self._objects.put(self._key(upload.digest()), upload.encode())
 
-    def get(self, digest: str) -> Upload:
+    def get(self, digest: str) -> UploadManifest:
         listing = self._objects.get(self._key(digest))
         if listing is None or digest_of(listing) != digest:
             raise _damaged("list of files")
-        return Upload.model_validate_json(listing)
+        return UploadManifest.model_validate_json(listing)
 
     def copy_out(self, digest: str, path: Path) -> None:
         self._check_out(self._objects.get_file, digest, path, "file")
@@ -59,19 +59,19 @@ class Uploads(Blobs):
         super().__init__(folder)
         self._folder = folder
 
-    def paths(self, upload: Upload) -> dict[str, Path]:
+    def paths(self, upload: UploadManifest) -> dict[str, Path]:
         return {digest: self._folder.root / self._key(digest) for digest in upload.blobs()}
 
-    def lacking(self, upload: Upload) -> set[str]:
+    def lacking(self, upload: UploadManifest) -> set[str]:
         """The blobs that are missing or damaged."""
         paths = self.paths(upload).items()
         return {digest for digest, path in paths if not path.exists() or digest_of(path) != digest}
 
-    def check_whole(self, upload: Upload) -> None:
+    def check_whole(self, upload: UploadManifest) -> None:
         if self.lacking(upload):
             raise _damaged("file")
 
-    def check_out_model(self, upload: Upload, folder: Path, *, link: bool) -> Path:
+    def check_out_model(self, upload: UploadManifest, folder: Path, *, link: bool) -> Path:
         """Lay the model out with its data files. `onnx.load` refuses links; ORT takes them."""
         get_file = partial(self._get_file, link=link)
         taken = {location.partition("/")[0].lower() for location in upload.data}
@@ -83,7 +83,7 @@ class Uploads(Blobs):
             self._check_out(get_file, digest, folder / location, f"data file {location!r}")
         return folder / name
 
-    def check_out_samples(self, upload: Upload, folder: Path) -> list[Path]:
+    def check_out_samples(self, upload: UploadManifest, folder: Path) -> list[Path]:
         get_file = partial(self._get_file, link=True)
         paths = [folder / str(number) for number, _ in enumerate(upload.samples, 1)]
         for digest, path in zip(upload.samples, paths, strict=True):

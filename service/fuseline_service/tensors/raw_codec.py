@@ -27,7 +27,7 @@ _LENGTH = struct.Struct("<I")
 _FEW = 1024  # elements, which are quicker to copy than to view as bytes
 
 
-class Layout(msgspec.Struct, array_like=True, frozen=True):
+class TensorHeader(msgspec.Struct, array_like=True, frozen=True):
     name: str
     datatype: str
     shape: tuple[int, ...]
@@ -46,19 +46,19 @@ def datatype_of(dtype: np.dtype[Any]) -> str:
     return {name: datatype for datatype, name in _NUMPY_NAMES.items()}[dtype.name]
 
 
-def pack(tensors: Mapping[str, Array]) -> tuple[list[Layout], list[memoryview]]:
-    layouts = [Layout(name, datatype_of(x.dtype), x.shape) for name, x in tensors.items()]
-    return layouts, list(map(to_bytes, tensors.values()))
+def pack(tensors: Mapping[str, Array]) -> tuple[list[TensorHeader], list[memoryview]]:
+    headers = [TensorHeader(name, datatype_of(x.dtype), x.shape) for name, x in tensors.items()]
+    return headers, list(map(to_bytes, tensors.values()))
 
 
-def unpack(layouts: Sequence[Layout], buffers: Sequence[memoryview]) -> dict[str, Array]:
+def unpack(headers: Sequence[TensorHeader], buffers: Sequence[memoryview]) -> dict[str, Array]:
     """Numeric tensors share their buffers' memory."""
     tensors = {}
-    for layout, buffer in zip(layouts, buffers, strict=True):
-        if layout.datatype == "BYTES":
-            tensors[layout.name] = np.fromiter(_strings(buffer), object).reshape(layout.shape)
+    for header, buffer in zip(headers, buffers, strict=True):
+        if header.datatype == "BYTES":
+            tensors[header.name] = np.fromiter(_strings(buffer), object).reshape(header.shape)
         else:
-            tensors[layout.name] = np.ndarray(layout.shape, dtype_of(layout.datatype), buffer)
+            tensors[header.name] = np.ndarray(header.shape, dtype_of(header.datatype), buffer)
     return tensors
 
 

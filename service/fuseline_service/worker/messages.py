@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 from fuseline_service.processes.frames import Message
-from fuseline_service.tensors.raw_codec import Layout
+from fuseline_service.tensors.raw_codec import TensorHeader
 
 
 class Exit(IntEnum):
@@ -22,7 +22,7 @@ class Load(Message, frozen=True):
     threads: int
     device: int
     abandoned: str  # the file of `AbandonedRuns`
-    warm_up: list[Layout]  # the inputs of a first run, where the upload has no sample
+    warm_up: list[TensorHeader]  # the inputs of a first run, where the upload has no sample
     max_bytes: int
     max_response_bytes: int
     our_kernels: bool = True  # or else the source model serves
@@ -34,21 +34,21 @@ class Loaded(Message, frozen=True):
 
 class Run(Message, frozen=True):
     ticket: int
-    inputs: list[Layout]
+    inputs: list[TensorHeader]
     outputs: list[str]
     deadline: float  # by time.monotonic, which all processes of a machine share
     fall_back: bool  # whether the source model may serve it
 
 
-class Blamed(Message, frozen=True):
+class InvalidRows(Message, frozen=True):
     """The run failed for an input that is known."""
 
     message: str
     rows: list[int]  # those at fault; none if it is their length
 
 
-class Ran(Message, frozen=True):
-    tensors: list[Layout]
+class RunResult(Message, frozen=True):
+    tensors: list[TensorHeader]
     collections: dict[str, bytes]  # sequences and maps, as JSON
     seconds: float
     fallback: str | None  # why the source model served it

@@ -20,7 +20,7 @@ from fuseline_service.processes.parent import Parent
 from fuseline_service.tensors.raw_codec import pack, unpack
 from fuseline_service.worker.abandoned import AbandonedRuns
 from fuseline_service.worker.limits import out_of_memory, response_too_large
-from fuseline_service.worker.messages import Blamed, Exit, Load, Loaded, Ran, Run
+from fuseline_service.worker.messages import Exit, InvalidRows, Load, Loaded, Run, RunResult
 from fuseline_service.worker.warming import warm_up_inputs
 from fuseline_service.worker.watchdog import Watchdog
 
@@ -76,7 +76,7 @@ def _warm_up(runner: "Runner", load: Load) -> str:
     return f"is warm, after a first run of {(time.perf_counter() - start) * 1000:.1f} ms"
 
 
-def _run(runner: "Runner", request: Frame[Run], stop: "Stop", limit: int) -> Frame[Ran]:
+def _run(runner: "Runner", request: Frame[Run], stop: "Stop", limit: int) -> Frame[RunResult]:
     inputs = unpack(request.message.inputs, request.buffers)
     start = time.perf_counter()
     result = runner.run(inputs, request.message.outputs, stop, fall_back=request.message.fall_back)
@@ -84,19 +84,19 @@ def _run(runner: "Runner", request: Frame[Run], stop: "Stop", limit: int) -> Fra
     request.buffers.clear()  # freed before the service makes room for the answer
     tensors = {name: out for name, out in result.outputs.items() if isinstance(out, np.ndarray)}
     others = {n: json.dumps(out).encode() for n, out in result.outputs.items() if n not in tensors}
-    layouts, buffers = pack(tensors)
+    headers, buffers = pack(tensors)
     if (size := sum(map(len, (*buffers, *others.values())))) > limit:
         raise response_too_large(size, limit)
-    return Frame(Ran(layouts, others, seconds, result.fallback), buffers)
+    return Frame(RunResult(headers, others, seconds, result.fallback), buffers)
 
 
 def _explain(
     error: Exception, runner: "Runner", load: Load, stopped_for_memory: bool
-) -> Blamed | Failed:
+) -> InvalidRows | Failed:
     from fuseline_service.worker.tables import PastTheTable
 
     if isinstance(error, PastTheTable):
-        return Blamed(str(error), list(error.rows))
+        return InvalidRows(str(error), list(error.rows))
     # On a GPU it is most likely the device's memory, which the limit is not about.
     refused = isinstance(error, OutOfMemory | MemoryError) and not runner.on_gpu
     if refused or stopped_for_memory:

@@ -13,7 +13,7 @@ from fuseline_service.errors import ServiceError
 from fuseline_service.serving import pool as pool_module
 from fuseline_service.serving.batching import Rules
 from fuseline_service.serving.capacity import Capacity
-from fuseline_service.serving.pool import Job, WorkerPool
+from fuseline_service.serving.pool import QueueEntry, WorkerPool
 from fuseline_service.serving.worker import start_worker
 from fuseline_service.worker.messages import Load
 from fuseline_service.worker.runner import Runner
@@ -62,7 +62,7 @@ class Rig:
         async def request():
             x = np.array(rows).reshape(len(rows), -1)
             async with asyncio.timeout(seconds):
-                job = Job({"x": x}, ["y"], time.monotonic() + seconds)
+                job = QueueEntry({"x": x}, ["y"], time.monotonic() + seconds)
                 outputs = await self.pool.run(job, 100)
             np.testing.assert_array_equal(outputs.tensors["y"], x)
             self.answered.append(rows[0])

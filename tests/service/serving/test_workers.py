@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fuseline_service.building.device import check_alike
-from fuseline_service.building.messages import Device
+from fuseline_service.building.messages import DeviceInfo
 from fuseline_service.errors import ServiceError
 from fuseline_service.models.deployment import Machine
 from fuseline_service.settings import Settings
@@ -127,7 +127,7 @@ def test_workers_come_and_go_under_load_and_a_new_version_starts_with_all_of_the
 
 
 def card(index, model="H100"):
-    return Device(f"cuda:{index}", "cuda", index, model, f"key of {model}", "")
+    return DeviceInfo(f"cuda:{index}", "cuda", index, model, f"key of {model}", "")
 
 
 def test_copies_go_to_the_listed_devices_in_turn():

@@ -18,7 +18,7 @@ from fuseline_service.errors import ServiceError
 from fuseline_service.store.data_dir import DataDir
 from fuseline_service.store.deposits import prefix_of
 from fuseline_service.store.location import Location
-from fuseline_service.store.records import Upload, digest_of
+from fuseline_service.store.records import UploadManifest, digest_of
 from tests.deploy.programs import free_ports
 from tests.service.s3 import BUCKET, credentials, seaweed
 from tests.service.stored import contents, files_of, version
@@ -188,7 +188,7 @@ def test_a_large_file_goes_there_and_back_in_little_memory(replica, tmp_path):
     one, other = replica(), replica()
     with (path := tmp_path / "large").open("wb") as file:
         file.writelines(os.urandom(1 << 20) for _ in range(40))
-    upload = Upload(model=digest_of(path))
+    upload = UploadManifest(model=digest_of(path))
     one.data.store.keep(upload, {upload.model: path})
     one.change("m", lambda model: model.add(version(upload)))
     tracemalloc.start()

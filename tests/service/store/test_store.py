@@ -10,10 +10,10 @@ import pytest
 from fuseline_planner.contract.plan import Plan
 from fuseline_planner.contract.signature import Signature
 from fuseline_service.errors import ServiceError
-from fuseline_service.store.caches import BuiltCache, PlanCache
+from fuseline_service.store.caches import BuiltCache, PlanStore
 from fuseline_service.store.data_dir import DataDir
 from fuseline_service.store.folder import Folder
-from fuseline_service.store.records import Model, Upload, Version
+from fuseline_service.store.records import Model, UploadManifest, Version
 from fuseline_service.store.store import Store
 from tests.service.harness import adder
 from tests.service.stored import contents, files_of, recipe, version
@@ -154,7 +154,7 @@ def test_a_scratch_folder_goes_though_its_task_is_cancelled_as_it_leaves(tmp_pat
 
 def test_a_data_file_may_be_called_model_onnx(store, tmp_path):
     graph, weights = (keep(store, tmp_path, name).model for name in ("graph", "weights"))
-    upload = Upload(model=graph, data={"model.onnx": weights})
+    upload = UploadManifest(model=graph, data={"model.onnx": weights})
     path = store.uploads.check_out_model(upload, tmp_path / "out", link=True)
     assert (path.read_text(), path.with_name("model.onnx").read_text()) == ("graph", "weights")
 
@@ -178,7 +178,7 @@ def test_many_files_are_flushed_once_each_and_side_by_side(store, tmp_path, monk
 
 
 def test_a_damaged_plan_is_a_miss(store):
-    cache = PlanCache(store.objects, refresh=False)
+    cache = PlanStore(store.objects, refresh=False)
     cache.put("key", b"decisions")
     assert cache.get("key") == b"decisions"
     (key,) = store.objects.keys("cache")
@@ -199,7 +199,7 @@ def test_the_least_recently_used_built_models_go_first(store, tmp_path, planned)
 
 
 def test_the_least_recently_used_plans_go_first(store):
-    plans = PlanCache(store.objects, refresh=False)
+    plans = PlanStore(store.objects, refresh=False)
     for key in "abc":
         plans.put(key, bytes(1000)), age(store)
     plans.get("a")

@@ -1,17 +1,17 @@
 """What `fuseline bench` says to its child, and what that answers."""
 
-from fuseline_service.building.messages import Build
+from fuseline_service.building.messages import BuildJob
 from fuseline_service.processes.frames import Message
 
 
-class Bench(Message, frozen=True):
-    build: Build
+class BenchJob(Message, frozen=True):
+    build: BuildJob
     shapes: list[dict[str, list[int]]]  # one case each, by input
 
 
-class Prepared(Message, frozen=True):
-    """The source has answered each case. The child now waits for `Built`."""
+class ReferencesReady(Message, frozen=True):
+    """The source has answered each case. The child now waits for `BuildResult`."""
 
 
-class Compared(Message, frozen=True):
+class BenchResult(Message, frozen=True):
     comparison: str  # JSON

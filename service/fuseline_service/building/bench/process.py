@@ -4,13 +4,13 @@ from pathlib import Path
 
 from fuseline_planner.contract.options import Options
 from fuseline_planner.contract.plan import Plan
-from fuseline_service.building.bench.messages import Bench, Compared, Prepared
-from fuseline_service.building.messages import Built, Stage
+from fuseline_service.building.bench.messages import BenchJob, BenchResult, ReferencesReady
+from fuseline_service.building.messages import BuildResult, Stage
 from fuseline_service.processes.parent import Parent
 from fuseline_service.tensors.samples import read_sample
 
 
-def _compare(job: Bench, parent: Parent) -> Compared:
+def _compare(job: BenchJob, parent: Parent) -> BenchResult:
     from fuseline_kernels.targets import select
     from fuseline_planner.tuning.contest import Contest
 
@@ -19,16 +19,16 @@ def _compare(job: Bench, parent: Parent) -> Compared:
     options = Options.parse(build.options)
     contest = Contest(Path(build.model), select(build.target), options, build.threads)
     references = contest.prepare(job.shapes, samples)
-    parent.send(Prepared())
-    plan = Plan.model_validate_json(parent.receive(Built).message.plan)
+    parent.send(ReferencesReady())
+    plan = Plan.model_validate_json(parent.receive(BuildResult).message.plan)
     path = Path(build.output, "model.onnx")
     comparison = contest.run(references, plan, path, lambda stage: parent.send(Stage(stage)))
-    return Compared(comparison.model_dump_json())
+    return BenchResult(comparison.model_dump_json())
 
 
 def main() -> None:
     parent = Parent()
-    parent.answer(Bench, lambda job: _compare(job, parent))
+    parent.answer(BenchJob, lambda job: _compare(job, parent))
 
 
 if __name__ == "__main__":

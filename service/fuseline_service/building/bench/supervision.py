@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from fuseline_planner.tuning.results import Comparison
-from fuseline_service.building.bench.messages import Bench, Compared, Prepared
+from fuseline_service.building.bench.messages import BenchJob, BenchResult, ReferencesReady
 from fuseline_service.building.supervision import OnStage, follow, run_build
 from fuseline_service.errors import ServiceError
 from fuseline_service.processes.child import Child, ChildLost, spawn
@@ -13,15 +13,15 @@ from fuseline_service.settings import BuildLimits
 
 
 async def run_bench(
-    job: Bench, scratch: Path, limits: BuildLimits, on_stage: OnStage
+    job: BenchJob, scratch: Path, limits: BuildLimits, on_stage: OnStage
 ) -> Comparison:
     async with spawn("fuseline_service.building.bench.process", {"TMPDIR": str(scratch)}) as child:
         try:
             on_stage("trying the inputs")
             child.send(job)
-            await _next(child, Prepared, limits, on_stage)
+            await _next(child, ReferencesReady, limits, on_stage)
             child.send(await run_build(job.build, scratch, limits, on_stage))
-            compared = await _next(child, Compared, limits, on_stage)
+            compared = await _next(child, BenchResult, limits, on_stage)
         except ChildLost:
             raise ServiceError(
                 "build_crashed",

@@ -8,12 +8,12 @@ from fuseline_service.processes.frames import Message
 Status: TypeAlias = Literal["ok", "missing", "failed"]
 
 
-class Examine(Message, frozen=True):
+class DoctorJob(Message, frozen=True):
     device: str
     known: dict[str, Status]  # what an earlier child found, before a check ended it
 
 
-class Began(Message, frozen=True):
+class CheckStarted(Message, frozen=True):
     name: str
     remedy: str  # if the check never ends
 
@@ -25,5 +25,5 @@ class Finding(Message, frozen=True):
     remedy: str | None = None
 
 
-class Finished(Message, frozen=True):
+class ChecksFinished(Message, frozen=True):
     pass

@@ -8,20 +8,25 @@ from functools import partial
 from fuseline_kernels.backend import Backend, Precision
 from fuseline_service.building.doctor import installation
 from fuseline_service.building.doctor.installation import REINSTALL, Missing
-from fuseline_service.building.doctor.messages import Began, Examine, Finding, Finished
+from fuseline_service.building.doctor.messages import (
+    ChecksFinished,
+    CheckStarted,
+    DoctorJob,
+    Finding,
+)
 from fuseline_service.processes.parent import Parent
 
 _DEFECT = "report it; until then, a model that needs this kernel falls back to ONNX Runtime"
 _CUDA_PRECISIONS: tuple[Precision, ...] = ("auto", "fp32", "fp16", "bf16")
 
 
-class _Examination:
-    def __init__(self, parent: Parent, job: Examine) -> None:
+class _Checks:
+    def __init__(self, parent: Parent, job: DoctorJob) -> None:
         self._parent, self._device, self._known = parent, job.device, job.known
 
     def passes(self, name: str, check: Callable[[], str], remedy: str) -> bool:
         if name not in self._known:
-            self._parent.send(Began(name, remedy))
+            self._parent.send(CheckStarted(name, remedy))
             try:
                 finding = Finding(name, "ok", check())
             except Missing as lack:
@@ -75,8 +80,8 @@ def main() -> None:
     parent = Parent()
     # ONNX Runtime prints a line for each library that it misses, which a finding says better.
     with contextlib.redirect_stdout(io.StringIO()):
-        _Examination(parent, parent.receive(Examine).message).run()
-    parent.send(Finished())
+        _Checks(parent, parent.receive(DoctorJob).message).run()
+    parent.send(ChecksFinished())
 
 
 if __name__ == "__main__":

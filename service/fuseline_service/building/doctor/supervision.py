@@ -5,15 +5,20 @@ import os
 import tempfile
 from collections.abc import Callable
 
-from fuseline_service.building.doctor.messages import Began, Examine, Finding, Finished
+from fuseline_service.building.doctor.messages import (
+    ChecksFinished,
+    CheckStarted,
+    DoctorJob,
+    Finding,
+)
 from fuseline_service.errors import ServiceError
 from fuseline_service.processes.child import ChildLost, spawn
 
 _CHECK_SECONDS = 600  # one of them compiles every kernel
 
 
-async def examine(device: str, found: Callable[[Finding], None]) -> None:
-    job = Examine(device, {})
+async def run_checks(device: str, found: Callable[[Finding], None]) -> None:
+    job = DoctorJob(device, {})
 
     def record(finding: Finding) -> None:
         job.known[finding.name] = finding.status
@@ -26,7 +31,7 @@ async def examine(device: str, found: Callable[[Finding], None]) -> None:
             pass
 
 
-async def _run_child(job: Examine, record: Callable[[Finding], None], cache: str) -> bool:
+async def _run_child(job: DoctorJob, record: Callable[[Finding], None], cache: str) -> bool:
     """Whether it finished. If not, one more check is known, so the next child gets further."""
     began = None
     async with spawn(
@@ -36,10 +41,10 @@ async def _run_child(job: Examine, record: Callable[[Finding], None], cache: str
             child.send(job)
             while True:
                 async with asyncio.timeout(_CHECK_SECONDS):
-                    message = (await child.receive(Began | Finding | Finished)).message
-                if isinstance(message, Finished):
+                    message = (await child.receive(CheckStarted | Finding | ChecksFinished)).message
+                if isinstance(message, ChecksFinished):
                     return True
-                if isinstance(message, Began):
+                if isinstance(message, CheckStarted):
                     began = message
                     continue
                 record(message)

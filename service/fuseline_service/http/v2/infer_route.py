@@ -2,7 +2,7 @@
 
 from fastapi import Request, Response
 
-from fuseline_service.api.infer import Question, infer
+from fuseline_service.api.infer import InferRequest, infer
 from fuseline_service.errors import ServiceError
 from fuseline_service.http.bodies import header, read_body
 from fuseline_service.http.compression import choose_coding
@@ -25,22 +25,22 @@ def version_in(request: Request) -> int | None:
 def infer_handler(registry: Registry) -> Handler:
     async def infer_v2(request: Request) -> Response:
         """Run one forward pass."""
-        with registry.machine.metrics.request() as tally:
+        with registry.machine.metrics.request() as metrics:
             name = request.path_params["name"]
             length, limits = header(request, HEADER_LENGTH_KEY), registry.machine.settings
-            asked = parse_request(await read_body(request), length, limits)
-            question = Question(
+            body = parse_request(await read_body(request), length, limits)
+            inference = InferRequest(
                 name,
                 version_in(request),
-                asked.inputs,
+                body.inputs,
                 decode_input,
-                list(asked.outputs),
-                asked.timeout_ms,
+                list(body.outputs),
+                body.timeout_ms,
                 tensors_only=True,
             )
             with WhileConnected(request):
-                answer = await infer(registry, question, tally)
+                result = await infer(registry, inference, metrics)
             accepted = header(request, b"accept-encoding")
-            return await respond(name, asked, answer, choose_coding(accepted) if accepted else None)
+            return await respond(name, body, result, choose_coding(accepted) if accepted else None)
 
     return infer_v2

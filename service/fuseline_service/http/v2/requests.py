@@ -17,15 +17,15 @@ HEADER_LENGTH_KEY = _HEADER_LENGTH.lower().encode()
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
-class _Given(msgspec.Struct, forbid_unknown_fields=True):
+class _StrictStruct(msgspec.Struct, forbid_unknown_fields=True):
     pass
 
 
-class _InputParameters(_Given):
+class _InputParameters(_StrictStruct):
     binary_data_size: _Size | None = None
 
 
-class _Input(_Given):
+class _Input(_StrictStruct):
     name: str
     shape: Annotated[list[_Size], msgspec.Meta(max_length=32)]
     datatype: str
@@ -33,22 +33,22 @@ class _Input(_Given):
     parameters: _InputParameters = msgspec.field(default_factory=_InputParameters)
 
 
-class OutputParameters(_Given):
+class OutputParameters(_StrictStruct):
     binary_data: bool | None = None
     classification: _Size = 0
 
 
-class _Output(_Given):
+class _Output(_StrictStruct):
     name: str
     parameters: OutputParameters = msgspec.field(default_factory=OutputParameters)
 
 
-class _Parameters(_Given):
+class _Parameters(_StrictStruct):
     binary_data_output: bool = False
     timeout: _Size = 0  # in microseconds
 
 
-class Header(_Given):
+class Header(_StrictStruct):
     inputs: list[_Input]
     outputs: list[_Output] = []
     id: str | None = None
@@ -60,7 +60,7 @@ class WireTensor(msgspec.Struct, frozen=True):
     raw: memoryview | None
 
 
-class InferRequest(msgspec.Struct, frozen=True):
+class ModelInferRequest(msgspec.Struct, frozen=True):
     id: str | None
     inputs: dict[str, WireTensor]
     outputs: dict[str, OutputParameters]  # if empty, all of them
@@ -68,7 +68,9 @@ class InferRequest(msgspec.Struct, frozen=True):
     timeout_ms: float | None
 
 
-def parse_request(body: memoryview, header_length: str | None, limits: Settings) -> InferRequest:
+def parse_request(
+    body: memoryview, header_length: str | None, limits: Settings
+) -> ModelInferRequest:
     end = len(body) if header_length is None else _header_end(header_length, len(body))
     subject = f"the body, which has no {_HEADER_LENGTH},"
     if header_length is not None:
@@ -100,7 +102,7 @@ def parse_request(body: memoryview, header_length: str | None, limits: Settings)
     if len(inputs) < len(header.inputs) or len(outputs) < len(header.outputs):
         raise _invalid("the request names an input or an output twice")
     binary, timeout = header.parameters.binary_data_output, header.parameters.timeout
-    return InferRequest(header.id, inputs, outputs, binary, timeout / 1000 or None)
+    return ModelInferRequest(header.id, inputs, outputs, binary, timeout / 1000 or None)
 
 
 def decode_input(name: str, tensor: WireTensor, datatype: str) -> Array:

@@ -10,10 +10,10 @@ import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from fuseline_service.api.infer import Answer
+from fuseline_service.api.infer import InferResult
 from fuseline_service.errors import ServiceError
 from fuseline_service.http.compression import deflate
-from fuseline_service.http.v2.requests import HEADER_LENGTH_KEY, InferRequest, OutputParameters
+from fuseline_service.http.v2.requests import HEADER_LENGTH_KEY, ModelInferRequest, OutputParameters
 from fuseline_service.tensors.json_codec import encode_tensor
 from fuseline_service.tensors.raw_codec import Array, datatype_of, to_bytes
 
@@ -39,20 +39,22 @@ class _Pieces(Response):
             await send({"type": "http.response.body", "body": piece, "more_body": more})
 
 
-async def respond(model: str, asked: InferRequest, answer: Answer, coding: str | None) -> Response:
+async def respond(
+    model: str, asked: ModelInferRequest, result: InferResult, coding: str | None
+) -> Response:
     outputs: list[dict[str, Any]] = []
     pieces: list[bytes | memoryview] = []
-    for name in asked.outputs or answer.outputs.tensors:
-        array, wishes = answer.outputs.tensors[name], asked.outputs.get(name, _UNSPECIFIED)
+    for name in asked.outputs or result.outputs.tensors:
+        array, wishes = result.outputs.tensors[name], asked.outputs.get(name, _UNSPECIFIED)
         if wishes.classification:
-            array = _classify(name, array, wishes.classification, _has_rows(answer, name))
+            array = _classify(name, array, wishes.classification, _has_rows(result, name))
         if asked.binary if wishes.binary_data is None else wishes.binary_data:
             pieces.append(raw := to_bytes(array))
             output = {"name": name, "datatype": datatype_of(array.dtype), "shape": array.shape}
             outputs.append(output | {"parameters": {"binary_data_size": len(raw)}})
         else:
             outputs.append({"name": name, **encode_tensor(array)})
-    fields = {"model_name": model, "model_version": str(answer.version), "outputs": outputs}
+    fields = {"model_name": model, "model_version": str(result.version), "outputs": outputs}
     if asked.id is not None:
         # orjson refuses a lone surrogate, which JSON can spell.
         fields["id"] = asked.id.encode(errors="replace").decode()
@@ -70,11 +72,11 @@ async def respond(model: str, asked: InferRequest, answer: Answer, coding: str |
     return _Pieces(pieces, headers)
 
 
-def _has_rows(answer: Answer, name: str) -> bool:
+def _has_rows(result: InferResult, name: str) -> bool:
     """A model that can't be batched, such as a quantised one, may still take several rows."""
-    shape = next(port.shape for port in answer.signature.outputs if port.name == name) or ()
+    shape = next(port.shape for port in result.signature.outputs if port.name == name) or ()
     fixed = len(shape) < 2 or (isinstance(shape[0], int) and shape[0] >= 0)
-    return answer.batched or not fixed
+    return result.batched or not fixed
 
 
 def _classify(name: str, scores: Array, count: int, has_rows: bool) -> Array:

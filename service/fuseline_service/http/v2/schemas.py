@@ -7,21 +7,21 @@ from pydantic import BaseModel, ConfigDict, Field
 from fuseline_planner.contract.signature import Datatype
 
 
-class _Answer(BaseModel):
+class _Response(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class ServerMetadata(_Answer):
+class ServerMetadata(_Response):
     name: str
     version: str
     extensions: list[str]
 
 
-class ServerLive(_Answer):
+class ServerLive(_Response):
     live: bool
 
 
-class ServerReady(_Answer):
+class ServerReady(_Response):
     ready: bool
 
 
@@ -29,13 +29,13 @@ class ModelReady(ServerReady):
     name: str
 
 
-class TensorMetadata(_Answer):
+class TensorMetadata(_Response):
     name: str
     datatype: Datatype
     shape: list[int] = Field(description="An axis of any size is -1.")
 
 
-class ModelMetadata(_Answer):
+class ModelMetadata(_Response):
     name: str
     versions: list[str]
     platform: str
@@ -43,7 +43,7 @@ class ModelMetadata(_Answer):
     outputs: list[TensorMetadata]
 
 
-class OutputConfig(_Answer):
+class OutputConfig(_Response):
     name: str
     data_type: str = Field(examples=["TYPE_FP32"])
     dims: list[int] = Field(description="Without the batch's axis, unless max_batch_size is 0.")
@@ -54,7 +54,7 @@ class InputConfig(OutputConfig):
     optional: bool
 
 
-class ModelConfig(_Answer):
+class ModelConfig(_Response):
     name: str
     platform: str
     backend: str
@@ -64,12 +64,12 @@ class ModelConfig(_Answer):
     dynamic_batching: dict[str, Any] = Field({}, description="Present where batching is on.")
 
 
-class Duration(_Answer):
+class Duration(_Response):
     count: int
     ns: int
 
 
-class _ComputeStatistics(_Answer):
+class _ComputeStatistics(_Response):
     compute_infer: Duration
     compute_input: Duration
     compute_output: Duration
@@ -87,7 +87,7 @@ class BatchStatistics(_ComputeStatistics):
     batch_size: int
 
 
-class VersionStatistics(_Answer):
+class VersionStatistics(_Response):
     name: str
     version: str
     last_inference: int = Field(description="In milliseconds since 1970.")
@@ -97,18 +97,18 @@ class VersionStatistics(_Answer):
     batch_stats: list[BatchStatistics]
 
 
-class ModelStatistics(_Answer):
+class ModelStatistics(_Response):
     model_stats: list[VersionStatistics]
 
 
-class IndexEntry(_Answer):
+class IndexEntry(_Response):
     name: str
     version: str
     state: Literal["READY", "LOADING", "UNAVAILABLE"]
     reason: str = Field("", description="Why it is unavailable.")
 
 
-class BinaryData(_Answer):
+class BinaryData(_Response):
     binary_data_size: int
 
 
@@ -118,7 +118,7 @@ class OutputTensor(TensorMetadata):
     parameters: BinaryData | None = None
 
 
-class ModelInferResponse(_Answer):
+class ModelInferResponse(_Response):
     model_name: str
     model_version: str
     id: str | None = None
