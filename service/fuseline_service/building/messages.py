@@ -30,6 +30,7 @@ class BuildJob(Message, frozen=True):
     threads: int
     store: str | None = None  # where the plan cache is
     refresh: bool = False
+    write_graph: bool = False  # also write the semantic graph, as graph.txt
     limits: Limits = UNLIMITED
 
 

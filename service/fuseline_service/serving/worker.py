@@ -143,7 +143,7 @@ async def start_worker(
 ) -> AsyncIterator[Worker]:
     with closing(AbandonedRuns(load.abandoned)) as abandoned:
         abandoned.reserve()
-        async with spawn("fuseline_service.worker.process") as child:
+        async with spawn("fuseline_service.serving.worker_process") as child:
             worker = Worker(child, abandoned, load, on_crash)
             await worker.load()
             yield worker

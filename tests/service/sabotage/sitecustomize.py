@@ -50,5 +50,5 @@ def sabotage_runs(faults):
 builders = {"fuseline_service.building.build_process", "fuseline_service.building.doctor.process"}
 if "KERNEL_FAULT" in os.environ and builders.intersection(sys.orig_argv):
     sabotage(os.environ["KERNEL_FAULT"])
-if "WORKER_FAULTS" in os.environ and "fuseline_service.worker.process" in sys.orig_argv:
+if "WORKER_FAULTS" in os.environ and "fuseline_service.serving.worker_process" in sys.orig_argv:
     sabotage_runs(Path(os.environ["WORKER_FAULTS"]))

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 
 from fuseline_service.api.schemas import EXAMPLE, EXAMPLE_ROW
 from fuseline_service.api.v2 import views
+from fuseline_service.api.v2.loading import load
 from fuseline_service.errors import ServiceError
 from fuseline_service.http.bodies import read_body
 from fuseline_service.http.express import Handler
@@ -20,7 +21,6 @@ from fuseline_service.http.openapi import (
 )
 from fuseline_service.http.v2 import schemas
 from fuseline_service.http.v2.infer_route import MODEL_PATHS, version_in
-from fuseline_service.http.v2.loading import load
 from fuseline_service.http.v2.requests import Header
 from fuseline_service.models.lifecycle import Lifecycle
 from fuseline_service.models.registry import Registry

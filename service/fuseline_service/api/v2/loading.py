@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 
 from fuseline_planner.contract.options import Options
+from fuseline_service.api.uploads import receive_files
 from fuseline_service.api.v2.views import BACKEND, PLATFORM, configuration
 from fuseline_service.errors import ServiceError
-from fuseline_service.http.intake import receive_files
 from fuseline_service.models.lifecycle import Lifecycle, Rollout
 from fuseline_service.models.registry import Registry
 from fuseline_service.store.records import check_name

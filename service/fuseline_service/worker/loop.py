@@ -1,19 +1,19 @@
-"""The child that holds one model version in ONNX Runtime, and runs one batch at a time."""
+"""A worker's loop: it holds one model version in ONNX Runtime, and runs one batch at a time."""
 
 import json
 import logging
 import os
 import threading
 import time
-from collections.abc import Mapping
-from functools import cache, partial
+from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fuseline_planner.contract.errors import OutOfMemory
+from fuseline_planner.contract.errors import DeviceLost, OutOfMemory
 from fuseline_service.errors import ServiceError
 from fuseline_service.processes.frames import Failed, Frame
 from fuseline_service.processes.parent import Parent
@@ -21,50 +21,25 @@ from fuseline_service.tensors.raw_codec import pack, unpack
 from fuseline_service.worker.abandoned import AbandonedRuns
 from fuseline_service.worker.limits import out_of_memory, response_too_large
 from fuseline_service.worker.messages import Exit, InvalidRows, Load, Loaded, Run, RunResult
+from fuseline_service.worker.runner import Runner, Stop
+from fuseline_service.worker.tables import PastTheTable
 from fuseline_service.worker.warming import warm_up_inputs
 from fuseline_service.worker.watchdog import Watchdog
-
-if TYPE_CHECKING:
-    from fuseline_service.store.uploads import Uploads
-    from fuseline_service.worker.runner import Runner, Stop
 
 log = logging.getLogger(__name__)
 
 _BRIEF_SECONDS = 0.005  # a run this short has not touched much memory
 _WARM_UP_SECONDS = 60
 
-
-def _uploads(load: Load) -> "Uploads":
-    from fuseline_service.store.folder import Folder
-    from fuseline_service.store.uploads import Uploads
-
-    return Uploads(Folder(Path(load.store)))
+ReadSample: TypeAlias = Callable[[], Mapping[str, ArrayLike]]
 
 
-def _check_out_source(load: Load) -> Path:
-    uploads = _uploads(load)
-    return uploads.check_out_model(uploads.get(load.upload), Path(load.source), link=True)
-
-
-def _first_sample(load: Load) -> Mapping[str, ArrayLike]:
-    uploads = _uploads(load)
-    upload = uploads.get(load.upload)
-    if not upload.samples:
-        return {}
-    from fuseline_service.tensors.samples import read_sample
-
-    return read_sample(uploads.check_out_samples(upload, Path(f"{load.source}-samples"))[0], 1)
-
-
-def _warm_up(runner: "Runner", load: Load) -> str:
+def _warm_up(runner: Runner, load: Load, sample: ReadSample) -> str:
     """A model may refuse inputs that we made up, and still be good."""
-    from fuseline_planner.contract.errors import DeviceLost
-    from fuseline_service.worker.runner import Stop
-
     stop = Stop()
     (limit := threading.Timer(_WARM_UP_SECONDS, stop.set)).start()
     try:
-        inputs = warm_up_inputs(load.warm_up, _first_sample(load))
+        inputs = warm_up_inputs(load.warm_up, sample())
         start = time.perf_counter()
         runner.run(inputs, stop=stop, fall_back=False)
     except DeviceLost:
@@ -76,7 +51,7 @@ def _warm_up(runner: "Runner", load: Load) -> str:
     return f"is warm, after a first run of {(time.perf_counter() - start) * 1000:.1f} ms"
 
 
-def _run(runner: "Runner", request: Frame[Run], stop: "Stop", limit: int) -> Frame[RunResult]:
+def _run(runner: Runner, request: Frame[Run], stop: Stop, limit: int) -> Frame[RunResult]:
     inputs = unpack(request.message.inputs, request.buffers)
     start = time.perf_counter()
     result = runner.run(inputs, request.message.outputs, stop, fall_back=request.message.fall_back)
@@ -91,10 +66,8 @@ def _run(runner: "Runner", request: Frame[Run], stop: "Stop", limit: int) -> Fra
 
 
 def _explain(
-    error: Exception, runner: "Runner", load: Load, stopped_for_memory: bool
+    error: Exception, runner: Runner, load: Load, stopped_for_memory: bool
 ) -> InvalidRows | Failed:
-    from fuseline_service.worker.tables import PastTheTable
-
     if isinstance(error, PastTheTable):
         return InvalidRows(str(error), list(error.rows))
     # On a GPU it is most likely the device's memory, which the limit is not about.
@@ -104,10 +77,7 @@ def _explain(
     return Failed.of(error)
 
 
-def _serve(parent: Parent, runner: "Runner", load: Load, watchdog: Watchdog) -> None:
-    from fuseline_planner.contract.errors import DeviceLost
-    from fuseline_service.worker.runner import Stop
-
+def _serve(parent: Parent, runner: Runner, load: Load, watchdog: Watchdog) -> None:
     while True:
         stop, request = Stop(), parent.receive(Run)
         run = request.message
@@ -135,22 +105,20 @@ def _serve(parent: Parent, runner: "Runner", load: Load, watchdog: Watchdog) -> 
         parent.send(refusal)
 
 
-def main() -> None:
-    parent = Parent()
-    from fuseline_planner.contract.errors import DeviceLost
-    from fuseline_service.worker.runner import Runner
-
-    load: Load = parent.receive(Load).message
+def load_and_serve(
+    parent: Parent, load: Load, source: Callable[[], Path], sample: ReadSample
+) -> None:
+    """`source` lays out the uploaded model, and is called only if a request needs that."""
     watchdog = Watchdog(AbandonedRuns(load.abandoned), load.max_bytes)
     try:
         runner = Runner(
             Path(load.built),
-            cache(partial(_check_out_source, load)),
+            cache(source),
             threads=load.threads,
             device=load.device,
             our_kernels=load.our_kernels,
         )
-        loaded = Loaded(_warm_up(runner, load))
+        loaded = Loaded(_warm_up(runner, load, sample))
     except DeviceLost as fault:
         log.error("the device is lost: %s", fault)
         os._exit(Exit.DEVICE_LOST)
@@ -160,7 +128,3 @@ def main() -> None:
     watchdog.loaded(lambda: runner.trim(warm_up_inputs(load.warm_up, {})))
     parent.send(loaded)
     _serve(parent, runner, load, watchdog)
-
-
-if __name__ == "__main__":
-    main()
