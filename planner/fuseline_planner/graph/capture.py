@@ -25,19 +25,19 @@ def capture(model: ir.Model) -> SemanticGraph:
     """Requires a model from `load_model`, and leaves it unchanged."""
     constraints = Constraints()
     for _ in range(PASSES):
-        sizes = Symbols(constraints)
-        values = _read(model, sizes)
-        before, constraints = constraints, sizes.constraints()
+        symbols = Symbols(constraints)
+        values = _read(model, symbols)
+        before, constraints = constraints, symbols.constraints()
         if constraints == before:
             break
-    graph = SemanticGraph(model, values, sizes.witnesses, tuple(sizes.assumptions))
+    graph = SemanticGraph(model, values, symbols.witnesses, tuple(symbols.assumptions))
     for spelling in SPELLINGS:
         graph = raised(graph, spelling)
     graph.validate()
     return graph
 
 
-def _external(value: ir.Value, sizes: Symbols) -> Value:
+def _external(value: ir.Value, symbols: Symbols) -> Value:
     weight = None if value.is_graph_input() else value.const_value
     kind = weight.dtype if weight else value.dtype
     dtype = kind.numpy() if kind and (weight or isinstance(value.type, ir.TensorType)) else UNKNOWN
@@ -47,15 +47,15 @@ def _external(value: ir.Value, sizes: Symbols) -> Value:
         return Value(value, dtype, layout, load=weight.numpy if plain else None)
     if not plain or value.shape is None:
         return Value(value, dtype if plain else UNKNOWN, Layout(()), ranked=False, from_data=True)
-    return Value(value, dtype, Layout.dense(sizes.declared(value)), from_data=True)
+    return Value(value, dtype, Layout.dense(symbols.declared(value)), from_data=True)
 
 
-def _read(model: ir.Model, sizes: Symbols) -> dict[ir.Value, Value]:
+def _read(model: ir.Model, symbols: Symbols) -> dict[ir.Value, Value]:
     graph, opset = model.graph, model.opset_imports.get("", 0)
-    values = {v: _external(v, sizes) for v in (*graph.inputs, *graph.initializers.values())}
+    values = {v: _external(v, symbols) for v in (*graph.inputs, *graph.initializers.values())}
     for index, node in enumerate(graph):
         inputs = [values[value] if value else None for value in node.inputs]
-        site = Site(node, index, opset, inputs, sizes)
+        site = Site(node, index, opset, inputs, symbols)
         results = _by_rule(site) or opaque.rule(site, [values[v] for v in opaque.reads(node)])
         for output, result in zip(node.outputs, results, strict=False):
             values[output] = _named(result, output)
@@ -65,12 +65,12 @@ def _read(model: ir.Model, sizes: Symbols) -> dict[ir.Value, Value]:
 def _by_rule(site: Site) -> Sequence[Value]:
     rule = None if site.node.domain or site.opset < OLDEST_OPSET else RULES.get(site.node.op_type)
     if rule and all(value.ranked for value in site.operands):
-        assumed, witnessed = dict(site.sizes.assumptions), len(site.sizes.witnesses)
+        assumed, witnessed = dict(site.symbols.assumptions), len(site.symbols.witnesses)
         # The others come from a node that breaks its schema, which is for ORT to report.
         with suppress(Unreadable, ArithmeticError, LookupError, TypeError, ValueError):
             results = rule(site)
             return [results] if isinstance(results, Value) else results
-        site.sizes.forget(assumed, witnessed)
+        site.symbols.forget(assumed, witnessed)
     return ()
 
 

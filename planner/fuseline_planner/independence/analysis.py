@@ -11,10 +11,10 @@ from fuseline_planner.engines import attention
 from fuseline_planner.engines.attention.block import Block
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.values import Operation
-from fuseline_planner.independence.following import Lost
 from fuseline_planner.independence.packing import Packing, packing
-from fuseline_planner.independence.rows import Rows, independent_rows, required_inputs
-from fuseline_planner.independence.tokens import Extension, Skipping
+from fuseline_planner.independence.rows import RowTracker, independent_rows, required_inputs
+from fuseline_planner.independence.tokens import AppendedPadding, SkippedPadding
+from fuseline_planner.independence.tracking import NotIndependent
 from fuseline_planner.partition.claims import Claims, Declined
 from fuseline_planner.partition.partitions import Partitioning
 
@@ -38,36 +38,36 @@ def analyse(graph: SemanticGraph, found: Partitioning, options: Options) -> Inde
         reason = "each row of the outputs depends on its own row of the inputs alone"
         result = Independence(Batching(enabled=True, reason=reason))
         result = Independence(result.batching, *_padding(rows, found, options.padding == "skip"))
-    except Lost as loss:
+    except NotIndependent as refusal:
         if options.padding == "skip":
             raise InvalidOptions(
-                f'padding can\'t be skipped in this model: {loss}; use "padding": "keep"'
+                f'padding can\'t be skipped in this model: {refusal}; use "padding": "keep"'
             ) from None
-        result = result or Independence(Batching(enabled=False, reason=str(loss)))
+        result = result or Independence(Batching(enabled=False, reason=str(refusal)))
     if options.batching == "off":
         off = Batching(enabled=False, reason="the option batching is off")
         return Independence(off, result.padding, result.packing)
     return result
 
 
-def _padding(rows: Rows, found: Partitioning, skip: bool) -> tuple[Padding, Packing | None]:
+def _padding(rows: RowTracker, found: Partitioning, skip: bool) -> tuple[Padding, Packing | None]:
     blocks, inputs = _attention_blocks(rows.graph), required_inputs(rows.graph)
     names = [name for name, x in inputs.items() if len(x.shape) == 2 and symbol_name(x.shape[1])]
-    losses = []
-    # The name only decides which input's trouble is reported.
+    refusals = []
+    # The name only decides which input's refusal is reported.
     for name in sorted(names, key=lambda name: "mask" not in name.lower()):
-        skipping = Skipping(rows, inputs[name], blocks)
+        skipping = SkippedPadding(rows, inputs[name], blocks)
         try:
             token_inputs, outputs = skipping.inputs(), skipping.outputs()
-        except Lost as loss:
-            losses.append(loss)
+        except NotIndependent as refusal:
+            refusals.append(refusal)
             continue
         packed = packing(skipping, outputs, found.partitions)
         if not packed.calls:
-            raise Lost("none of its products or norms can run on the real tokens alone")
+            raise NotIndependent("none of its products or norms can run on the real tokens alone")
         extensible = False
-        with suppress(Lost):
-            extensible = Extension(rows, inputs[name], blocks).outputs() == outputs
+        with suppress(NotIndependent):
+            extensible = AppendedPadding(rows, inputs[name], blocks).outputs() == outputs
         padding = Padding(
             mask=name,
             inputs=tuple(token_inputs),
@@ -78,9 +78,11 @@ def _padding(rows: Rows, found: Partitioning, skip: bool) -> tuple[Padding, Pack
         )
         return padding, packed if skip else None
     raise (
-        losses[0]
-        if losses
-        else Lost("no input can be a mask of shape [batch, tokens], with both axes dynamic")
+        refusals[0]
+        if refusals
+        else NotIndependent(
+            "no input can be a mask of shape [batch, tokens], with both axes dynamic"
+        )
     )
 
 

@@ -30,9 +30,9 @@ from fuseline_kernels.problems.rotary import Rotary
 from fuseline_kernels.tensors import Tensor, View
 from fuseline_planner.graph.layout import Layout
 from fuseline_planner.graph.values import Value
-from fuseline_planner.independence import places
-from fuseline_planner.independence.following import Follower, Lost
-from fuseline_planner.independence.tokens import Skipping
+from fuseline_planner.independence import strides
+from fuseline_planner.independence.tokens import SkippedPadding
+from fuseline_planner.independence.tracking import AxisTracker, NotIndependent
 from fuseline_planner.partition.partitions import Call, Partition
 
 REAL_TOKENS = symbol("?tokens")
@@ -41,7 +41,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Form:
-    """The places of the batch and of the tokens in a tensor. A table of positions has no batch."""
+    """The strides of the batch and of the tokens in a tensor. A table of positions has no batch."""
 
     batch: Extent | None
     tokens: Extent
@@ -71,7 +71,7 @@ class Packing:
 
 
 def packing(
-    skipping: Skipping, outputs: Mapping[str, int], partitions: Iterable[Partition]
+    skipping: SkippedPadding, outputs: Mapping[str, int], partitions: Iterable[Partition]
 ) -> Packing:
     assert isinstance(skipping.mask.source, ir.Value)
     reads = frozenset(skipping.fixed_reads)
@@ -92,14 +92,14 @@ def _substituted(part: Any, sizes: Mapping[str, Extent]) -> Any:
     return part
 
 
-def _pack(call: Call, skipping: Skipping, packing: Packing) -> PackedCall | None:
+def _pack(call: Call, skipping: SkippedPadding, packing: Packing) -> PackedCall | None:
     values, problem = skipping.graph.values, call.problem
     results = {values[value].root for value in call.outputs}
-    if call.rewrites or not results <= skipping.places.keys() or results & skipping.masked:
+    if call.rewrites or not results <= skipping.strides.keys() or results & skipping.masked:
         return None
     given = [None if slot in call.derived else values[v] for slot, v in enumerate(call.inputs)]
     try:
-        if any(values[call.inputs[slot]].root in skipping.places for slot in call.derived):
+        if any(values[call.inputs[slot]].root in skipping.strides for slot in call.derived):
             return None
         inputs = tuple(_form(skipping, *pair) for pair in zip(given, problem.inputs, strict=True))
         outputs = tuple(
@@ -116,7 +116,7 @@ def _pack(call: Call, skipping: Skipping, packing: Packing) -> PackedCall | None
         ]
         if not accesses or not _is_by_token(accesses, packing):
             return None
-    except Lost:
+    except NotIndependent:
         return None
     packed = packing.packed(problem)
     if isinstance(packed, Attention):
@@ -126,22 +126,22 @@ def _pack(call: Call, skipping: Skipping, packing: Packing) -> PackedCall | None
     return PackedCall(packed, inputs, outputs)
 
 
-def _form(skipping: Skipping, value: Value | None, tensor: Tensor) -> Form | None:
+def _form(skipping: SkippedPadding, value: Value | None, tensor: Tensor) -> Form | None:
     batch, tokens = skipping.rows.axis, skipping.axis
     if not symbols(batch, tokens) & symbols(*tensor.shape):
         return None
 
-    def place(follower: Follower) -> Extent | None:
-        if value and value.root in follower.places:
-            return follower.place(value, None)
-        likely = places.likely_places(tensor.shape, follower.axis, outermost=follower.outermost)
+    def stride_in(tracker: AxisTracker) -> Extent | None:
+        if value and value.root in tracker.strides:
+            return tracker.stride_in(value, None)
+        likely = strides.likely_strides(tensor.shape, tracker.axis, outermost=tracker.outermost)
         return next(likely, None)
 
-    at, batch_at = place(skipping), place(skipping.rows)
+    at, batch_at = stride_in(skipping), stride_in(skipping.rows)
     rest = exact_div(product(tensor.shape), tokens * (1 if batch_at is None else batch))
     # A kernel learns the number of tokens from an axis that holds nothing else.
     if at is None or not isinstance(rest, int) or not {tokens, batch * tokens} & {*tensor.shape}:
-        raise Lost
+        raise NotIndependent
     return Form(batch_at, at)
 
 
@@ -156,7 +156,7 @@ def _accesses(problem: Problem) -> Iterator[tuple[str, int, Layout, Extent]]:
         tensors = problem.inputs if space == "input" else problem.outputs
         for slot, tensor in [*enumerate(tensors)][first:end]:
             if (width := exact_div(product(tensor.shape), rows)) is None:
-                raise Lost
+                raise NotIndependent
             yield space, slot, Layout.dense((rows, width)), width
 
     match problem:
@@ -167,7 +167,7 @@ def _accesses(problem: Problem) -> Iterator[tuple[str, int, Layout, Extent]]:
             yield from (*dense("input", rows, end=1), *dense("output", rows))
             if period is not None:
                 if (repeats := exact_div(rows, period)) is None:
-                    raise Lost
+                    raise NotIndependent
                 yield through(View(1, (0, width, 1)), (repeats, period), width)
         case Routing() | Experts():
             yield from (*dense("input", problem.rows), *dense("output", problem.rows))
@@ -189,7 +189,7 @@ def _accesses(problem: Problem) -> Iterator[tuple[str, int, Layout, Extent]]:
                 if view := mask.values if isinstance(mask, Bias) else mask.keep:
                     *strides, by_query, by_key = view.strides
                     if by_query != 0:
-                        raise Lost
+                        raise NotIndependent
                     yield through(replace(view, strides=(*strides, by_key)), outer)
 
 
@@ -203,12 +203,12 @@ def _is_by_token(
             if (at := getattr(form, name, None)) is None:
                 unmoved.append((layout, inner))
             else:
-                place = places.carried(layout, axis, at, product(tensor.shape))
-                steps.add(None if place is None else exact_div(place, inner))
+                stride = strides.carried(layout, axis, at, product(tensor.shape))
+                steps.add(None if stride is None else exact_div(stride, inner))
         if len(steps) != 1 or (step := steps.pop()) is None:
             return False
         for layout, inner in unmoved:
-            found = places.split(layout, axis, step * inner)
-            if found is None or found[0] != 0 or symbols(axis) & places.mentions(found[1]):
+            found = strides.split(layout, axis, step * inner)
+            if found is None or found[0] != 0 or symbols(axis) & strides.mentions(found[1]):
                 return False
     return True

@@ -5,11 +5,11 @@ import onnx_ir as ir
 from fuseline_kernels.extents import Extent, Guard, symbol_name, symbols
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.values import Value
-from fuseline_planner.independence.following import Follower, Lost
-from fuseline_planner.independence.places import place_of
+from fuseline_planner.independence.strides import dense_stride
+from fuseline_planner.independence.tracking import AxisTracker, NotIndependent
 
 
-class Rows(Follower):
+class RowTracker(AxisTracker):
     noun = "the batch's rows"
     outermost = True
     may_count = False
@@ -20,14 +20,16 @@ def required_inputs(graph: SemanticGraph) -> dict[str, Value]:
     return {value.name or "": graph.values[value] for value in given}
 
 
-def independent_rows(graph: SemanticGraph) -> Rows:
-    """Raises `Lost`, with the reason, where that can't be shown."""
+def independent_rows(graph: SemanticGraph) -> RowTracker:
+    """Raises `NotIndependent`, with the reason, where that can't be shown."""
     inputs = required_inputs(graph)
     batch = _batch_axis(inputs)
     for guard in graph.assumptions:
         if symbols(batch) & symbols(guard.left, guard.right) and guard != Guard(1, "<=", batch):
-            raise Lost(f"the model limits its batch size: {guard}")
-    rows = Rows(graph, batch, {value: place_of(value.shape, 0) for value in inputs.values()})
+            raise NotIndependent(f"the model limits its batch size: {guard}")
+    rows = RowTracker(
+        graph, batch, {value: dense_stride(value.shape, 0) for value in inputs.values()}
+    )
     rows.run()
     for output in graph.model.graph.outputs:
         _check_output(rows, output)
@@ -38,24 +40,26 @@ def _batch_axis(inputs: dict[str, Value]) -> Extent:
     first: tuple[str, Extent] | None = None
     for name, value in inputs.items():
         if not value.ranked:
-            raise Lost(f"the input '{name}' is no tensor of numbers with a known rank")
+            raise NotIndependent(f"the input '{name}' is no tensor of numbers with a known rank")
         if not value.shape:
-            raise Lost(f"the input '{name}' is a scalar, so it has no batch axis")
+            raise NotIndependent(f"the input '{name}' is a scalar, so it has no batch axis")
         if not symbol_name(extent := value.shape[0]):
-            raise Lost(f"the input '{name}' has a fixed batch size of {extent}")
+            raise NotIndependent(f"the input '{name}' has a fixed batch size of {extent}")
         first = first or (name, extent)
         if extent != first[1]:
-            raise Lost(f"the inputs '{first[0]}' and '{name}' do not share their first axis")
+            raise NotIndependent(
+                f"the inputs '{first[0]}' and '{name}' do not share their first axis"
+            )
         if symbols(extent) & symbols(*value.shape[1:]):
-            raise Lost(f"the input '{name}' has the batch size along two axes")
+            raise NotIndependent(f"the input '{name}' has the batch size along two axes")
     if first is None:
-        raise Lost("the model needs no input")
+        raise NotIndependent("the model needs no input")
     return first[1]
 
 
-def _check_output(rows: Rows, output: ir.Value) -> None:
+def _check_output(rows: RowTracker, output: ir.Value) -> None:
     value = rows.graph.values[output]
-    rows.inherit(value)
-    place = rows.place(value, None)
-    if value.shape[:1] != (rows.axis,) or place != place_of(value.shape, 0):
-        raise Lost(f"the first axis of the output '{output.name}' is not the batch")
+    rows.require_unmixed(value)
+    stride = rows.stride_in(value, None)
+    if value.shape[:1] != (rows.axis,) or stride != dense_stride(value.shape, 0):
+        raise NotIndependent(f"the first axis of the output '{output.name}' is not the batch")

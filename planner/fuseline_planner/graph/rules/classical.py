@@ -18,7 +18,7 @@ def results(site: Site) -> list[Value] | None:
     def scores() -> Value:
         assert x is not None
         return Value(
-            None, _FLOAT, Layout.dense((x.shape[0], site.sizes.fresh(node.outputs[-1], 1)))
+            None, _FLOAT, Layout.dense((x.shape[0], site.symbols.fresh(node.outputs[-1], 1)))
         )
 
     match node.op_type, [bool(output.name) for output in node.outputs]:

@@ -42,10 +42,10 @@ def range_(site: Site) -> Value:
         raise Unreadable
     (start,), (limit,), (step,) = site.extents(0), site.extents(1), need(site.integers(2))
     span = limit - start if need(step or None) > 0 else start - limit
-    if site.sizes.can_assume(span) and is_usual(span):
-        site.sizes.assume(0, "<=", span)
+    if site.symbols.can_assume(span) and is_usual(span):
+        site.symbols.assume(0, "<=", span)
     else:
-        span = site.sizes.settled(maximum(span, 0))
+        span = site.symbols.settled(maximum(span, 0))
     extents = (ceil_div(span, abs(step)),)
     if site[0].dtype.kind != "i":
         return site.operation("opaque", site.operands, site[0].dtype, extents)
@@ -59,8 +59,8 @@ def _positions(site: Site, indices: Value, extent: Extent) -> Layout:
     low, high = need(ramps.bounds(ramp))
     if never_negative(-high - 1):
         ramp, low, high = Layout(ramp.axes, ramp.offset + extent), low + extent, high + extent
-    site.sizes.expect(0, low)
-    site.sizes.assume(high + 1, "<=", extent)
+    site.symbols.expect(0, low)
+    site.symbols.assume(high + 1, "<=", extent)
     return ramp
 
 

@@ -34,7 +34,7 @@ def softmax(site: Site) -> Value:
 def _norm(centred: bool, site: Site) -> Value:
     x = site[0]
     shapes = [value.shape for value in site.operands]
-    if not site.uses_only_first_output() or site.sizes.broadcast(*shapes) != x.shape:
+    if not site.uses_only_first_output() or site.symbols.broadcast(*shapes) != x.shape:
         raise Unreadable
     return site.operation(
         "norm",
@@ -132,8 +132,8 @@ def attention(site: Site) -> list[Value]:
     if mask:
         wanted = (site[0].shape[0], 1, site[0].shape[-2], keys)
         for ours, theirs in zip(mask.shape[::-1], wanted[::-1], strict=False):
-            if 1 not in (ours, theirs) and site.sizes.can_assume(ours - theirs):
-                site.sizes.assume(ours, "==", theirs)
+            if 1 not in (ours, theirs) and site.symbols.can_assume(ours - theirs):
+                site.symbols.assume(ours, "==", theirs)
     return _as_it_is("attention", site)
 
 

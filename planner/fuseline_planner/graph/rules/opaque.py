@@ -107,7 +107,9 @@ def inferred(site: Site) -> list[Value]:
         for axis, guessed in enumerate(guess.shape):
             extent = _polynomial(ast.parse(str(guessed), mode="eval").body, extents)
             sure = extent is not None and (trusted or _beyond_doubt(site, axis, extent))
-            shape.append(extent if extent is not None and sure else site.sizes.fresh(output, axis))
+            shape.append(
+                extent if extent is not None and sure else site.symbols.fresh(output, axis)
+            )
         results.append(Value(None, dtype, Layout.dense(tuple(shape))))
     return results
 

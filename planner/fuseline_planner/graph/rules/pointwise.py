@@ -74,7 +74,7 @@ def _evaluated(
                 apply = np.frompyfunc(ON_EXTENTS[kind], len(operands), 1)
                 elements = apply(*(value.array().astype(object) for value in operands))
                 if kind in ("min", "max"):
-                    elements = np.frompyfunc(site.sizes.settled, 1, 1)(elements)
+                    elements = np.frompyfunc(site.symbols.settled, 1, 1)(elements)
                 return known(np.asarray(elements, object), dtype)
         if ramp := _ramp(kind, operands):
             return Value(None, dtype, Layout.dense(shape), ramp=ramp)
@@ -85,7 +85,7 @@ def _evaluated(
 
 
 def _pointwise(site: Site, kind: str, operands: list[Value], **attributes: Any) -> Value:
-    shape = site.sizes.broadcast(*(value.shape for value in operands))
+    shape = site.symbols.broadcast(*(value.shape for value in operands))
     operands = [value.broadcast(shape) for value in operands]
     dtype = BOOL if kind in CONDITIONS else operands[kind == "where"].dtype
     if kind == "max" and dtype in FLOATS and any(value.scalar == 0 for value in operands):

@@ -9,12 +9,12 @@ from fuseline_planner.graph.values import Value
 
 
 def _matmul(site: Site, a: Value, b: Value, *addend: Value, **attributes: Any) -> Value:
-    batch = site.sizes.broadcast(a.shape[:-2], b.shape[:-2])
+    batch = site.symbols.broadcast(a.shape[:-2], b.shape[:-2])
     if a.shape[-1] != b.shape[-2]:
-        site.sizes.assume(a.shape[-1], "==", b.shape[-2])
+        site.symbols.assume(a.shape[-1], "==", b.shape[-2])
     shape = (*batch, a.shape[-2], b.shape[-1])
     operands = [value.broadcast((*batch, *value.shape[-2:])) for value in (a, b)]
-    operands += [value.broadcast(site.sizes.broadcast(value.shape, shape)) for value in addend]
+    operands += [value.broadcast(site.symbols.broadcast(value.shape, shape)) for value in addend]
     return site.operation("matmul", operands, a.dtype, shape, **attributes)
 
 

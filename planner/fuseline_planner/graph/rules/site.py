@@ -71,7 +71,7 @@ class Site:
     index: int
     opset: int
     inputs: Sequence[Value | None]
-    sizes: Symbols
+    symbols: Symbols
 
     def __getitem__(self, position: int) -> Value:
         return need(self.optional(position))

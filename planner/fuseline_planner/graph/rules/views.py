@@ -49,14 +49,14 @@ def reshape(site: Site) -> Value:
         if isinstance(extent, int):
             copies = extent == 0 and not site.attribute("allowzero")
             shape[axis] = need(before[axis : axis + 1] or None)[0] if copies else extent
-        elif axis < len(before) and extent != before[axis] and site.sizes.can_assume(extent):
+        elif axis < len(before) and extent != before[axis] and site.symbols.can_assume(extent):
             # At run time 0 would mean "copy this axis", and -1 "whatever is left".
-            site.sizes.assume(0 if site.attribute("allowzero") else 1, "<=", extent)
+            site.symbols.assume(0 if site.attribute("allowzero") else 1, "<=", extent)
     if -1 in shape:
         others = -product(shape)
         shape[shape.index(-1)] = floor_div(site[0].size, need(others or None))
-    if site.sizes.can_assume(product(shape) - site[0].size):
-        site.sizes.assume(product(shape), "==", site[0].size)  # or the source fails
+    if site.symbols.can_assume(product(shape) - site[0].size):
+        site.symbols.assume(product(shape), "==", site[0].size)  # or the source fails
     return _reshaped(site, tuple(shape))
 
 
@@ -89,7 +89,7 @@ def transpose(site: Site) -> Value:
 
 
 def expand(site: Site) -> Value:
-    shape = site.sizes.broadcast(site[0].shape, tuple(site.extents(1)))
+    shape = site.symbols.broadcast(site[0].shape, tuple(site.extents(1)))
     return site.view(lambda layout: layout.broadcast(shape), shape)
 
 
@@ -119,18 +119,18 @@ def _bound(site: Site, bound: Extent, extent: Extent, low: int, high: Extent) ->
     if isinstance(bound, int) and abs(bound) >= FAR:
         return high if bound > 0 else low
     if never_negative(-bound) and bound != 0:
-        site.sizes.assume(1, "<=", -bound)
+        site.symbols.assume(1, "<=", -bound)
         position = bound + extent
     else:
-        site.sizes.expect(0, bound)
+        site.symbols.expect(0, bound)
         position = bound
     # A fixed bound on an axis that varies is a truncation; any other is meant to be in range.
     truncates = isinstance(bound, int) and abs(bound) > 1
     in_range = is_usual(position - low) and is_usual(high - position)
-    if truncates or not (in_range and site.sizes.can_assume(position, extent)):
-        return site.sizes.settled(maximum(low, site.sizes.settled(minimum(position, high))))
-    site.sizes.assume(low, "<=", position)
-    site.sizes.assume(position, "<=", high)
+    if truncates or not (in_range and site.symbols.can_assume(position, extent)):
+        return site.symbols.settled(maximum(low, site.symbols.settled(minimum(position, high))))
+    site.symbols.assume(low, "<=", position)
+    site.symbols.assume(position, "<=", high)
     return position
 
 
@@ -149,10 +149,10 @@ def slice_(site: Site) -> Value:
         start = _bound(site, start, extent, 0, last)
         end = _bound(site, end, extent, 0 if step > 0 else -1, last)
         span = end - start if step > 0 else start - end
-        if site.sizes.can_assume(span) and is_usual(span) and not isinstance(end, int):
-            site.sizes.assume(0, "<=", span)
+        if site.symbols.can_assume(span) and is_usual(span) and not isinstance(end, int):
+            site.symbols.assume(0, "<=", span)
         else:
-            span = site.sizes.settled(maximum(span, 0))
+            span = site.symbols.settled(maximum(span, 0))
         cuts[axis] = Layout.of((ceil_div(span, abs(step)),), [step], start)
     return _cut(site, cuts)
 
@@ -164,7 +164,7 @@ def split(site: Site) -> list[Value]:
     if not widths:
         width = ceil_div(extent, count)
         widths = [*[width] * (count - 1), extent - width * (count - 1)]
-    site.sizes.assume(sum(widths), "==", extent)
+    site.symbols.assume(sum(widths), "==", extent)
     pieces = zip(widths, accumulate(widths, initial=0), strict=False)
     ramps = [Layout.of((width,), [1], start) for width, start in pieces]
     need(site[0].layout.indexed(axis, ramps[0]))
@@ -201,8 +201,8 @@ def concat(site: Site) -> Value:
         return deferred(lambda *arrays: np.concatenate(arrays, axis), parts, dtype, tuple(shape))
     for part in parts:
         for place, (ours, theirs) in enumerate(zip(shape, part.shape, strict=True)):
-            if place != axis and site.sizes.can_assume(ours - theirs):
-                site.sizes.assume(ours, "==", theirs)
+            if place != axis and site.symbols.can_assume(ours - theirs):
+                site.symbols.assume(ours, "==", theirs)
     joined = _rejoined(parts, axis)
     return joined or site.operation("concat", parts, dtype, tuple(shape), axis=axis)
 

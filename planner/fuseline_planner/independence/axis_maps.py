@@ -25,7 +25,7 @@ class Labelled(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Flow:
+class AxisMap:
     operands: Sequence[Labelled]  # without those that only state the result's shape
     results: Sequence[Labelled]
 
@@ -43,66 +43,68 @@ def _but(value: Value, axes: Collection[int]) -> Labels:
 
 def _alike(
     operands: Sequence[Value], results: Sequence[Value], labels: Labels, *rest: Value
-) -> Flow:
-    return Flow(
+) -> AxisMap:
+    return AxisMap(
         [*(labelled(value, labels) for value in operands), *map(labelled, rest)],
         [labelled(value, labels) for value in results],
     )
 
 
-def _in_rows(operands: Sequence[Value], result: Value, *rest: Value, width: Any = 1) -> Flow:
+def _in_rows(operands: Sequence[Value], result: Value, *rest: Value, width: Any = 1) -> AxisMap:
     """Each operand holds as many rows as the result, in any shape."""
     rows = floor_div(result.size, width)
 
     def by_row(value: Value) -> Labelled:
         return Labelled(value, (rows, floor_div(value.size, rows)), (0, None))
 
-    return Flow([*map(by_row, operands), *map(labelled, rest)], [by_row(result)])
+    return AxisMap([*map(by_row, operands), *map(labelled, rest)], [by_row(result)])
 
 
-def reduction(x: Value, result: Value, axes: Collection[int], *rest: Value) -> Flow:
+def reduction(x: Value, result: Value, axes: Collection[int], *rest: Value) -> AxisMap:
     labels = _but(x, axes)
     kept = labels if len(result.shape) == len(labels) else [n for n in labels if n is not None]
-    return Flow([labelled(x, labels), *map(labelled, rest)], [labelled(result, kept)])
+    return AxisMap([labelled(x, labels), *map(labelled, rest)], [labelled(result, kept)])
 
 
-def _matmul(operation: Operation) -> Flow:
+def _matmul(operation: Operation) -> AxisMap:
     batch = range(len(operation.result.shape) - 2)
     labels = [(*batch, "m", None), (*batch, None, "n"), (*batch, "m", "n")]
-    return Flow([*map(labelled, operation.inputs, labels)], [labelled(operation.result, labels[2])])
+    return AxisMap(
+        [*map(labelled, operation.inputs, labels)], [labelled(operation.result, labels[2])]
+    )
 
 
-def _gather(operation: Operation) -> Flow:
+def _gather(operation: Operation) -> AxisMap:
     (data, indices), axis = operation.inputs, operation.attributes["axis"]
     own, picked = _but(data, [axis]), [("index", n) for n in range(len(indices.shape))]
     result = labelled(operation.result, [*own[:axis], *picked, *own[axis + 1 :]])
-    return Flow([labelled(data, own), labelled(indices, picked)], [result])
+    return AxisMap([labelled(data, own), labelled(indices, picked)], [result])
 
 
-def _attention(operation: Operation) -> Flow:
+def _attention(operation: Operation) -> AxisMap:
     given: dict[int, Value | None] = operation.attributes["operands"]
     operands = [
         labelled(value, [0] if position != 3 or len(value.shape) == 4 else [])  # 3 is the mask
         for position, value in given.items()
         if value
     ]
-    return Flow(operands, [labelled(value, [0]) for value in operation.outputs if value.ranked])
+    return AxisMap(operands, [labelled(value, [0]) for value in operation.outputs if value.ranked])
 
 
-def _rotary_embedding(operation: Operation) -> Flow:
+def _rotary_embedding(operation: Operation) -> AxisMap:
     x, cos, sin, *positions = operation.inputs
     own, tables = ("b", "h", "s") if len(x.shape) == 4 else "bs", "" if positions else "bs"
     operands = [labelled(x, own), labelled(cos, tables), labelled(sin, tables)]
-    return Flow(
+    return AxisMap(
         [*operands, *(labelled(ids, "bs") for ids in positions)], [labelled(operation.result, own)]
     )
 
 
-def _first_axis(operation: Operation) -> Flow:
+def _first_axis(operation: Operation) -> AxisMap:
     return _alike(operation.inputs[:1], operation.outputs, [0], *operation.inputs[1:])
 
 
-def _resize(operation: Operation) -> Flow | None:
+def _resize(operation: Operation) -> AxisMap | None:
     crops = operation.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     return (
         None if crops or operation.attributes["scales"].get(0, 1) != 1 else _first_axis(operation)
@@ -112,7 +114,7 @@ def _resize(operation: Operation) -> Flow | None:
 def _along(axes: Callable[[Operation], Collection[int]], count: int | None = 1) -> "Rule":
     """For an operation that works along some axes of its first `count` operands."""
 
-    def rule(operation: Operation) -> Flow:
+    def rule(operation: Operation) -> AxisMap:
         data = operation.inputs[:count]
         labels = _but(data[0], axes(operation))
         return _alike(data, operation.outputs, labels, *operation.inputs[len(data) :])
@@ -120,11 +122,11 @@ def _along(axes: Callable[[Operation], Collection[int]], count: int | None = 1) 
     return rule
 
 
-def _reduced(operation: Operation) -> Flow:
+def _reduced(operation: Operation) -> AxisMap:
     return reduction(operation.inputs[0], operation.result, operation.attributes["axes"])
 
 
-Rule = Callable[[Operation], Flow | None]
+Rule = Callable[[Operation], AxisMap | None]
 _RULES: dict[str, Rule] = {
     "attention": _attention,
     "batch_norm": _first_axis,
@@ -187,7 +189,7 @@ def _worked_axes(node: ir.Node, inputs: Sequence[Value | None]) -> Collection[in
     return None
 
 
-def _opaque(graph: SemanticGraph, operation: Operation) -> Flow | None:
+def _opaque(graph: SemanticGraph, operation: Operation) -> AxisMap | None:
     node, results = operation.nodes[0], [value for value in operation.outputs if value.ranked]
     inputs = [graph.values[value] if value else None for value in node.inputs]
     if node.domain not in ("", "ai.onnx.ml") or not (inputs and inputs[0] and results):
@@ -206,20 +208,20 @@ def _opaque(graph: SemanticGraph, operation: Operation) -> Flow | None:
     if node.op_type in _RECURRENT and not node.attributes.get_int("layout"):
         labels: list[Labels] = [[None, 0], [], [], [], [0], [None, 0], [None, 0], []]
         operands = [labelled(v, own) for v, own in zip(inputs, labels, strict=False) if v]
-        return Flow(operands, [labelled(v, [None] * (len(v.shape) - 2) + [0]) for v in results])
+        return AxisMap(operands, [labelled(v, [None] * (len(v.shape) - 2) + [0]) for v in results])
     if (axes := _worked_axes(node, inputs)) is None:
         return None
     if node.op_type.startswith(("Reduce", "Arg")):
         return reduction(x, results[0], axes, *rest)
     if node.op_type == "GatherElements":
         every = range(len(x.shape))
-        return Flow(
+        return AxisMap(
             [labelled(x, _but(x, axes)), labelled(rest[0], every)], [labelled(results[0], every)]
         )
     return _alike([x], results, _but(x, axes), *rest)
 
 
-def flow_of(graph: SemanticGraph, operation: Operation) -> Flow | None:
+def axis_map(graph: SemanticGraph, operation: Operation) -> AxisMap | None:
     """None for an operation that we can't see through."""
     if rule := _RULES.get(operation.kind):
         return rule(operation)

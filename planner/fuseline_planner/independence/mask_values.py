@@ -12,21 +12,21 @@ from fuseline_planner.graph.layout import Layout, align, merged
 from fuseline_planner.graph.masks import Visibility
 from fuseline_planner.graph.rules.site import known
 from fuseline_planner.graph.values import FLOATS, Derived, Value
-from fuseline_planner.independence.places import split
+from fuseline_planner.independence.strides import split
 
 HIDDEN = -1e4  # the mildest fill that exporters hide a key with
 _DEEPEST = 24  # operations between the mask and the tensor
 
 
 @dataclass(frozen=True)
-class Reading:
+class MaskEvaluator:
     """Works out the one number that a view holds, given the mask's; None if it can't."""
 
     mask: Value
-    place: Extent  # of the tokens in question, in the views that are read
+    stride: Extent  # of the tokens in question, in the views that are read
     given: float
     learned: float | None = None  # what stands for a bias from a table of weights
-    worked_out: set[Value] = field(default_factory=set)  # the roots whose number was found
+    evaluated: set[Value] = field(default_factory=set)  # the roots whose number was found
 
     def number(self, value: Value, depth: int = 0) -> float | None:
         if value.scalar is not None:
@@ -49,7 +49,7 @@ class Reading:
             numbers = _gap(*operands)
         if (result := _applied(kind, numbers)) is None:
             return None
-        self.worked_out.add(value.root)
+        self.evaluated.add(value.root)
         with np.errstate(all="ignore"):
             return float(np.array(result).astype(value.dtype))
 
@@ -66,7 +66,7 @@ class Reading:
 
     def _is_mask(self, value: Value) -> bool:
         tokens = self.mask.shape[1]
-        found = split(value.layout, tokens, self.place) if value.root is self.mask else None
+        found = split(value.layout, tokens, self.stride) if value.root is self.mask else None
         if found is None or (found[0], found[1].offset) != (1, 0):
             return False
         return all(exact_div(factor.stride, tokens) is not None for factor in found[1].flat)
