@@ -148,6 +148,7 @@ RULES: dict[str, Rule] = {
     "ReduceSum": partial(_reduction, "sum_over"),
     "Resize": resize,
     "RotaryEmbedding": partial(_as_it_is, "rotary_embedding"),
+    "SimplifiedLayerNormalization": partial(_norm, False),  # ORT's name for RMSNormalization
     "Softmax": softmax,
     "TopK": partial(_as_it_is, "top_k"),
     "Trilu": partial(_as_it_is, "triangle"),
