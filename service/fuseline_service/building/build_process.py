@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fuseline_kernels.support import Unavailable
 from fuseline_planner.contract.options import Options
-from fuseline_service.building.messages import BuildJob, BuildResult, Stage
+from fuseline_service.building.messages import BuildJob, BuildResult
 from fuseline_service.errors import ServiceError
 from fuseline_service.processes.parent import Parent
 from fuseline_service.store.caches import PlanStore
@@ -32,7 +32,7 @@ def _build(job: BuildJob, parent: Parent) -> BuildResult:
         samples=[read_sample(Path(path), number) for number, path in enumerate(job.samples, 1)],
         cache=PlanStore(Folder(Path(job.store)), refresh=job.refresh) if job.store else None,
         journal=Path(job.journal),
-        progress=lambda stage: parent.send(Stage(stage)),
+        progress=parent.report_stage,
         limits=job.limits,
     )
     return BuildResult(
@@ -52,7 +52,7 @@ def _prepare() -> None:
 def main() -> None:
     parent = Parent()
     _prepare()
-    parent.answer(BuildJob, lambda job: _build(job, parent))
+    parent.do_job(BuildJob, lambda job: _build(job, parent))
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ from fuseline_planner.contract.plan import Plan
 from fuseline_planner.contract.signature import Signature
 from fuseline_service.building.messages import BuildJob, DeviceInfo
 from fuseline_service.building.sharing import Sharing
-from fuseline_service.building.supervision import OnStage, run_build
+from fuseline_service.building.supervision import run_build
 from fuseline_service.errors import ServiceError
+from fuseline_service.processes.jobs import OnStage
 from fuseline_service.settings import Settings
 from fuseline_service.store.caches import BuiltCache
 from fuseline_service.store.data_dir import DataDir
@@ -84,15 +85,15 @@ class Builder:
             given = await self.sharing.fetch_plan(recipe)
             refresh = recipe.replan is not None and not given
             job = await to_thread_shielded(self._lay_out, recipe, scratch, refresh)
-            answer = await run_build(job, scratch, self._settings, on_stage)
-            plan = Plan.model_validate_json(answer.plan)
-            signature = Signature.model_validate_json(answer.signature)
+            result = await run_build(job, scratch, self._settings, on_stage)
+            plan = Plan.model_validate_json(result.plan)
+            signature = Signature.model_validate_json(result.signature)
             output = Path(job.output)
             built = await to_thread_shielded(self.cache.put, recipe, plan, signature, output)
-        if not (given and answer.plan_cached):
+        if not (given and result.plan_cached):
             with suppress(ServiceError):  # other replicas then make their own
                 await self.sharing.send_plan(recipe, plan)
-        return BuildOutcome(built, answer.plan_cached)
+        return BuildOutcome(built, result.plan_cached)
 
     def _lay_out(self, recipe: BuildRecipe, scratch: Path, refresh: bool) -> BuildJob:
         store = self._data.store

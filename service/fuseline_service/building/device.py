@@ -1,14 +1,12 @@
 """Choosing the devices at start."""
 
-import asyncio
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from fuseline_service.building.messages import DeviceInfo, ProbeJob
 from fuseline_service.errors import ServiceError
-from fuseline_service.processes.child import ChildLost, spawn
-from fuseline_service.processes.frames import Failed
+from fuseline_service.processes.jobs import JobFault, start_job
 
 _PROBE_SECONDS = 120  # a cold driver takes tens of seconds; a broken one can hang for good
 
@@ -32,19 +30,13 @@ def check_alike(devices: Sequence[DeviceInfo]) -> None:
 
 
 async def _choose(requested: str, threads: int) -> DeviceInfo:
-    async with spawn("fuseline_service.building.probe_process") as child:
-        try:
-            child.send(ProbeJob(requested, threads))
-            async with asyncio.timeout(_PROBE_SECONDS):
-                answer: DeviceInfo | Failed = (await child.receive(DeviceInfo | Failed)).message
-        except ChildLost:
-            fault = f"crashed ({await child.ending()})"
-        except TimeoutError:
-            fault = f"did not end in {_PROBE_SECONDS} s"
-        else:
-            if isinstance(answer, Failed):
-                raise answer.error()
-            return answer
-    if requested == "auto":
-        return replace(await _choose("cpu", threads), reason=f"the check of CUDA {fault}")
-    raise ServiceError("device_unavailable", f"the check of the device {requested!r} {fault}")
+    try:
+        job = ProbeJob(requested, threads)
+        async with start_job("fuseline_service.building.probe_process", job) as child:
+            device: DeviceInfo = await child.receive(DeviceInfo, _PROBE_SECONDS)
+            return device
+    except JobFault as fault:
+        if requested == "auto":
+            return replace(await _choose("cpu", threads), reason=f"the check of CUDA {fault}")
+        message = f"the check of the device {requested!r} {fault}"
+        raise ServiceError("device_unavailable", message) from None

@@ -34,10 +34,6 @@ class BuildJob(Message, frozen=True):
     limits: Limits = UNLIMITED
 
 
-class Stage(Message, frozen=True):
-    name: str
-
-
 class BuildResult(Message, frozen=True):
     plan: str  # JSON
     signature: str  # JSON

@@ -36,7 +36,7 @@ def _choose(probe: ProbeJob) -> DeviceInfo:
 
 
 def main() -> None:
-    Parent().answer(ProbeJob, _choose)
+    Parent().do_job(ProbeJob, _choose)
 
 
 if __name__ == "__main__":

@@ -23,8 +23,14 @@ class Message(msgspec.Struct, tag=True, frozen=True):
     pass
 
 
+class Stage(Message, frozen=True):
+    """How far a job has come, in words."""
+
+    name: str
+
+
 class Failed(Message, frozen=True):
-    """Any child's way to say no."""
+    """An error in a child, which the service raises as its own."""
 
     code: str
     message: str

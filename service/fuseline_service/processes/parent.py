@@ -36,8 +36,11 @@ class Parent:
         (length,) = frames.PREFIX.unpack(self._read(frames.PREFIX.size))
         return frames.decode(self._read(length), expected)
 
-    def answer(self, expected: Any, work: Callable[[Any], frames.Message]) -> None:
-        """All that a child with one job does: it sends the result, or why there is none."""
+    def report_stage(self, name: str) -> None:
+        self.send(frames.Stage(name))
+
+    def do_job(self, expected: Any, work: Callable[[Any], frames.Message]) -> None:
+        """Receive the job that `start_job` sends, and send back its result or its error."""
         try:
             self.send(work(self.receive(expected).message))
         except Exception as error:

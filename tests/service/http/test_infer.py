@@ -188,6 +188,8 @@ def test_requests_are_counted_by_status(service, echo):
 def test_the_http_process_imports_no_model_library(service, echo):
     expect(echo(), 200)
     service.get("/models/echo/plan")
-    imported = set(re.findall(r"^import time:.*\| +(\w+)", service.log.read_text(), re.MULTILINE))
+    imported = set(re.findall(r"^import time:.*\| +(\S+)", service.log.read_text(), re.MULTILINE))
+    planner = {name.split(".")[1] for name in imported if name.startswith("fuseline_planner.")}
+    assert planner == {"contract"}
     assert "fastapi" in imported
     assert not imported & {"onnx", "onnx_ir", "onnxruntime", "sympy", "triton"}

@@ -5,7 +5,7 @@ from pathlib import Path
 from fuseline_planner.contract.options import Options
 from fuseline_planner.contract.plan import Plan
 from fuseline_service.building.bench.messages import BenchJob, BenchResult, ReferencesReady
-from fuseline_service.building.messages import BuildResult, Stage
+from fuseline_service.building.messages import BuildResult
 from fuseline_service.processes.parent import Parent
 from fuseline_service.tensors.samples import read_sample
 
@@ -22,13 +22,13 @@ def _compare(job: BenchJob, parent: Parent) -> BenchResult:
     parent.send(ReferencesReady())
     plan = Plan.model_validate_json(parent.receive(BuildResult).message.plan)
     path = Path(build.output, "model.onnx")
-    comparison = contest.run(references, plan, path, lambda stage: parent.send(Stage(stage)))
+    comparison = contest.run(references, plan, path, parent.report_stage)
     return BenchResult(comparison.model_dump_json())
 
 
 def main() -> None:
     parent = Parent()
-    parent.answer(BenchJob, lambda job: _compare(job, parent))
+    parent.do_job(BenchJob, lambda job: _compare(job, parent))
 
 
 if __name__ == "__main__":

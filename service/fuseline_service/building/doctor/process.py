@@ -76,12 +76,16 @@ class _Checks:
             self.passes(trial.name, trial.run, _DEFECT)
 
 
-def main() -> None:
-    parent = Parent()
+def _check(job: DoctorJob, parent: Parent) -> ChecksFinished:
     # ONNX Runtime prints a line for each library that it misses, which a finding says better.
     with contextlib.redirect_stdout(io.StringIO()):
-        _Checks(parent, parent.receive(DoctorJob).message).run()
-    parent.send(ChecksFinished())
+        _Checks(parent, job).run()
+    return ChecksFinished()
+
+
+def main() -> None:
+    parent = Parent()
+    parent.do_job(DoctorJob, lambda job: _check(job, parent))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Runs the checks to their end, in a new child after each that crashes or hangs."""
 
-import asyncio
 import os
 import tempfile
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from fuseline_service.building.doctor.messages import (
     Finding,
 )
 from fuseline_service.errors import ServiceError
-from fuseline_service.processes.child import ChildLost, spawn
+from fuseline_service.processes.jobs import JobFault, start_job
 
 _CHECK_SECONDS = 600  # one of them compiles every kernel
 
@@ -33,28 +32,23 @@ async def run_checks(device: str, found: Callable[[Finding], None]) -> None:
 
 async def _run_child(job: DoctorJob, record: Callable[[Finding], None], cache: str) -> bool:
     """Whether it finished. If not, one more check is known, so the next child gets further."""
-    began = None
-    async with spawn(
-        "fuseline_service.building.doctor.process", {"TRITON_CACHE_DIR": cache}
-    ) as child:
-        try:
-            child.send(job)
+    module, started = "fuseline_service.building.doctor.process", None
+    try:
+        async with start_job(module, job, environment={"TRITON_CACHE_DIR": cache}) as child:
             while True:
-                async with asyncio.timeout(_CHECK_SECONDS):
-                    message = (await child.receive(CheckStarted | Finding | ChecksFinished)).message
-                if isinstance(message, ChecksFinished):
-                    return True
-                if isinstance(message, CheckStarted):
-                    began = message
-                    continue
-                record(message)
-                if message.status == "failed":
-                    return False  # a fault on a card spoils all that its process does afterwards
-        except ChildLost:
-            fault = f"crashed ({await child.ending()})"
-        except TimeoutError:
-            fault = f"did not end in {_CHECK_SECONDS} s"
-    if began is None or began.name in job.known:
-        raise ServiceError("internal_error", f"the checking process {fault}; reinstall Fuseline")
-    record(Finding(began.name, "failed", f"the check {fault}", began.remedy))
-    return False
+                match await child.receive(CheckStarted | Finding | ChecksFinished, _CHECK_SECONDS):
+                    case ChecksFinished():
+                        return True
+                    case CheckStarted() as check:
+                        started = check
+                    case Finding() as finding:
+                        record(finding)
+                        # A fault on a card spoils all that its process does afterwards.
+                        if finding.status == "failed":
+                            return False
+    except JobFault as fault:
+        if started is None or started.name in job.known:
+            message = f"the checking process {fault}; reinstall Fuseline"
+            raise ServiceError("internal_error", message) from None
+        record(Finding(started.name, "failed", f"the check {fault}", started.remedy))
+        return False
