@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal, Self, TypeAlias
+from typing import Literal, NamedTuple, Self, TypeAlias
 
-from pydantic import Field, model_validator
+from pydantic import Field, computed_field, model_validator
 
+from fuseline_planner.contract.advice import fallback_advice, near_miss_advice
 from fuseline_planner.contract.batching import Batching, Padding
 from fuseline_planner.contract.options import Options
 from fuseline_planner.contract.record import Record
@@ -21,6 +22,7 @@ FallbackCode: TypeAlias = Literal[
     "execution",
     "mismatch",
 ]
+SpeedVerdict: TypeAlias = Literal["faster", "same", "slower"]
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 _DEFECTS = ("execution", "mismatch")
@@ -40,6 +42,11 @@ class Fallback(Record):
     def because(cls, code: FallbackCode, message: str) -> Self:
         return cls(code=code, message=message, unexpected=code in _DEFECTS)
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def advice(self) -> str:
+        return fallback_advice(self.code, self.message)
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         _require(bool(self.message), "a fallback needs a message")
@@ -54,6 +61,7 @@ class PartitionPlan(Record):
     nodes: tuple[str, ...]
     operators: tuple[str, ...] = ()  # the type of each node
     reads: tuple[int, ...] = ()  # the partitions whose results it takes
+    flops: int | None = None  # of its nodes, estimated; plans of earlier releases have none
     kernel: str | None = None
     saved: tuple[str, ...] = ()
     workspace_bytes: int = 0
@@ -109,10 +117,27 @@ def tally(partitions: Sequence[PartitionPlan]) -> dict[str, int]:
     }
 
 
-class NearMiss(Record):
+class Work(NamedTuple):
+    """Estimated floating-point operations of one typical request."""
+
+    ours: int  # in applied partitions; ONNX Runtime runs the inherited ones
+    total: int
+
+
+def work_of(partitions: Sequence[PartitionPlan]) -> Work:
+    ours = sum(part.flops or 0 for part in partitions if part.state == "applied")
+    return Work(ours, sum(part.flops or 0 for part in partitions))
+
+
+class NearMissReport(Record):
     engine: str
     node: str
     message: str
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def advice(self) -> str:
+        return near_miss_advice(self.engine, self.message)
 
 
 class Verification(Record):
@@ -128,6 +153,9 @@ class Speedup(Record):
     shapes: Shapes
     stock_ms: float
     planned_ms: float
+    # Plans of earlier releases have neither.
+    noise: float | None = None  # of both times together, as a share
+    verdict: SpeedVerdict | None = None  # of the planned model
 
 
 class Runtime(Record):
@@ -144,12 +172,21 @@ class Plan(Record):
     options: Options
     counts: Counts
     partitions: tuple[PartitionPlan, ...]
-    near_misses: tuple[NearMiss, ...] = ()
+    near_misses: tuple[NearMissReport, ...] = ()
     verification: Verification
     batching: Batching
     padding: Padding | None = None
     speedup: tuple[Speedup, ...] = ()
     runtime: Runtime = Runtime()
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def work_share(self) -> float | None:
+        """The estimated share of the source's arithmetic that runs on Fuseline's kernels."""
+        if any(part.flops is None for part in self.partitions):
+            return None
+        ours, total = work_of(self.partitions)
+        return round(ours / max(total, 1), 4)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

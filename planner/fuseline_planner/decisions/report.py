@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from fuseline_planner.contract.plan import Counts, PartitionPlan, tally
 from fuseline_planner.decisions.decision import Decision, Decisions, applied
+from fuseline_planner.decisions.flops import node_flops
 from fuseline_planner.decisions.policy import Policy
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.partition.partitions import Partition
@@ -18,11 +19,15 @@ def describe(graph: SemanticGraph, decisions: Decisions, policy: Policy) -> list
         nodes = (node for producer in producers if producer for node in producer.nodes[-1:])
         return tuple(sorted({owners[node] for node in nodes if node in owners} - {part.id}))
 
-    return [_describe(part, reads(part), made, policy) for part, made in decisions.items()]
+    flops = node_flops(graph, policy.sizes)
+    return [
+        _describe(part, reads(part), sum(flops[node] for node in part.nodes), made, policy)
+        for part, made in decisions.items()
+    ]
 
 
 def _describe(
-    partition: Partition, reads: tuple[int, ...], decision: Decision, policy: Policy
+    partition: Partition, reads: tuple[int, ...], flops: int, decision: Decision, policy: Policy
 ) -> PartitionPlan:
     chosen = list(zip(partition.calls, decision.candidates, strict=decision.state == "applied"))
     return PartitionPlan(
@@ -32,6 +37,7 @@ def _describe(
         nodes=tuple(node.name or "" for node in partition.nodes),
         operators=tuple(node.op_type for node in partition.nodes),
         reads=reads,
+        flops=flops,
         kernel=" + ".join(dict.fromkeys(candidate.kernel for _, candidate in chosen)) or None,
         saved=tuple(value.name or "" for value in partition.saved) if chosen else (),
         workspace_bytes=max(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fuseline_planner.caching.plans import PlanCache
 from fuseline_planner.contract.batching import Padding
-from fuseline_planner.contract.plan import NearMiss, Plan, Speedup, Verification
+from fuseline_planner.contract.plan import NearMissReport, Plan, Speedup, Verification
 from fuseline_planner.decisions.decision import Decisions, all_declined, applied, choices
 from fuseline_planner.decisions.policy import compiled
 from fuseline_planner.decisions.report import count, describe
@@ -71,7 +71,7 @@ def report(
         options=bench.policy.options,
         counts=count(bench.graph, verified.decisions, described),
         partitions=tuple(described),
-        near_misses=tuple(NearMiss(**asdict(miss)) for miss in near_misses),
+        near_misses=tuple(NearMissReport(**asdict(miss)) for miss in near_misses),
         verification=verified.verification,
         batching=settled.independence.batching,
         padding=settled.independence.padding,

@@ -40,3 +40,21 @@ def test_the_written_plan_reads_back_and_checks_its_counts(tmp_path):
     tampered["counts"]["applied"] += 1
     with pytest.raises(ValidationError, match=r"counts\.applied is 6"):
         Plan.model_validate(tampered)
+
+
+def test_the_work_share_is_that_of_the_applied_partitions(tmp_path):
+    plan = Workshop(tmp_path, layers()).build(disabled_engines=["residual_norm"]).plan
+    [norm] = (part.flops for part in plan.partitions if part.state == "fallback")
+    total = sum(part.flops for part in plan.partitions)
+    assert 0 < norm < total / 100
+    assert plan.model_dump()["work_share"] == round(1 - norm / total, 4)
+    assert plan.without_kernels(REASON).work_share == 0
+
+
+def test_a_plan_of_the_last_release_reads_and_claims_no_share_or_verdict(tmp_path):
+    old = Workshop(tmp_path, layers()).build().plan.model_dump(exclude={"work_share"})
+    for part in old["partitions"]:
+        del part["flops"]
+    old["speedup"] = [{"shapes": {"x": [1, 16, 32]}, "stock_ms": 2, "planned_ms": 1}]
+    plan = Plan.model_validate(old)
+    assert (plan.work_share, plan.speedup[0].noise, plan.speedup[0].verdict) == (None, None, None)
