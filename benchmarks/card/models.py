@@ -12,8 +12,9 @@ import onnx
 from benchmarks.card.checks import require_no_defect
 from benchmarks.card.jobs import Result
 from benchmarks.card.machine import Machine
+from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.runtime.sessions import Placement, Session
-from fuseline_planner.tuning.model import lap
+from fuseline_planner.tuning.model import time_pair
 from tests.planner.building import Workshop, outcomes
 from tests.planner.nets import Net, Tensor
 
@@ -121,7 +122,10 @@ def race(machine: Machine, name: str, kind: str, tuned: bool) -> Result:
     }
     random, dtype = np.random.default_rng(0), np.float16 if kind == "fp16" else np.float32
     requests = [{"x": random.normal(size=shape).astype(dtype)} for shape in shapes]
-    laps = [lap(planned, stock, feeds, _RACE_SECONDS).speedup for feeds in requests]
+    laps = [
+        time_pair(planned, stock, feeds, _RACE_SECONDS).speedup(shapes_of(feeds))
+        for feeds in requests
+    ]
     target = None if write is residual_convolutions else _TRANSFORMER_TARGET
     speeds = [one.stock_ms / one.planned_ms for one in laps]
     timed = {

@@ -17,7 +17,7 @@ from benchmarks.card.rows import ROWS, SMALL, Row
 from fuseline_kernels.backend import Precision
 from fuseline_kernels.extents import evaluate, product
 from fuseline_kernels.tensors import Array, Sizes, Tensor
-from fuseline_planner.tuning.race import race
+from fuseline_planner.tuning.timing import time_interleaved
 from tests.kernels.cuda.host import Node
 
 Run = Callable[[], object]
@@ -119,7 +119,7 @@ def measure(machine: Machine, name: str, precision: Precision) -> Result:
         runs = [_replayed(node, inputs, repeats, cleanup) for node in nodes]
         peer = _peer(machine, row, precision, nodes[0], repeats)
         runs += [peer] if peer else []
-        times = [each.best / repeats * 1e6 for each in race(runs, _RACE_SECONDS)]
+        times = [each.best / repeats * 1e6 for each in time_interleaved(runs, _RACE_SECONDS)]
     tried = [
         dict(candidate.configs[0], us=round(us, 2))
         for candidate, us in zip(candidates, times, strict=False)

@@ -4,16 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from fuseline_planner.caching.plans import PlanCache
-from fuseline_planner.contract.batching import Padding
+from fuseline_planner.caching.plans import PlanCache, TimedModel
 from fuseline_planner.contract.plan import NearMissReport, Plan, Speedup, Verification
-from fuseline_planner.decisions.decision import Decisions, all_declined, applied, choices
+from fuseline_planner.decisions.decision import Decisions, applied, choices
 from fuseline_planner.decisions.policy import compiled
 from fuseline_planner.decisions.report import count, describe
 from fuseline_planner.independence.analysis import Independence
 from fuseline_planner.partition import partitions
 from fuseline_planner.runtime.sessions import Feeds
-from fuseline_planner.tuning.model import race_stock, stock_wins
+from fuseline_planner.tuning.model import tune_model
 from fuseline_planner.tuning.partitions import tune_partitions
 from fuseline_planner.verification.batching import confirmed
 from fuseline_planner.verification.model import Verified, verify_model
@@ -39,25 +38,43 @@ def settle(
     path: Path,
     say: Callable[[str], None],
 ) -> Settled:
+    """Leave at `path` a model that is right, and that is no slower than stock."""
     say("compiling")
     policy, backend = bench.policy, bench.policy.backend
     defaults = {part: policy.decide(part) for part in found}
-    recalled = plans.recall(defaults)
+    recalled = plans.recall(defaults, samples)
     decisions = compiled(recalled.decisions if recalled else defaults, backend)
-
     complete = recalled if recalled and recalled.complete else None
+    if backend.mode == "offline":
+        verified = _unverified(bench, decisions, path)
+        if not complete:
+            plans.keep(decisions, None, samples, None)
+        return Settled(verified, independence, (), plan_cached=recalled is not None)
+
+    say("running the source")
+    reference = take_reference(bench, samples).under(independence.padding)
+    say("verifying partitions")
+    decisions = verify_partitions(bench, decisions)
     # Staged kernels wait on copies to and from the device, so their timings mean nothing.
-    tune = policy.options.tuning == "measure" and backend.mode == "direct" and not complete
-    verified, speedup = _verify_and_tune(
-        bench, decisions, samples, independence.padding, path, tune, say
-    )
-    if backend.mode != "offline":
-        independence = confirmed(independence, bench, path, verified.placement, samples)
-    if complete is None:
-        plans.keep(verified.decisions, speedup)
-    elif choices(verified.decisions) == choices(complete.decisions):
-        speedup = complete.speedup
-    return Settled(verified, independence, speedup, plan_cached=recalled is not None)
+    measure = policy.options.tuning == "measure" and backend.mode == "direct"
+    if measure and not complete:
+        say("tuning")
+        decisions = tune_partitions(bench, decisions)
+    say("verifying the model")
+    verified = verify_model(bench, decisions, reference, path)
+
+    tuned, timed = verified.decisions, None
+    as_cached = complete if complete and choices(tuned) == choices(complete.decisions) else None
+    speedup = as_cached.speedup if as_cached else None
+    # With no input that the source runs, timing would only wait for it to fail again.
+    if speedup is None and measure and applied(tuned) and reference.groups:
+        say("timing against stock")
+        verified, speedup = tune_model(bench, verified, reference, path, samples)
+        timed = TimedModel(verified.decisions, speedup)
+    independence = confirmed(independence, bench, path, verified.placement, samples)
+    if not complete or (as_cached and timed):
+        plans.keep(tuned, timed, samples, as_cached)
+    return Settled(verified, independence, speedup or (), plan_cached=recalled is not None)
 
 
 def report(
@@ -80,39 +97,8 @@ def report(
     )
 
 
-def _verify_and_tune(
-    bench: Workbench,
-    decisions: Decisions,
-    samples: Sequence[Feeds],
-    padding: Padding | None,
-    path: Path,
-    tune: bool,
-    say: Callable[[str], None],
-) -> tuple[Verified, tuple[Speedup, ...]]:
-    """Leave at `path` a model that is right, and that is no slower than stock."""
-    if bench.policy.backend.mode == "offline":
-        bench.write(decisions, path)
-        note = f"it was compiled for {bench.policy.backend.name} without a device, and has not run"
-        unverified = Verification(scope="none", tolerance=bench.tolerance, note=note)
-        return Verified(decisions, bench.placement, unverified), ()
-
-    say("running the source")
-    reference = take_reference(bench, samples).under(padding)
-    say("verifying partitions")
-    decisions = verify_partitions(bench, decisions)
-    if tune:
-        say("tuning")
-        decisions = tune_partitions(bench, decisions)
-    say("verifying the model")
-    verified = verify_model(bench, decisions, reference, path)
-    # With no input that the source runs, a race would only wait for it to fail again.
-    if not (tune and applied(verified.decisions) and (samples or reference.groups)):
-        return verified, ()
-
-    say("timing against stock")
-    laps = race_stock(bench, verified, path, samples)
-    if stock_wins(laps) and not bench.packing:  # what skipping saves depends on the traffic
-        reason = "stock ONNX Runtime ran the whole model faster than the planned one"
-        stock = all_declined(verified.decisions, "slower", reason)
-        verified = verify_model(bench, stock, reference, path)
-    return verified, tuple(one.speedup for one in laps)
+def _unverified(bench: Workbench, decisions: Decisions, path: Path) -> Verified:
+    bench.write(decisions, path)
+    note = f"it was compiled for {bench.policy.backend.name} without a device, and has not run"
+    verification = Verification(scope="none", tolerance=bench.tolerance, note=note)
+    return Verified(decisions, bench.placement, verification)

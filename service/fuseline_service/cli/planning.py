@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fuseline_planner.contract.comparison import Comparison
 from fuseline_planner.contract.options import Options
 from fuseline_planner.contract.plan import Plan
-from fuseline_planner.tuning.results import Comparison
 from fuseline_service.building.bench.messages import BenchJob
 from fuseline_service.building.bench.supervision import run_bench
 from fuseline_service.building.device import choose_devices

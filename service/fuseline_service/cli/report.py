@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from fuseline_planner.contract.comparison import BenchmarkCase, Comparison
 from fuseline_planner.contract.plan import Plan, Shapes, Speedup, State, Verification
-from fuseline_planner.tuning.results import Case, Comparison
 from fuseline_service.api.schemas import ModelView
 from fuseline_service.cli.terminal import print_lines, print_table
 
@@ -103,7 +103,7 @@ def _speed(timed: Speedup) -> str:
     )
 
 
-def _agreement(case: Case, tolerance: float) -> str:
+def _agreement(case: BenchmarkCase, tolerance: float) -> str:
     text = {
         "agree": "The answers agree",
         "unsure": "The answers can't be judged",

@@ -14,7 +14,7 @@ from fuseline_planner.contract.errors import DeviceLost
 from fuseline_planner.contract.journal import interrupted
 from fuseline_planner.pipeline import settle
 from fuseline_planner.tuning import partitions
-from fuseline_planner.tuning.race import Times
+from fuseline_planner.tuning.timing import Times
 from tests.planner.building import MemoryCache, Workshop, normal, outcomes
 from tests.planner.faulty import relaunched
 from tests.planner.nets import Net
@@ -76,7 +76,7 @@ def test_each_bucket_is_tuned_and_the_choice_is_cached_with_its_code(
     net, cache = Net(), MemoryCache()
     workshop = Workshop(tmp_path, net.model(net.Relu(net.input("x", "n", 32) @ net.weight(32, 32))))
     with monkeypatch.context() as patch:
-        patch.setattr(partitions, "_race", race)
+        patch.setattr(partitions, "_time", race)
         patch.setitem(partitions.BUDGET_SECONDS, "cuda", 3600)
         patch.setattr(settle, "verify_partitions", verify_and_tune)
         workshop.build(backend=backend, cache=cache)

@@ -2,6 +2,8 @@ import pytest
 
 from fuseline_kernels.cpu.backend import CpuBackend
 from fuseline_planner.pipeline import settle
+from fuseline_planner.tuning import model, partitions
+from fuseline_planner.tuning.timing import PairedTimes, Times
 from tests.planner.building import LAYERS, MemoryCache, Workshop, layers, normal, outcomes
 from tests.planner.faulty import Slow, Wrong
 
@@ -39,12 +41,38 @@ def test_a_hit_keeps_what_tuning_found_and_times_nothing(tmp_path, monkeypatch):
     settings = {"cache": MemoryCache(), "backend": Slow(), "tuning": "measure"}
     first = Workshop(tmp_path, layers()).build(**settings)
     monkeypatch.delattr(settle, "tune_partitions")
-    monkeypatch.delattr(settle, "race_stock")
+    monkeypatch.delattr(settle, "tune_model")
     second = Workshop(tmp_path, layers(seed=1)).build(**settings)
     assert second.plan_cached
     assert "slower" in outcomes(second.plan)
     assert second.plan.partitions == first.plan.partitions
     assert second.plan.speedup == first.plan.speedup
+
+
+def test_a_hit_with_other_samples_is_timed_at_those_and_the_faster_model_serves(
+    tmp_path, monkeypatch
+):
+    def fixed_times(planned, stock, feeds, seconds):
+        timed.append(rows := len(feeds["x"]))
+        return PairedTimes(Times((rows,) * 8), Times((2,) * 8))
+
+    def upload(rows):
+        shop, samples = Workshop(tmp_path, layers(seed=rows)), [{"x": normal(rows, 5, 32)}]
+        plan = shop.build(cache=cache, samples=samples, tuning="measure").plan
+        assert shop.error(X) < 1e-5
+        [speedup] = plan.speedup
+        return speedup.shapes["x"][0], speedup.verdict, set(outcomes(plan))
+
+    timed, cache = [], MemoryCache()
+    monkeypatch.setattr(model, "time_pair", fixed_times)
+    monkeypatch.setitem(partitions.BUDGET_SECONDS, "cpu", 0)
+    assert upload(3) == (3, "slower", {"slower"})
+    monkeypatch.delattr(settle, "tune_partitions")
+    assert upload(1) == (1, "faster", {"applied"})
+    assert upload(4) == (4, "slower", {"slower"})
+    assert upload(3) == (3, "slower", {"slower"})
+    assert upload(1) == (1, "faster", {"applied"})
+    assert timed == [3, 1, 4]
 
 
 def test_a_hit_is_verified_again(tmp_path, cache):

@@ -12,9 +12,9 @@ X = {"x": normal(2, 5, 32)}
 
 
 @pytest.fixture(autouse=True)
-def short_races(monkeypatch):
+def short_timings(monkeypatch):
     for module in (model, partitions):
-        monkeypatch.setattr(module, "_RACE_SECONDS", 0.01)
+        monkeypatch.setattr(module, "_TIMING_SECONDS", 0.01)
     monkeypatch.setitem(partitions.BUDGET_SECONDS, "cpu", 600)
 
 
@@ -33,13 +33,13 @@ def test_a_kernel_that_is_much_slower_than_onnx_runtimes_falls_back(tmp_path):
     assert shop.error(X) < 1e-5
 
 
-def test_past_the_budget_defaults_apply_and_the_whole_model_is_still_raced(tmp_path, monkeypatch):
+def test_past_the_budget_defaults_apply_and_the_whole_model_is_still_timed(tmp_path, monkeypatch):
     monkeypatch.setitem(partitions.BUDGET_SECONDS, "cpu", 0)
     shop = Workshop(tmp_path, layers())
     plan = shop.build(backend=Slow(), tuning="measure").plan
     assert set(outcomes(plan)) == {"slower"}
     assert "whole model" in plan.partitions[0].fallback.message
-    assert [lap.shapes["x"] for lap in plan.speedup] == [(1, 16, 32), (2, 128, 32)]
+    assert [one.shapes["x"] for one in plan.speedup] == [(1, 16, 32), (2, 128, 32)]
     assert shop.error(X) < 1e-5
 
 

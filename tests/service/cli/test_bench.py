@@ -11,9 +11,8 @@ from fuseline_kernels.cpu.backend import CpuBackend
 from fuseline_planner.contract.errors import InvalidInput
 from fuseline_planner.contract.options import Options
 from fuseline_planner.pipeline.build import build
-from fuseline_planner.tuning.contest import Contest
-from fuseline_planner.tuning.race import Times
-from fuseline_planner.tuning.results import Timing
+from fuseline_planner.tuning.benchmark import Benchmark, case_timing
+from fuseline_planner.tuning.timing import PairedTimes, Times
 from fuseline_service.cli import planning
 from tests.service.command_line import fails_with, fuseline, rows, succeeded  # noqa: F401
 from tests.service.harness import UNTUNED, encoder, parse, tokens
@@ -21,9 +20,9 @@ from tests.service.harness import UNTUNED, encoder, parse, tokens
 QUICKLY = "--options", json.dumps(UNTUNED)
 
 
-def contest(folder, model):
+def benchmark(folder, model):
     (folder / "source.onnx").write_bytes(model)
-    return Contest(folder / "source.onnx", CpuBackend(), Options(**UNTUNED), threads=1)
+    return Benchmark(folder / "source.onnx", CpuBackend(), Options(**UNTUNED), threads=1)
 
 
 def compared(ours, model, shapes):
@@ -55,7 +54,7 @@ def test_with_no_shapes_it_takes_a_small_and_a_large_one(fuseline):
 
 
 def test_a_model_that_answers_differently_is_not_timed_and_fails(fuseline, tmp_path, monkeypatch):
-    ours = contest(tmp_path, encoder(seed=1))
+    ours = benchmark(tmp_path, encoder(seed=1))
     found = compared(ours, tmp_path / "encoder.onnx", [{"input_ids": [2, 9]}])
     assert [(case.answers, case.timing) for case in found.cases] == [("differ", None)]
     # A real build would never hand over such a model, so the command is given this finding.
@@ -77,7 +76,7 @@ def test_a_model_that_answers_differently_is_not_timed_and_fails(fuseline, tmp_p
     ids=["random", "strings", "a scalar", "no inputs"],
 )
 def test_an_unusual_model_is_timed_with_no_false_alarm(tmp_path, graph, shapes, answers):
-    ours = contest(tmp_path, parse(f"g {graph}"))
+    ours = benchmark(tmp_path, parse(f"g {graph}"))
     [case] = compared(ours, tmp_path / "source.onnx", [shapes] if shapes else []).cases
     assert case.answers in answers.split("|")
     assert case.timing.rounds > 1
@@ -93,7 +92,7 @@ def test_an_unusual_model_is_timed_with_no_false_alarm(tmp_path, graph, shapes, 
     ],
 )
 def test_a_winner_is_named_only_beyond_the_noise(stock, planned, verdict):
-    assert Timing.of(Times(tuple(stock)), Times(tuple(planned))).verdict == verdict
+    assert case_timing(PairedTimes(Times(tuple(planned)), Times(tuple(stock)))).verdict == verdict
 
 
 @pytest.mark.parametrize(
@@ -110,7 +109,7 @@ def test_a_winner_is_named_only_beyond_the_noise(stock, planned, verdict):
 def test_a_shape_that_does_not_fit_is_named_before_any_build(tmp_path, shapes, words):
     model = parse("g (float[n, 4] a, float[n, 4] b) => (float[n, 4] y) { y = Add(a, b) }")
     with pytest.raises(InvalidInput, match=words):
-        contest(tmp_path, model).prepare([shapes], [])
+        benchmark(tmp_path, model).prepare([shapes], [])
 
 
 @pytest.mark.parametrize(

@@ -12,17 +12,17 @@ from fuseline_service.tensors.samples import read_sample
 
 def _compare(job: BenchJob, parent: Parent) -> BenchResult:
     from fuseline_kernels.targets import select
-    from fuseline_planner.tuning.contest import Contest
+    from fuseline_planner.tuning.benchmark import Benchmark
 
     build = job.build
     samples = [read_sample(Path(path), number) for number, path in enumerate(build.samples, 1)]
     options = Options.parse(build.options)
-    contest = Contest(Path(build.model), select(build.target), options, build.threads)
-    references = contest.prepare(job.shapes, samples)
+    benchmark = Benchmark(Path(build.model), select(build.target), options, build.threads)
+    references = benchmark.prepare(job.shapes, samples)
     parent.send(ReferencesReady())
     plan = Plan.model_validate_json(parent.receive(BuildResult).message.plan)
     path = Path(build.output, "model.onnx")
-    comparison = contest.run(references, plan, path, parent.report_stage)
+    comparison = benchmark.run(references, plan, path, parent.report_stage)
     return BenchResult(comparison.model_dump_json())
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fuseline_planner.tuning.results import Comparison
+from fuseline_planner.contract.comparison import Comparison
 from fuseline_service.building.bench.messages import BenchJob, BenchResult, ReferencesReady
 from fuseline_service.building.supervision import run_build
 from fuseline_service.errors import ServiceError

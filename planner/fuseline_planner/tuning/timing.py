@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from fuseline_planner.contract.plan import Shapes, Speedup, SpeedVerdict
+
 MODEL_MARGIN = 0.03  # the lead, beyond the noise, by which a whole model counts as the faster
 
 _SAMPLE_SECONDS = 1e-3  # a shorter run is repeated, for the clock and the wake-up of threads
@@ -41,12 +43,39 @@ class Times:
         return by_luck <= _CHANCE and self.best * needed < other.best
 
 
-def race(
+@dataclass(frozen=True)
+class PairedTimes:
+    """A planned model's times, and those of what it is compared with, from the same rounds."""
+
+    planned: Times
+    stock: Times
+
+    @property
+    def verdict(self) -> SpeedVerdict:
+        if self.planned.beats(self.stock, MODEL_MARGIN):
+            return "faster"
+        return "slower" if self.stock.beats(self.planned, MODEL_MARGIN) else "same"
+
+    def speedup(self, shapes: Shapes) -> Speedup:
+        return Speedup(
+            shapes=shapes,
+            stock_ms=self.stock.milliseconds,
+            planned_ms=self.planned.milliseconds,
+            noise=round(self.planned.noise + self.stock.noise, 4),
+            verdict=self.verdict,
+        )
+
+
+def time_interleaved(
     runs: Sequence[Callable[[], object]],
     seconds: float,
     clock: Callable[[], float] = time.perf_counter,
+    patience: float = 0,
 ) -> list[Times]:
-    """The first run is the default. Rounds go on for about `seconds`, or until they can tell."""
+    """The first run is the default. Rounds go on for about `seconds`, or until they can tell.
+
+    Within `patience` seconds they also go on until a lead of any run is shown to be real.
+    """
 
     def timed(run: Callable[[], object], repeats: int) -> float:
         start = clock()
@@ -54,18 +83,29 @@ def race(
             run()
         return (clock() - start) / repeats
 
-    deadline = clock() + seconds
-    # The first run of each pays for memory and for the choice of algorithms.
+    start = clock()
+    # The first run pays for the choice of algorithms. ONNX Runtime plans its memory by that run,
+    # so the second pays for touching it.
     quickest = min(timed(run, 1) for run in runs)
-    if quickest < 10 * _SAMPLE_SECONDS:
+    if quickest < 10 * _SAMPLE_SECONDS or clock() - start < patience / 4:
         quickest = min(timed(run, 1) for run in runs)
     repeats = max(1, min(50, int(_SAMPLE_SECONDS / max(quickest, 1e-9))))
     rounds: list[list[float]] = [[] for _ in runs]
     for number in range(_MOST_ROUNDS):
         challenged = number > 0 and min(map(min, rounds)) * _LEAD < min(rounds[0])
-        if number >= (_ENOUGH_ROUNDS if challenged else _FEWEST_ROUNDS) and clock() > deadline:
-            break
+        if number >= (_ENOUGH_ROUNDS if challenged else _FEWEST_ROUNDS):
+            elapsed = clock() - start
+            if elapsed > seconds and (elapsed > patience or _is_settled(rounds)):
+                break
         for turn in range(len(runs)):
             index = (number + turn) % len(runs)  # none always follows the same other
             rounds[index].append(timed(runs[index], repeats))
     return [Times(tuple(times)) for times in rounds]
+
+
+def _is_settled(rounds: Sequence[Sequence[float]]) -> bool:
+    """After enough rounds, the fastest run is either level with each other one or beats it."""
+    first, *others = sorted((Times(tuple(times)) for times in rounds), key=lambda one: one.best)
+    return len(first.rounds) >= _ENOUGH_ROUNDS and all(
+        other.best < first.best * _LEAD or first.beats(other, MODEL_MARGIN) for other in others
+    )

@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 from typing import Literal
 
 import numpy as np
 
 from fuseline_kernels.backend import Backend
+from fuseline_planner.contract.comparison import BenchmarkCase, CaseTiming, Comparison, SideTiming
 from fuseline_planner.contract.errors import InvalidInput, InvalidSample
 from fuseline_planner.contract.journal import Journal
 from fuseline_planner.contract.options import Options
@@ -18,14 +20,12 @@ from fuseline_planner.graph.capture import capture
 from fuseline_planner.loading.load import load_model
 from fuseline_planner.loading.ports import signature_of
 from fuseline_planner.probes.model_inputs import Sample, model_inputs, shapes_of, typed_sample
-from fuseline_planner.probes.requests import RequestGenerator
 from fuseline_planner.probes.sizes import Sizer
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Session
-from fuseline_planner.tuning.model import small_and_large
-from fuseline_planner.tuning.race import race
-from fuseline_planner.tuning.results import Case, Comparison, Timing
+from fuseline_planner.tuning.model import open_stock, small_and_large, time_pair
 from fuseline_planner.tuning.scales import LARGE
+from fuseline_planner.tuning.timing import PairedTimes, Times
 from fuseline_planner.verification.judgement import judge
 from fuseline_planner.verification.placement import placement_for
 from fuseline_planner.verification.reference import Reference, check_runnable, take_reference
@@ -33,13 +33,13 @@ from fuseline_planner.verification.workbench import Workbench
 
 GivenShapes = Mapping[str, Sequence[int]]
 
-_RACE_SECONDS = 5.0
+_TIMING_SECONDS = 5.0
 _RUNS = 24  # that a slow model gets time for: fewer rounds could not tell a lead from luck
 _MAX_ELEMENTS = 1 << 31
 _ANSWERS: dict[str, Literal["agree", "unsure"]] = {"agrees": "agree", "unsure": "unsure"}
 
 
-class Contest:
+class Benchmark:
     """Raises a `ClientError` that names what is wrong with the model or with a case."""
 
     def __init__(self, model: Path, backend: Backend, options: Options, threads: int) -> None:
@@ -58,11 +58,7 @@ class Contest:
         bench = self._bench
         cases: list[Feeds] = [*map(self._made_up, shapes)]
         cases += [typed_sample(bench.graph.model, one, n) for n, one in enumerate(samples, 1)]
-        if not cases:
-            source = Session(bench.source, bench.placement.literal())
-            cases = small_and_large(
-                RequestGenerator(bench.graph, bench.sizer, source), bench.policy.backend.kind
-            )
+        cases = cases or small_and_large(bench)
         if not cases:
             raise InvalidInput("the model ran on no generated input; give shapes or a sample")
         return [self._reference(feeds) for feeds in cases]
@@ -76,7 +72,7 @@ class Contest:
         placement = replace(bench.placement, **plan.runtime.model_dump())
         try:
             planned = Session(path, placement, our_kernels=True)
-            stock = Session(bench.source, bench.placement)
+            stock = open_stock(bench)
             for number, reference in enumerate(references, 1):
                 say(f"comparing case {number} of {len(references)}")
                 cases.append(_case(planned, stock, reference.under(plan.padding), tolerance))
@@ -126,16 +122,33 @@ class Contest:
         return reference
 
 
-def _case(planned: Session, stock: Session, reference: Reference, tolerance: float) -> Case:
+def _case(
+    planned: Session, stock: Session, reference: Reference, tolerance: float
+) -> BenchmarkCase:
     request = reference.requests[0]
     judgement, timing = judge(planned, reference, tolerance), None
     if judgement.verdict in _ANSWERS:
-        runs = [stock.bound(request.feeds), planned.bound(request.feeds)]
-        timing = Timing.of(*race(runs, max(_RACE_SECONDS, _RUNS * request.seconds)))
-    return Case(
+        seconds = max(_TIMING_SECONDS, _RUNS * request.seconds)
+        timing = case_timing(time_pair(planned, stock, request.feeds, seconds))
+    return BenchmarkCase(
         shapes=shapes_of(request.feeds),
         answers=_ANSWERS.get(judgement.verdict, "differ"),
         relative_error=judgement.error,
         note=judgement.reason,
         timing=timing,
+    )
+
+
+def case_timing(times: PairedTimes) -> CaseTiming:
+    def side(own: Times) -> SideTiming:
+        middle = round(median(own.rounds) * 1e3, 4)
+        return SideTiming(best_ms=own.milliseconds, median_ms=middle, noise=round(own.noise, 4))
+
+    verdict = times.verdict
+    return CaseTiming(
+        stock=side(times.stock),
+        planned=side(times.planned),
+        rounds=len(times.stock.rounds),
+        speedup=round(times.stock.best / times.planned.best, 3),
+        verdict="unclear" if verdict == "same" else verdict,
     )

@@ -1,0 +1,37 @@
+"""What `fuseline bench` found of a planned model and stock ONNX Runtime. Every field is public."""
+
+from typing import Literal
+
+from fuseline_planner.contract.plan import Counts, Shapes
+from fuseline_planner.contract.record import Record
+
+
+class SideTiming(Record):
+    best_ms: float
+    median_ms: float
+    noise: float  # how far the best time is from itself, as a share of it
+
+
+class CaseTiming(Record):
+    stock: SideTiming
+    planned: SideTiming
+    rounds: int
+    speedup: float  # of the best times
+    verdict: Literal["faster", "slower", "unclear"]
+
+
+class BenchmarkCase(Record):
+    shapes: Shapes
+    answers: Literal["agree", "unsure", "differ"]
+    relative_error: float | None
+    note: str | None
+    timing: CaseTiming | None  # a wrong answer is not timed
+
+
+class Comparison(Record):
+    target: str
+    hardware: str
+    threads: int
+    tolerance: float
+    counts: Counts
+    cases: tuple[BenchmarkCase, ...]

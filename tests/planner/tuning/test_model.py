@@ -1,0 +1,70 @@
+"""Timing the whole model. The times are fixed, so that each test sees what is done with them."""
+
+from dataclasses import replace
+
+import pytest
+
+from fuseline_planner.runtime.sessions import Session
+from fuseline_planner.tuning import model, partitions
+from fuseline_planner.tuning.timing import PairedTimes, Times
+from fuseline_planner.verification import model as verification
+from tests.planner.building import Workshop, layers, normal, outcomes, parse
+
+X = {"x": normal(2, 5, 32)}
+
+
+@pytest.fixture
+def fix_times(monkeypatch):
+    """Takes the other side's seconds, by its session; the planned model takes one."""
+
+    class Described(Session):
+        def __init__(self, path, placement, our_kernels=False):
+            super().__init__(path, placement, our_kernels=our_kernels)
+            self.fusions, self.ours = placement.ort_fusions, our_kernels
+
+    def fix(seconds_of):
+        def time_pair(planned, other, feeds, seconds):
+            planned.run(feeds), other.run(feeds)
+            return PairedTimes(Times((1,) * 8), Times((seconds_of(other),) * 8))
+
+        monkeypatch.setattr(model, "time_pair", time_pair)
+
+    monkeypatch.setattr(model, "Session", Described)
+    monkeypatch.setitem(partitions.BUDGET_SECONDS, "cpu", 0)
+    return fix
+
+
+@pytest.mark.parametrize(
+    ("fused", "unfused", "verdict", "outcome"),
+    [(1, 1.67, "same", "applied"), (0.5, 2, "slower", "applied"), (0.5, 0.7, "slower", "slower")],
+)
+def test_stock_is_timed_with_its_fusions_and_serves_only_if_it_wins_as_it_would_run(
+    tmp_path, monkeypatch, fix_times, fused, unfused, verdict, outcome
+):
+    def verify_model(*arguments):
+        """As for a model that ONNX Runtime's fusions make wrong."""
+        verified = verification.verify_model(*arguments)
+        return replace(verified, placement=replace(verified.placement, ort_fusions=False))
+
+    monkeypatch.setattr("fuseline_planner.pipeline.settle.verify_model", verify_model)
+    monkeypatch.setattr(model, "verify_model", verify_model)
+    fix_times(lambda stock: fused if stock.fusions else unfused)
+    shop = Workshop(tmp_path, layers())
+    plan = shop.build(tuning="measure").plan
+    assert {(one.stock_ms, one.verdict) for one in plan.speedup} == {(fused * 1e3, verdict)}
+    assert set(outcomes(plan)) == {outcome}
+    has_kernels = b"fuseline" in (shop.output / "model.onnx").read_bytes()
+    assert has_kernels == (outcome == "applied")
+    assert shop.error(X) < 1e-5
+
+
+def test_a_sample_that_the_source_would_serve_does_not_keep_the_others_from_being_timed(
+    tmp_path, fix_times
+):
+    fix_times(lambda stock: 2)
+    source = parse(
+        "(float[n, 4] a, float[n, 4] b) => (float[n, 4] y) { c = Add(a, b) y = Tanh(c) }"
+    )
+    samples = [{"a": normal(2, 4), "b": normal(1, 4)}, {"a": normal(5, 4), "b": normal(5, 4)}]
+    plan = Workshop(tmp_path, source).build(tuning="measure", samples=samples).plan
+    assert [one.shapes["b"] for one in plan.speedup] == [(5, 4)]
