@@ -22,7 +22,7 @@ def files_of(folder, *contents):
 
 
 def recipe(upload, **options):
-    return BuildRecipe(upload=upload.digest(), options=Options(**options))
+    return BuildRecipe(upload=upload.digest(), options=Options(**options).given())
 
 
 def version(upload=None, state="ready", **fields):

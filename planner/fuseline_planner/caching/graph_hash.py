@@ -17,7 +17,7 @@ _NAME = re.compile(r"[^\W\d]\w*+(?!\()")  # in an axis such as `past + seq`; not
 
 def graph_hash(model: ir.Model, options: Options) -> str:
     """The model must be as `load_model` leaves it, with its nodes in canonical order."""
-    hasher = hashlib.sha256(f"{_FORMAT} {options.model_dump_json()}".encode())
+    hasher = hashlib.sha256(f"{_FORMAT} {options.canonical()}".encode())
     for record in _Canon().model(model):
         hasher.update(repr(record).encode())
     return hasher.hexdigest()

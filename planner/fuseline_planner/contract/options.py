@@ -8,6 +8,20 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from fuseline_planner.contract.engines import ENGINE_NAMES
 from fuseline_planner.contract.errors import InvalidOptions, quoted
+from fuseline_planner.contract.stable_json import stable_json
+
+# Released hashes spell these out, in this order, even at their defaults. Never add to them.
+_FIRST_OPTIONS = (
+    "tuning",
+    "precision",
+    "tolerance",
+    "max_workspace_bytes",
+    "require_deterministic",
+    "allow_recompute",
+    "disabled_engines",
+    "batching",
+    "padding",
+)
 
 
 def _refuse_unknown(names: Collection[str], known: Collection[str], kind: str) -> None:
@@ -19,6 +33,7 @@ def _refuse_unknown(names: Collection[str], known: Collection[str], kind: str) -
 
 
 class Options(BaseModel):
+    # A new option goes last, and its default must mean what was done before it existed.
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     tuning: Literal["measure", "off"] = "measure"
@@ -44,6 +59,14 @@ class Options(BaseModel):
                 for fault in error.errors()
             ]
             raise InvalidOptions(f"invalid options: {'; '.join(faults)}") from None
+
+    def given(self) -> dict[str, Any]:
+        """The options that the client named, as JSON values. A store keeps only these."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+    def canonical(self) -> str:
+        """The text to hash: equal for equal options, whichever release reads them."""
+        return stable_json(self, _FIRST_OPTIONS)
 
     def check_target(self, kind: Literal["cpu", "cuda"]) -> None:
         if kind == "cpu" and self.precision in ("fp16", "bf16"):

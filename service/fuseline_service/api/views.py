@@ -23,7 +23,9 @@ def describe(registry: Registry, name: str, asked: int | None = None) -> schemas
         max_queue=model.settings.max_queue,
         timeout_ms=model.settings.timeout_ms,
     )
-    if version.state != "ready":
+    if deployment.unsupported and not version.failure:
+        view.state, view.error = "failed", str(deployment.unsupported)
+    elif version.state != "ready":
         view.error = version.failure.message if version.failure else None
     elif failure := deployment.pool.failure:
         view.state, view.error = "failed", str(failure)

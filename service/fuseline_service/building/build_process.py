@@ -18,6 +18,7 @@ from fuseline_service.tensors.samples import read_sample
 def _build(job: BuildJob, parent: Parent) -> BuildResult:
     from fuseline_kernels.targets import select
     from fuseline_planner.pipeline.build import build
+    from fuseline_service.building.links import linkable
 
     try:
         backend = select(job.target)
@@ -35,8 +36,12 @@ def _build(job: BuildJob, parent: Parent) -> BuildResult:
         progress=parent.report_stage,
         limits=job.limits,
     )
+    models = (Path(job.model), *Path(job.output).glob("*.onnx"))
     return BuildResult(
-        built.plan.model_dump_json(), built.signature.model_dump_json(), built.plan_cached
+        built.plan.model_dump_json(),
+        built.signature.model_dump_json(),
+        built.plan_cached,
+        linkable=job.store is not None and all(map(linkable, models)),
     )
 
 

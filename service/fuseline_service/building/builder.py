@@ -45,7 +45,7 @@ class Builder:
     def check_room(self, recipe: BuildRecipe) -> None:
         """For new versions alone: one that was accepted earlier always gets its turn."""
         builds = set(self._queue)
-        if recipe.model_dump_json() not in builds and len(builds) >= self._settings.max_builds:
+        if recipe.key() not in builds and len(builds) >= self._settings.max_builds:
             raise ServiceError(
                 "too_many_builds",
                 f"builds that are running or waiting have reached the limit of {len(builds)};"
@@ -55,7 +55,7 @@ class Builder:
     @contextmanager
     def queued(self, recipe: BuildRecipe) -> Iterator[None]:
         """Counts the recipe as a build, once however many are waiting for it."""
-        self._queue.append(entry := recipe.model_dump_json())
+        self._queue.append(entry := recipe.key())
         try:
             yield
         finally:
@@ -89,7 +89,9 @@ class Builder:
             plan = Plan.model_validate_json(result.plan)
             signature = Signature.model_validate_json(result.signature)
             output = Path(job.output)
-            built = await to_thread_shielded(self.cache.put, recipe, plan, signature, output)
+            built = await to_thread_shielded(
+                self.cache.put, recipe, plan, signature, output, linkable=result.linkable
+            )
         if not (given and result.plan_cached):
             with suppress(ServiceError):  # other replicas then make their own
                 await self.sharing.send_plan(recipe, plan)
@@ -105,7 +107,7 @@ class Builder:
             output=str(scratch / "built"),
             journal=str(scratch / "journal"),
             target=self._device.name,
-            options=recipe.options.model_dump_json(),
+            options=recipe.parsed_options().model_dump_json(),
             threads=self._settings.threads,
             store=str(store.objects.root),
             refresh=refresh,

@@ -38,3 +38,4 @@ class BuildResult(Message, frozen=True):
     plan: str  # JSON
     signature: str  # JSON
     plan_cached: bool
+    linkable: bool  # as in `BuiltModel`

@@ -65,6 +65,12 @@ class Deployment:
         self._name = name
         self._recipe = recipe
         self._settings = ModelSettings()
+        # Set if a later release stored the version. It is left in the record for that release.
+        self.unsupported: ServiceError | None = None
+        try:
+            recipe.parsed_options()
+        except ServiceError as error:
+            self.unsupported = error
         self.number: int | None = None  # of the version, once it is recorded
         self.pool = WorkerPool(
             name,
@@ -136,6 +142,8 @@ class Deployment:
 
     @asynccontextmanager
     async def _start_worker(self, copy: int) -> AsyncIterator[Worker]:
+        if self.unsupported:
+            raise self.unsupported
         machine, device = self._machine, self._machine.device_of(copy)
         async with machine.data.scratch() as scratch:
             # A check-out that finds damage drops the entry, so `obtain` then builds afresh.
@@ -154,6 +162,7 @@ class Deployment:
                 store=str(machine.data.store.objects.root),
                 upload=self._recipe.upload,
                 source=str(scratch / "source"),
+                link_source=self.built.linkable,
                 threads=machine.settings.threads,
                 device=device.index,
                 abandoned=str(scratch / "abandoned"),

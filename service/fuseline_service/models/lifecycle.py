@@ -56,10 +56,8 @@ class Lifecycle:
     ) -> PublishedVersion:
         options.check_target(self._machine.device.kind)
         await self.catch_up()
-        recipe, known = (
-            BuildRecipe(upload=upload.digest(), options=options),
-            self._registry.record(name),
-        )
+        recipe = BuildRecipe(upload=upload.digest(), options=options.given())
+        known = self._registry.record(name)
         number = _repeated(known, recipe, rollout.activate) if known else None
         if number is None:
             self._builder.check_room(recipe)
@@ -73,10 +71,9 @@ class Lifecycle:
         await self.catch_up()
         model = self._registry.record(name) or self._registry.model(name)
         old = model.versions[model.number(number)].recipe
-        recipe = BuildRecipe(
-            upload=old.upload, options=options or old.options, replan=uuid.uuid4().hex
-        )
-        recipe.options.check_target(self._machine.device.kind)
+        options = options or old.parsed_options()
+        options.check_target(self._machine.device.kind)
+        recipe = BuildRecipe(upload=old.upload, options=options.given(), replan=uuid.uuid4().hex)
         self._builder.check_room(recipe)
         async with self._holding(recipe, builds=True):
             await self._builder.sharing.fetch_files(recipe.upload)
@@ -231,6 +228,6 @@ def _repeated(model: Model, recipe: BuildRecipe, activate: bool) -> int | None:
     for number in (current,) if activate else (current, newest):
         if number is None or (version := model.versions[number]).state == "failed":
             continue
-        if (version.recipe.upload, version.recipe.options) == (recipe.upload, recipe.options):
+        if version.recipe.model_copy(update={"replan": None}).key() == recipe.key():
             return number
     return None

@@ -24,6 +24,8 @@ class PendingBuilds:
         if not (model := self._registry.record(name)) or number not in model.versions:
             return
         deployment, work = self._registry.deployment(model, number), ExitStack()
+        if deployment.unsupported:  # a failure here would be final for a release that can build it
+            return
         work.enter_context(self._registry.machine.builder.queued(model.versions[number].recipe))
         self.running.add(deployment)
         work.callback(self.running.discard, deployment)

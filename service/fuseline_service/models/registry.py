@@ -68,6 +68,8 @@ class Registry:
         version = model.versions[number]
         if version.failure:
             fault = f"failed to build: {version.failure.message}"
+        elif unsupported := self.deployment(model, number).unsupported:
+            fault = f"can't be served: {unsupported}"
         elif version.state == "building":
             fault = "is still building; try again shortly"
         elif by_default and model.default_version is None:
@@ -184,7 +186,7 @@ class Registry:
         kept = {
             number: previous.pop(number)
             for number, version in record.versions.items()
-            if number in previous and before.versions[number].recipe == version.recipe
+            if number in previous and before.versions[number].recipe.key() == version.recipe.key()
         }
         deployments = {
             number: kept.get(number)

@@ -64,7 +64,7 @@ class Replication:
         if self._shared.outage:  # in which no replica can be heard
             return
         for model, number, deployment in list(self._registry.deployments()):
-            if (version := model.versions[number]).state != "building":
+            if (version := model.versions[number]).state != "building" or deployment.unsupported:
                 continue
             beat = partial(_beat, number, version.heartbeat)
             if deployment in self._pending.running:

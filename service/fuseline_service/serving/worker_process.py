@@ -14,7 +14,8 @@ from fuseline_service.worker.messages import Load
 
 
 def _check_out_source(uploads: Uploads, load: Load) -> Path:
-    return uploads.check_out_model(uploads.get(load.upload), Path(load.source), link=True)
+    upload = uploads.get(load.upload)
+    return uploads.check_out_model(upload, Path(load.source), link=load.link_source)
 
 
 def _first_sample(uploads: Uploads, load: Load) -> Mapping[str, ArrayLike]:

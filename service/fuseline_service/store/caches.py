@@ -56,13 +56,14 @@ class BuiltCache:
         return built if built.format == FORMAT else None
 
     def put(
-        self, recipe: BuildRecipe, plan: Plan, signature: Signature, folder: Path
+        self, recipe: BuildRecipe, plan: Plan, signature: Signature, folder: Path, *, linkable: bool
     ) -> BuiltModel:
+        """Keep every file in `folder`."""
         digests = {path: digest_of(path) for path in folder.rglob("*") if path.is_file()}
         files = {path.relative_to(folder).as_posix(): digest for path, digest in digests.items()}
         keyed = {self._key(recipe, digest): path for path, digest in digests.items()}
         self._objects.put_files(keyed, durable=False)
-        built = BuiltModel(plan=plan, signature=signature, files=files)
+        built = BuiltModel(plan=plan, signature=signature, files=files, linkable=linkable)
         _put_checked(self._objects, self._key(recipe, "record"), built.encode())
         return built
 
@@ -73,7 +74,9 @@ class BuiltCache:
         with suppress(FileNotFoundError):
             for name, digest in built.files.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                self._objects.get_file(self._key(recipe, digest), folder / name, link=True)
+                self._objects.get_file(
+                    self._key(recipe, digest), folder / name, link=built.linkable
+                )
             if all(digest_of(folder / name) == digest for name, digest in built.files.items()):
                 return True
         self._objects.delete(*(self._key(recipe, k) for k in ("record", *built.files.values())))
@@ -111,7 +114,7 @@ class BuiltCache:
 
 
 def _recipe_prefix(recipe: BuildRecipe) -> str:
-    return f"{_BUILT}/{recipe.upload}/{digest_of(recipe.model_dump_json().encode())}"
+    return f"{_BUILT}/{recipe.upload}/{digest_of(recipe.key().encode())}"
 
 
 def _upload_of(entry: str) -> str:

@@ -49,6 +49,7 @@ class Folder:
 
     def get_file(self, key: str, path: Path, *, link: bool = False) -> None:
         """Raises FileNotFoundError. With `link`, `path` may share the object's bytes on disk."""
+        path.unlink(missing_ok=True)  # it may be a link to this very object
         (_link_or_copy if link else shutil.copyfile)(self.root / key, path)
 
     def keys(self, prefix: str) -> list[str]:

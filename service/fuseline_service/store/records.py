@@ -1,15 +1,18 @@
 """The JSON records in the store. Their fields are a stored format: add, but never rename."""
 
 import hashlib
+import json
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, StringConstraints
 
+from fuseline_planner.contract.errors import InvalidOptions
 from fuseline_planner.contract.options import Options
 from fuseline_planner.contract.plan import Plan
 from fuseline_planner.contract.signature import Signature
+from fuseline_planner.contract.stable_json import stable_json
 from fuseline_service.errors import ServiceError
 
 FORMAT = 1
@@ -59,6 +62,10 @@ class UploadManifest(StoredRecord):
     data: dict[str, Digest] = {}
     samples: tuple[Digest, ...] = ()
 
+    def encode(self) -> bytes:
+        """A field that is added later leaves the digest of an upload that does not use it alone."""
+        return stable_json(self, ("format", "model", "data", "samples")).encode()
+
     def digest(self) -> str:
         return digest_of(self.encode())
 
@@ -70,8 +77,27 @@ class BuildRecipe(_Extensible):
     """All that a build depends on, but for the machine."""
 
     upload: Digest
-    options: Options
+    options: dict[str, Any]  # as they were given, perhaps to a later release that knows more
     replan: str | None = None  # random, so that a replanned version has a built model of its own
+
+    def parsed_options(self) -> Options:
+        try:
+            return Options.parse(self.options)
+        except InvalidOptions as error:
+            fault = str(error).removeprefix("invalid options: ")
+            raise ServiceError(
+                "invalid_options",
+                f"the version was stored with an option that this release doesn't know ({fault});"
+                " run the release that stored it, or replan it with other options",
+            ) from None
+
+    def key(self) -> str:
+        """Equal for recipes that build the same, whether or not they spell out a default."""
+        try:
+            options = json.loads(self.parsed_options().canonical())
+        except ServiceError:
+            options = self.options
+        return self.model_copy(update={"options": options}).model_dump_json()
 
 
 class Failure(_Extensible):
@@ -159,3 +185,4 @@ class BuiltModel(StoredRecord):
     plan: Plan
     signature: Signature
     files: dict[str, Digest]
+    linkable: bool = False  # ONNX Runtime loads these files, and the upload's, through hard links

@@ -58,7 +58,7 @@ class Transfers:
             prefix_of(model.name, version.deposit)
             for model in self._catalog.read()[0]
             for version in model.versions.values()
-            if version.recipe == recipe and version.deposit
+            if version.deposit and version.recipe.key() == recipe.key()
         ]
 
     def _fetch(self, digest: str, prefix: str, scratch: Path) -> None:

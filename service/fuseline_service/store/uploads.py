@@ -72,7 +72,7 @@ class Uploads(Blobs):
             raise _damaged("file")
 
     def check_out_model(self, upload: UploadManifest, folder: Path, *, link: bool) -> Path:
-        """Lay the model out with its data files. `onnx.load` refuses links; ORT takes them."""
+        """Lay the model out with its data files. `link` is for a model that is `linkable`."""
         get_file = partial(self._get_file, link=link)
         taken = {location.partition("/")[0].lower() for location in upload.data}
         name = "model.onnx"

@@ -25,6 +25,7 @@ class Load(Message, frozen=True):
     warm_up: list[TensorHeader]  # the inputs of a first run, where the upload has no sample
     max_bytes: int
     max_response_bytes: int
+    link_source: bool = False  # or else it is copied
     our_kernels: bool = True  # or else the source model serves
 
 

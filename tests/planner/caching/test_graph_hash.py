@@ -8,6 +8,7 @@ from fuseline_planner.caching.graph_hash import graph_hash
 from fuseline_planner.contract.options import Options
 from fuseline_planner.loading.load import load_model
 from tests.planner.building import FIXTURES, LAYERS, layers, parse, save
+from tests.planner.contract.test_options import LaterOptions
 
 BRANCHES = """(float[n] x, float[m] z, bool c) => (float[n] y) {
     y = If(c)<
@@ -50,6 +51,15 @@ def test_symbols_count_by_where_they_stand_and_not_by_name(hash_of):
     original = hash_of(layers())
     assert hash_of(layers(LAYERS.replace("batch", "rows").replace("seq", "batch"))) == original
     assert hash_of(layers(LAYERS.replace("seq", "batch"))) != original
+
+
+def test_a_later_option_changes_only_the_hashes_of_those_who_use_it(tmp_path):
+    model = load_model(save(tmp_path, parse(BRANCHES)))
+    released = "ae8ca92b5c7c82cff754cb047d5584b4a2140e107ba02b4b6c7cffee2e2c6aab"
+    assert graph_hash(model, Options()) == released
+    assert graph_hash(model, LaterOptions()) == released
+    assert graph_hash(model, LaterOptions(novelty="off")) == released
+    assert graph_hash(model, LaterOptions(novelty="on")) != released
 
 
 def test_where_the_weights_are_stored_does_not_count(hash_of, tmp_path):

@@ -1,11 +1,18 @@
 import subprocess
 import sys
+from typing import Literal
 
 import pytest
 
 from fuseline_planner.contract.errors import InvalidOptions
 from fuseline_planner.contract.options import Options
 from fuseline_planner.engines import ENGINES
+
+
+class LaterOptions(Options):
+    """The options of a later release, which has one more."""
+
+    novelty: Literal["off", "on"] = "off"
 
 
 @pytest.mark.parametrize("nothing", [None, "", " ", b"", "{}", {}])
@@ -44,6 +51,20 @@ def test_half_precision_needs_cuda(precision):
 def test_the_order_of_disabled_engines_is_no_part_of_the_policy():
     engines = ["attention", "gated_ffn"]
     assert Options(disabled_engines=engines * 2) == Options(disabled_engines=engines[::-1])
+
+
+def test_only_the_options_that_were_named_count_as_given():
+    named = {"tuning": "off", "padding": "keep", "disabled_engines": ["attention"]}
+    assert Options.parse(named).given() == LaterOptions.parse(named).given() == named
+    assert Options.parse(None).given() == {}
+
+
+def test_the_text_that_is_hashed_is_the_released_one():
+    assert Options(tolerance=1e-5).canonical() == (
+        '{"tuning":"measure","precision":"auto","tolerance":0.00001,"max_workspace_bytes":0,'
+        '"require_deterministic":true,"allow_recompute":true,"disabled_engines":[],'
+        '"batching":"auto","padding":"keep"}'
+    )
 
 
 def test_every_engine_can_be_disabled():

@@ -51,7 +51,7 @@ def build(cache, recipe, planned, tmp_path):
     shutil.rmtree(folder := tmp_path / "built", ignore_errors=True)
     folder.mkdir()
     (folder / "model.onnx").write_bytes(os.urandom(LARGE))
-    return cache.put(recipe, *planned, folder)
+    return cache.put(recipe, *planned, folder, linkable=True)
 
 
 def age(store):
@@ -175,6 +175,30 @@ def test_many_files_are_flushed_once_each_and_side_by_side(store, tmp_path, monk
     assert set(flushed) >= {*inodes, (store.objects.root / "blobs").stat().st_ino}
     assert len(flushed) < len(files) + 10
     assert store.check_whole(upload.digest()) == upload
+
+
+def test_an_upload_may_be_laid_out_again_in_the_same_folder(store, tmp_path):
+    upload = keep(store, tmp_path, "graph")
+    for link in (True, True, False):
+        assert store.uploads.check_out_model(upload, tmp_path, link=link).read_text() == "graph"
+
+
+@pytest.mark.parametrize("linkable", [True, False])
+def test_a_worker_gets_every_file_that_a_build_wrote(store, tmp_path, planned, linkable):
+    files = {
+        **dict.fromkeys(("model.onnx.data", "source.onnx.data"), b"the same weights"),
+        **{name: name.encode() for name in ("model.onnx", "source.onnx", "kernels/a.cubin")},
+        "bounds.json": b"",
+    }
+    (tmp_path / "built/kernels").mkdir(parents=True)
+    for name, content in files.items():
+        (tmp_path / "built" / name).write_bytes(content)
+    cache, each, folder = cache_of(store), recipe(keep(store, tmp_path, "a")), tmp_path / "worker"
+    cache.put(each, *planned, tmp_path / "built", linkable=linkable)
+    assert cache.check_out(each, cache.get(each), folder)
+    paths = [path for path in folder.rglob("*") if path.is_file()]
+    assert {str(path.relative_to(folder)): path.read_bytes() for path in paths} == files
+    assert {path.stat().st_nlink > 1 for path in paths} == {linkable}
 
 
 def test_a_damaged_plan_is_a_miss(store):

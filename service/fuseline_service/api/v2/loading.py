@@ -60,9 +60,9 @@ async def load(
     number = model.number(None)
     if built := registry.deployment(model, number).built:
         true_anyway |= configuration(name, built)
-    current = model.versions[number].recipe.options
-    options = Options.parse(current.model_dump() | _options_in(config, true_anyway))
-    if options == current:
+    current = model.versions[number].recipe.parsed_options()
+    options = Options.parse(current.given() | _options_in(config, true_anyway))
+    if options.canonical() == current.canonical():
         await lifecycle.configure(name, number, {})
     else:
         await lifecycle.replan(name, number, options, _AT_ONCE)
