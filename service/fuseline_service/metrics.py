@@ -25,7 +25,7 @@ _ROW_BUCKETS = tuple(2**power for power in range(11))
 
 
 class RequestMetrics(msgspec.Struct):
-    """What becomes known of one request on its way. It is handed in when its block ends."""
+    """The labels and timings of one request, which are recorded when its `with` block ends."""
 
     on_end: Callable[["RequestMetrics"], None]
     start: float = msgspec.field(default_factory=time.perf_counter)

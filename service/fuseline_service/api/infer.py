@@ -1,4 +1,4 @@
-"""The one way from a request to its answer, whichever API it came by."""
+"""Runs an inference request, whichever transport it came by."""
 
 import asyncio
 import time
@@ -12,7 +12,7 @@ from fuseline_service.api.checks import check_inputs, check_outputs
 from fuseline_service.errors import ServiceError
 from fuseline_service.metrics import RequestMetrics
 from fuseline_service.models.registry import Registry
-from fuseline_service.serving.pool import QueueEntry
+from fuseline_service.serving.dispatcher import QueueEntry
 from fuseline_service.serving.worker import RunOutputs
 from fuseline_service.tensors.raw_codec import Array
 
@@ -54,8 +54,8 @@ async def infer(
         inputs = check_inputs(built.signature, request.inputs, request.decode)
         request.inputs.clear()
         names = check_outputs(built.signature, request.outputs, request.tensors_only)
-        job = QueueEntry(inputs, names, start + timeout_ms / 1000)
-        outputs = await deployment.pool.run(job, model.settings.max_queue)
+        entry = QueueEntry(inputs, names, start + timeout_ms / 1000)
+        outputs = await deployment.pool.run(entry, model.settings.max_queue)
         outcome = usage.succeeded
     except TimeoutError:
         whose = "request's" if timeout_ms < model.settings.timeout_ms else "model's"
@@ -64,7 +64,7 @@ async def infer(
     finally:
         outcome.count += 1
         outcome.seconds += time.monotonic() - start
-    queue_seconds = job.started - job.queued
+    queue_seconds = entry.started - entry.queued
     usage.queue_seconds += queue_seconds
     usage.compute_seconds += outputs.compute_seconds
     metrics.seconds = (queue_seconds, outputs.compute_seconds)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from fuseline_service.cli.parameters import DEFAULT_URL, AsJson, Key, Url
+from fuseline_service.cli.parameters import DEFAULT_URL, AsJson, KeyOption, Url
 from fuseline_service.cli.terminal import print_json, print_lines
 
 EXAMPLE = "Example: fuseline delete embedder --version 1"
@@ -16,7 +16,7 @@ def delete(
         int | None, typer.Option(metavar="N", help="Only this one. [default: every version]")
     ] = None,
     url: Url = DEFAULT_URL,
-    key: Key = None,
+    key: KeyOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Delete a model, or one version, from a service."""

@@ -23,7 +23,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone on standa
 Url = Annotated[
     str, typer.Option("--url", metavar="URL", envvar="FUSELINE_URL", help="Of the service.")
 ]
-Key = Annotated[
+KeyOption = Annotated[
     str | None,
     typer.Option(
         "--key",

@@ -8,7 +8,7 @@ import typer
 from fuseline_service.cli.parameters import (
     DEFAULT_URL,
     AsJson,
-    Key,
+    KeyOption,
     ModelFile,
     OptionsJson,
     Samples,
@@ -28,7 +28,7 @@ def upload(
     options: OptionsJson = None,
     samples: Samples = None,
     url: Url = DEFAULT_URL,
-    key: Key = None,
+    key: KeyOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Send a model and its data files to a service.

@@ -50,7 +50,7 @@ _PUBLISHES: dict[str, Any] = {
     },
 }
 
-Version = Annotated[schemas.VersionQuery, Query()]
+VersionParameter = Annotated[schemas.VersionQuery, Query()]
 
 
 def model_routes(registry: Registry, lifecycle: Lifecycle) -> APIRouter:
@@ -92,12 +92,12 @@ def model_routes(registry: Registry, lifecycle: Lifecycle) -> APIRouter:
         return schemas.ModelList(models=[describe(registry, m.name) for m in registry.models()])
 
     @router.get("/{name}", response_model_exclude_defaults=True)
-    async def get_model(name: Name, query: Version) -> schemas.ModelView:
+    async def get_model(name: Name, query: VersionParameter) -> schemas.ModelView:
         """A version's state, inputs, outputs and counts."""
         return describe(registry, name, query.version)
 
     @router.get("/{name}/plan")
-    async def get_plan(name: Name, query: Version) -> Plan:
+    async def get_plan(name: Name, query: VersionParameter) -> Plan:
         """What became of each part of the model, and why."""
         model = registry.model(name)
         deployment = registry.servable(model, model.number(query.version))

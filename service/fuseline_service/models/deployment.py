@@ -17,9 +17,9 @@ from fuseline_service.building.builder import Builder
 from fuseline_service.building.messages import DeviceInfo
 from fuseline_service.errors import ServiceError
 from fuseline_service.metrics import Metrics
-from fuseline_service.serving.batching import Rules, default_budget
+from fuseline_service.serving.batching import BatchRules, default_budget
 from fuseline_service.serving.capacity import Capacity
-from fuseline_service.serving.crashes import Crashes, verdict
+from fuseline_service.serving.crashes import Crashes, replay_on_source
 from fuseline_service.serving.executions import Executions
 from fuseline_service.serving.pool import WorkerPool
 from fuseline_service.serving.usage import Usage
@@ -105,7 +105,7 @@ class Deployment:
             padding = plan.padding
             if padding and self._retired:  # the source model works on masked tokens too
                 padding = padding.model_copy(update={"skipped": False})
-            rules = Rules.of(built.signature, plan.batching, padding, kind, budget)
+            rules = BatchRules.of(built.signature, plan.batching, padding, kind, budget)
             self.pool.set_rules(rules)
 
     async def recall(self) -> None:
@@ -183,7 +183,7 @@ class Deployment:
                 reason = None
                 with suppress(ServiceError):  # a source that does not even load is no better
                     worker = await trial.enter_async_context(start_worker(source))
-                    reason = await verdict(crash, worker)
+                    reason = await replay_on_source(crash, worker)
                 if reason:
                     self._retire_kernels(reason)
                     yield worker

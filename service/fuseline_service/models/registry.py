@@ -109,18 +109,18 @@ class Registry:
         self,
         name: str,
         change: Callable[[Model], T],
-        newcomers: Callable[[T], Mapping[int, Deployment]] = lambda result: {},
+        added: Callable[[T], Mapping[int, Deployment]] = lambda result: {},
     ) -> T:
-        """Change a model's record, then what is served. `newcomers` are for versions it adds."""
+        """Change a model's record, then what is served. `added` gives new versions deployments."""
         async with self._committing:
             if shared := self._shared:
                 record, result = await shared.run(shared.catalog.update, name, change)
             else:
                 catalog = self.machine.data.store.catalog
                 record, result = await asyncio.to_thread(catalog.update, name, change)
-            leavers = self._follow(record, newcomers(result))
+            removed = self._follow(record, added(result))
             await self._mirror(name)
-        await _dismiss(leavers)
+        await _close_deleted(removed)
         return result
 
     async def hand_over(self, name: str) -> None:
@@ -159,15 +159,15 @@ class Registry:
             gone = {model.name for model in mirrored} - {record.name for record in records}
             records = [*records, *(Model(name=name) for name in gone)]
         changed = [record for record in records if record != self._records.get(record.name)]
-        leavers = []
+        removed = []
         for record in changed:
-            leavers += self._follow(record, await self._recalled(record))
+            removed += self._follow(record, await self._recalled(record))
             await self._mirror(record.name)
-        if leavers:
-            self.in_background(self._clear_away(leavers))
+        if removed:
+            self.in_background(self._close_and_sweep(removed))
         if not self._has_read:
             self._has_read = True
-            self.in_background(self._settle_in())
+            self.in_background(self._load_defaults())
 
     async def _recalled(self, record: Model) -> dict[int, Deployment]:
         """Deployments for the ready versions that are new here, with what the cache knows."""
@@ -224,11 +224,11 @@ class Registry:
             except OSError as error:
                 log.warning("the data directory's record of model %r is outdated: %s", name, error)
 
-    async def _clear_away(self, leavers: list[Deployment]) -> None:
-        await _dismiss(leavers)
+    async def _close_and_sweep(self, removed: list[Deployment]) -> None:
+        await _close_deleted(removed)
         await self.machine.builder.sweep()
 
-    async def _settle_in(self) -> None:
+    async def _load_defaults(self) -> None:
         await self.machine.builder.sweep()
         if self._shared:
             with suppress(OSError):
@@ -238,9 +238,9 @@ class Registry:
         self.restored.set()
 
 
-async def _dismiss(leavers: list[Deployment]) -> None:
+async def _close_deleted(removed: list[Deployment]) -> None:
     closings = []
-    for pool in (leaver.pool for leaver in leavers):
+    for pool in (deployment.pool for deployment in removed):
         message = f"this version of model {pool.name!r} was deleted"
         closings.append(pool.close(ServiceError("version_not_found", message)))
     await asyncio.gather(*closings)

@@ -28,7 +28,7 @@ def default_budget(kind: Literal["cpu", "cuda"], threads: int) -> int:
 
 
 @dataclass(frozen=True)
-class Rules:
+class BatchRules:
     budget: int  # tokens in one run
     run_cost: int = 0
     inputs: frozenset[str] = frozenset()  # those of a batch; none where batching is off
@@ -68,7 +68,7 @@ def _is_sequence(port: Port) -> bool:
 class Request:
     """One request's inputs. What only a batch needs to know of them is worked out on demand."""
 
-    def __init__(self, inputs: Mapping[str, Array], rules: Rules) -> None:
+    def __init__(self, inputs: Mapping[str, Array], rules: BatchRules) -> None:
         self.inputs = inputs
         self.padding = rules.padding
         self.rows = 0  # it stays so for a request that runs alone and whole
@@ -155,7 +155,7 @@ class Part(Generic[T]):
         return self.request.reach(self.start, self.stop, budget) == self.stop
 
 
-def take_batch(queue: list[Part[T]], rules: Rules) -> list[Part[T]]:
+def take_batch(queue: list[Part[T]], rules: BatchRules) -> list[Part[T]]:
     """Remove the next batch. It always holds the head of the queue, so nothing starves.
 
     Of a head that is over the budget it takes the first rows, and the rest goes to the back.
@@ -168,17 +168,17 @@ def take_batch(queue: list[Part[T]], rules: Rules) -> list[Part[T]]:
         return [head]
     if not queue or head.alone or not head.request.rows:
         return [head]
-    mates = _mates(head, queue[: MAX_REQUESTS - 1], rules)
-    if mates:
-        taken = set(mates)
+    others = _fill_batch(head, queue[: MAX_REQUESTS - 1], rules)
+    if others:
+        taken = set(others)
         queue[:MAX_REQUESTS] = [part for part in queue[:MAX_REQUESTS] if part not in taken]
-    return [head, *mates]
+    return [head, *others]
 
 
-def _mates(head: Part[T], waiting: Sequence[Part[T]], rules: Rules) -> list[Part[T]]:
-    """Those that fit beside the head, oldest first, while the padding costs less than it saves."""
+def _fill_batch(head: Part[T], waiting: Sequence[Part[T]], rules: BatchRules) -> list[Part[T]]:
+    """The parts that fit beside the head, oldest first, while padding costs less than it saves."""
     padding_cost = _SKIPPED_COST if rules.padding and rules.padding.skipped else 1
-    mates: list[Part[T]] = []
+    others: list[Part[T]] = []
     form, length = head.request.form, head.request.length
     rows, tokens, waste = head.stop - head.start, head.request.tokens(head.start, head.stop), 0.0
     for part in waiting:
@@ -187,10 +187,10 @@ def _mates(head: Part[T], waiting: Sequence[Part[T]], rules: Rules) -> list[Part
             continue
         longest = max(length, request.length)
         added = (rows * (longest - length) + own_rows * (longest - request.length)) * padding_cost
-        if waste + added > rules.run_cost * (len(mates) + 1):
+        if waste + added > rules.run_cost * (len(others) + 1):
             continue
         more = added + request.tokens(part.start, part.stop)
         if tokens + more <= rules.budget:
-            mates.append(part)
+            others.append(part)
             rows, length, tokens, waste = rows + own_rows, longest, tokens + more, waste + added
-    return mates
+    return others

@@ -17,7 +17,7 @@ class LoadedVersion(Protocol):
     def idle_until(self) -> float | None:
         """When it will unload by itself; None if it is at work, or is to stay."""
 
-    def give_way(self) -> None: ...
+    def unload_early(self) -> None: ...
 
 
 class Capacity:
@@ -37,7 +37,7 @@ class Capacity:
         while version not in self._copies and len(self._copies) >= self._limit:
             idle = {each: until for each in self._copies if (until := each.idle_until) is not None}
             if idle and time.monotonic() < deadline:
-                min(idle, key=idle.__getitem__).give_way()
+                min(idle, key=idle.__getitem__).unload_early()
                 await asyncio.sleep(_POLL_SECONDS)
             elif replacing and any(each.name == version.name for each in self._copies):
                 break

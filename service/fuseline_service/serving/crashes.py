@@ -35,7 +35,7 @@ class Crashes:
         return suspect
 
 
-async def verdict(crash: Crash, source: Worker) -> Fallback | None:
+async def replay_on_source(crash: Crash, source: Worker) -> Fallback | None:
     """Give a worker with the source model the run that crashed. If it lasts, the fault is ours."""
     if crash.run:
         source.send(*crash.run, time.monotonic() + _TRIAL_SECONDS, fall_back=False)

@@ -13,7 +13,7 @@ import msgspec
 from fuseline_service.errors import ServiceError
 from fuseline_service.overdue import TICK_SECONDS, overdue
 from fuseline_service.serving.batch_tensors import Misfit, cut, join, place, size_of, suspects
-from fuseline_service.serving.batching import Part, Request, Rules, take_batch
+from fuseline_service.serving.batching import BatchRules, Part, Request, take_batch
 from fuseline_service.serving.worker import BadRows, RunOutputs, Worker, WorkerLost
 from fuseline_service.tensors.raw_codec import Array
 from fuseline_service.worker.limits import response_too_large
@@ -27,7 +27,7 @@ class QueueEntry(msgspec.Struct, eq=False):
     started: float = 0
     result: asyncio.Future[RunOutputs] = msgspec.field(default_factory=asyncio.Future)
     timer: asyncio.TimerHandle | None = None
-    # Of a job that is split: the answer so far, and the rows that it has.
+    # Of an entry that is split: the answer so far, and the rows that it has.
     gathered: RunOutputs | None = None
     gathered_rows: int = 0
     gathered_bytes: int = 0
@@ -44,7 +44,7 @@ class _Run(msgspec.Struct, frozen=True):
 
 
 @dataclass(eq=False)
-class Lane:
+class WorkerSlot:
     """One worker, with the run that it is on and perhaps the next."""
 
     worker: Worker
@@ -56,8 +56,8 @@ class Lane:
 class Dispatcher:
     def __init__(self, on_run: Callable[[int, float], None], max_response_bytes: int) -> None:
         """`on_run` gets the rows and the seconds of each run that succeeds."""
-        self.rules = Rules(budget=1)
-        self.lanes: list[Lane] = []
+        self.rules = BatchRules(budget=1)
+        self.slots: list[WorkerSlot] = []
         self._queue: list[Part[QueueEntry]] = []
         self._on_run = on_run
         self._max_response_bytes = max_response_bytes
@@ -66,34 +66,34 @@ class Dispatcher:
     def depth(self) -> int:
         """Requests that wait, here or as a worker's next run."""
         depth = len(self._queue)
-        for lane in self.lanes:
-            if len(lane.runs) > 1:
-                depth += len(lane.runs[1].parts)
+        for slot in self.slots:
+            if len(slot.runs) > 1:
+                depth += len(slot.runs[1].parts)
         return depth
 
-    async def run(self, job: QueueEntry) -> RunOutputs:
-        """Raises `TimeoutError` at the job's deadline."""
-        request = Request(job.inputs, self.rules)
-        self._queue.append(Part(job, request, 0, request.rows))
+    async def run(self, entry: QueueEntry) -> RunOutputs:
+        """Raises `TimeoutError` at the entry's deadline."""
+        request = Request(entry.inputs, self.rules)
+        self._queue.append(Part(entry, request, 0, request.rows))
         self.feed()
-        if job.deadline - job.queued > TICK_SECONDS:
-            overdue.add(job.start_timer)
+        if entry.deadline - entry.queued > TICK_SECONDS:
+            overdue.add(entry.start_timer)
         else:
-            job.start_timer()
+            entry.start_timer()
         try:
-            return await job.result
+            return await entry.result
         except BaseException:
             self._forget()
             raise
         finally:
-            overdue.discard(job.start_timer)
-            if job.timer:
-                job.timer.cancel()
+            overdue.discard(entry.start_timer)
+            if entry.timer:
+                entry.timer.cancel()
 
     def feed(self) -> None:
-        for lane in self.lanes:
-            while self._queue and not lane.runs and lane.open and not lane.worker.lost.done():
-                self._send(lane)
+        for slot in self.slots:
+            while self._queue and not slot.runs and slot.open and not slot.worker.lost.done():
+                self._send(slot)
 
     def fail_queued(self, error: ServiceError) -> None:
         for part in self._queue:
@@ -101,30 +101,30 @@ class Dispatcher:
         self._queue.clear()
 
     @contextmanager
-    def lane(self, worker: Worker) -> Iterator[Lane]:
-        self.lanes.append(lane := Lane(worker))
+    def slot(self, worker: Worker) -> Iterator[WorkerSlot]:
+        self.slots.append(slot := WorkerSlot(worker))
         try:
-            yield lane
+            yield slot
         except WorkerLost as loss:
-            if lane.runs:
-                self._failed(lane.runs.popleft().parts, loss)
+            if slot.runs:
+                self._failed(slot.runs.popleft().parts, loss)
             raise
         finally:
-            self.lanes.remove(lane)
-            self._queue[:0] = [part for run in lane.runs for part in run.parts]
+            self.slots.remove(slot)
+            self._queue[:0] = [part for run in slot.runs for part in run.parts]
             self._forget()
             self.feed()
 
-    async def listen(self, lane: Lane) -> None:
+    async def listen(self, slot: WorkerSlot) -> None:
         """Take the worker's answers, until it is lost."""
-        await lane.worker.listen(partial(self._take, lane))
+        await slot.worker.listen(partial(self._take, slot))
 
-    def _take(self, lane: Lane, answer: RunOutputs | ServiceError) -> None:
-        if lane not in self.lanes:  # it was given up, and its runs went back to the queue
+    def _take(self, slot: WorkerSlot, answer: RunOutputs | ServiceError) -> None:
+        if slot not in self.slots:  # it was given up, and its runs went back to the queue
             return
-        parts = lane.runs.popleft().parts
-        if lane.runs:
-            self._begin(lane)
+        parts = slot.runs.popleft().parts
+        if slot.runs:
+            self._begin(slot)
         if isinstance(answer, ServiceError):
             self._failed(parts, answer)
         elif not parts[0].whole:
@@ -132,21 +132,21 @@ class Dispatcher:
             self._queue.sort(key=lambda part: part.owner is parts[0].owner)
         # The worker gets its next run before anything is done for the last one.
         self.feed()
-        self._send_ahead(lane)
+        self._send_ahead(slot)
         if isinstance(answer, RunOutputs):
             self._succeeded(parts, answer)
 
-    def _send_ahead(self, lane: Lane) -> None:
+    def _send_ahead(self, slot: WorkerSlot) -> None:
         """With a backlog, the next run waits at the worker, which then never waits for us.
 
         Not with several workers, where another may be free sooner; and no piece of a split
         request, which would make a small one wait for two.
         """
-        backlog = self._queue and len(lane.runs) == len(self.lanes) == 1
-        if backlog and lane.open and self._queue[0].fits(self.rules.budget):
-            self._send(lane)
+        backlog = self._queue and len(slot.runs) == len(self.slots) == 1
+        if backlog and slot.open and self._queue[0].fits(self.rules.budget):
+            self._send(slot)
 
-    def _send(self, lane: Lane) -> None:
+    def _send(self, slot: WorkerSlot) -> None:
         parts, names, deadline = [], [], 0.0
         for part in take_batch(self._queue, self.rules):
             if not part.owner.result.done():
@@ -157,22 +157,22 @@ class Dispatcher:
             return
         outputs = list(dict.fromkeys(names))
         try:
-            # The source model takes no batch, or one request would take its mates there too.
-            ticket = lane.worker.send(join(parts), outputs, deadline, fall_back=len(parts) == 1)
+            # A batch never falls back, or one request would send all the others to the source too.
+            ticket = slot.worker.send(join(parts), outputs, deadline, fall_back=len(parts) == 1)
         except Exception as error:
             self._failed(parts, error)
             return
-        lane.runs.append(_Run(parts, ticket, deadline))
-        if len(lane.runs) == 1:
-            self._begin(lane)
+        slot.runs.append(_Run(parts, ticket, deadline))
+        if len(slot.runs) == 1:
+            self._begin(slot)
 
-    def _begin(self, lane: Lane) -> None:
-        run, now = lane.runs[0], time.monotonic()
-        lane.due = max(run.deadline, now)
+    def _begin(self, slot: WorkerSlot) -> None:
+        run, now = slot.runs[0], time.monotonic()
+        slot.due = max(run.deadline, now)
         for part in run.parts:
             part.owner.started = part.owner.started or now
         if len(run.parts) == 1 and (part := run.parts[0]).whole:
-            # It is never run again, so its inputs, which may be large, need not outlast their way.
+            # It is never run again, so free its inputs now; they may be large.
             part.alone = True
             part.owner.inputs.clear()
 
@@ -208,34 +208,34 @@ class Dispatcher:
     def _forget(self) -> None:
         """Drop the work that nobody waits for any more."""
         self._queue[:] = [part for part in self._queue if not part.owner.result.done()]
-        for lane in self.lanes:
-            for run in reversed(lane.runs):  # or the next could start as this one stops
+        for slot in self.slots:
+            for run in reversed(slot.runs):  # or the next could start as this one stops
                 if all(part.owner.result.done() for part in run.parts):
-                    lane.worker.abandon(run.ticket)
+                    slot.worker.abandon(run.ticket)
 
 
-def _fail(job: QueueEntry, error: Exception) -> None:
-    if not job.result.done():
-        job.result.set_exception(error)
+def _fail(entry: QueueEntry, error: Exception) -> None:
+    if not entry.result.done():
+        entry.result.set_exception(error)
 
 
 def _deliver(
     part: Part[QueueEntry], tensors: dict[str, Array], run: RunOutputs, limit: int
 ) -> None:
-    job = part.owner
+    entry = part.owner
     if part.whole:
-        job.result.set_result(RunOutputs(tensors, {}, run.compute_seconds, run.fallback))
+        entry.result.set_result(RunOutputs(tensors, {}, run.compute_seconds, run.fallback))
         return
     # The first piece tells the size of the whole, unless it holds strings.
-    job.gathered_bytes += sum(map(size_of, tensors.values()))
+    entry.gathered_bytes += sum(map(size_of, tensors.values()))
     row_bytes = sum(each[:1].nbytes for each in tensors.values() if not each.dtype.hasobject)
-    if (size := max(job.gathered_bytes, row_bytes * part.request.rows)) > limit:
-        job.result.set_exception(response_too_large(size, limit))
+    if (size := max(entry.gathered_bytes, row_bytes * part.request.rows)) > limit:
+        entry.result.set_exception(response_too_large(size, limit))
         return
-    before = job.gathered or RunOutputs({}, {}, 0, None)
+    before = entry.gathered or RunOutputs({}, {}, 0, None)
     place(part, tensors, before.tensors)
     seconds = before.compute_seconds + run.compute_seconds
-    job.gathered = RunOutputs(before.tensors, {}, seconds, before.fallback or run.fallback)
-    job.gathered_rows += part.stop - part.start
-    if job.gathered_rows == part.request.rows:
-        job.result.set_result(job.gathered)
+    entry.gathered = RunOutputs(before.tensors, {}, seconds, before.fallback or run.fallback)
+    entry.gathered_rows += part.stop - part.start
+    if entry.gathered_rows == part.request.rows:
+        entry.result.set_result(entry.gathered)

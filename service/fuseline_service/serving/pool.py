@@ -1,4 +1,4 @@
-"""The life of a model version's workers: when they start, are replaced, drain and exit."""
+"""A model version's worker pool: it starts, replaces, drains and stops the workers."""
 
 import asyncio
 import logging
@@ -8,12 +8,10 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
 
 from fuseline_service.errors import ServiceError
-from fuseline_service.serving.batching import Rules
+from fuseline_service.serving.batching import BatchRules
 from fuseline_service.serving.capacity import Capacity
-from fuseline_service.serving.dispatcher import Dispatcher, Lane, QueueEntry
+from fuseline_service.serving.dispatcher import Dispatcher, QueueEntry, WorkerSlot
 from fuseline_service.serving.worker import RunOutputs, Worker, WorkerLost
-
-__all__ = ["QueueEntry", "WorkerPool"]
 
 log = logging.getLogger(__name__)
 
@@ -67,27 +65,27 @@ class WorkerPool:
 
     @property
     def idle_until(self) -> float | None:
-        busy = self._needs(0) or any(lane.runs for lane in self._dispatcher.lanes)
+        busy = self._needs(0) or any(slot.runs for slot in self._dispatcher.slots)
         return None if busy else self._wanted_until
 
-    def give_way(self) -> None:
-        """End the stay of a version that was loaded on demand."""
+    def unload_early(self) -> None:
+        """Unload a version that was loaded on demand, without waiting for its idle time."""
         self._wanted_until = min(self._wanted_until, self._spared_until)
-        self._attend()
+        self._reconcile()
 
     def retire_kernels(self) -> None:
         """Workers that run our kernels end their runs, and are started again."""
         self._our_kernels = False
-        self._attend()
+        self._reconcile()
 
     async def load(self) -> None:
         """Return once every copy is up and warm, or raise what stops one."""
         self._want()
         self._awaiting_load.append(loaded := asyncio.Future[None]())
-        self._attend()
+        self._reconcile()
         await loaded
 
-    async def run(self, job: QueueEntry, max_queue: int) -> RunOutputs:
+    async def run(self, entry: QueueEntry, max_queue: int) -> RunOutputs:
         if self._dispatcher.depth >= max_queue:
             raise ServiceError(
                 "queue_full",
@@ -96,29 +94,29 @@ class WorkerPool:
             )
         self._want()
         if len(self._up) < self._copies:
-            self._attend()
-        return await self._dispatcher.run(job)
+            self._reconcile()
+        return await self._dispatcher.run(entry)
 
-    def set_rules(self, rules: Rules) -> None:
+    def set_rules(self, rules: BatchRules) -> None:
         self._dispatcher.rules = rules
 
     def set_copies(self, copies: int) -> None:
-        """A copy that is one too many ends its run, then exits."""
+        """If the number is lowered, the extra workers finish their batch and exit."""
         if copies != self._copies:
             self._copies = copies
-            self._attend()
+            self._reconcile()
 
     def set_resident(self, resident: bool) -> None:
         """Resident workers stay while idle. When they stop being so they drain, then exit."""
         if resident != self._resident:
             self._resident, self._wanted_until = resident, 0.0
-            self._attend()
+            self._reconcile()
 
     async def close(self, reason: ServiceError, *, drain: bool = True) -> None:
         """With `drain`, loaded workers answer what is queued. The rest fails with `reason`."""
         self._resident, self._wanted_until, self._closed = False, 0.0, reason
         self._end_loads(reason)
-        self._attend()
+        self._reconcile()
         for copy, task in self._tasks.items():
             if not (drain and copy in self._up):
                 task.cancel()
@@ -134,8 +132,8 @@ class WorkerPool:
     def _needs(self, copy: int) -> bool:
         return copy < self._copies and bool(self._resident or self.depth or self._awaiting_load)
 
-    def _attend(self) -> None:
-        """Have every copy look at what is wanted of it."""
+    def _reconcile(self) -> None:
+        """Wake each worker's task to check whether it is still needed, and start missing ones."""
         self._changed.set()
         self._changed.clear()
         if self._up.issuperset(range(self._copies)):
@@ -145,15 +143,15 @@ class WorkerPool:
         # The first copy may have to build the model, so the others wait to see that it loads.
         for copy in range(self._copies if self._up else 1):
             if copy not in self._up and (copy not in self._tasks or self._tasks[copy].done()):
-                self._tasks[copy] = asyncio.create_task(self._hold_a_place(copy))
+                self._tasks[copy] = asyncio.create_task(self._run_copy(copy))
 
-    async def _hold_a_place(self, copy: int) -> None:
+    async def _run_copy(self, copy: int) -> None:
         try:
-            await self._keep_a_worker(copy)
+            await self._restart_while_needed(copy)
         finally:
             self._capacity.release(self, copy)
 
-    async def _keep_a_worker(self, copy: int) -> None:
+    async def _restart_while_needed(self, copy: int) -> None:
         while self._needs(copy):
             started = math.inf  # however long a load takes to fail, it was not steady
             try:
@@ -167,7 +165,7 @@ class WorkerPool:
                 log.warning("model %r: %s", self.name, loss)
                 self._on_restart()
                 if loss.code == "out_of_memory":
-                    continue  # one request's doing, for which the others need not wait
+                    continue  # one request caused it, so restart without a back-off
             except Exception as error:
                 if self._load_failed(copy, error) != "worker_lost" and not self._up:
                     return  # it would only fail again; the next request for it tries anew
@@ -178,7 +176,7 @@ class WorkerPool:
             await asyncio.sleep(backoff)
 
     def _load_failed(self, copy: int, error: Exception) -> str:
-        """Tell those who wait in vain. Returns the error's code."""
+        """Fail the loads and requests that no worker will serve. Returns the error's code."""
         failure = ServiceError.of(error)
         bug = error if failure.status == 500 else None
         log.warning("model %r can't serve: %r", self.name, str(failure), exc_info=bug)
@@ -192,28 +190,28 @@ class WorkerPool:
         return failure.code
 
     async def _serve(self, copy: int, worker: Worker) -> None:
-        with self._dispatcher.lane(worker) as lane:
-            listener = asyncio.create_task(self._dispatcher.listen(lane))
-            listener.add_done_callback(lambda _: self._attend())
+        with self._dispatcher.slot(worker) as slot:
+            listener = asyncio.create_task(self._dispatcher.listen(slot))
+            listener.add_done_callback(lambda _: self._reconcile())
             self._up.add(copy)
             try:
-                self._attend()
-                await self._watch(copy, lane, listener)
+                self._reconcile()
+                await self._watch(copy, slot, listener)
             finally:
                 self._up.remove(copy)
                 listener.cancel()
 
-    async def _watch(self, copy: int, lane: Lane, listener: asyncio.Task[None]) -> None:
+    async def _watch(self, copy: int, slot: WorkerSlot, listener: asyncio.Task[None]) -> None:
         """Return when the worker has nothing more to do, or raise how it was lost."""
         while not listener.done():
-            retired = lane.worker.our_kernels and not self._our_kernels
-            lane.open, now = copy < self._copies and not retired, time.monotonic()
+            retired = slot.worker.our_kernels and not self._our_kernels
+            slot.open, now = copy < self._copies and not retired, time.monotonic()
             self._dispatcher.feed()
             spared = now < self._spared_until or not self._capacity.crowded
-            staying = lane.open and (self._needs(copy) or (spared and now < self._wanted_until))
-            if not (staying or lane.runs):
+            staying = slot.open and (self._needs(copy) or (spared and now < self._wanted_until))
+            if not (staying or slot.runs):
                 return
-            if lane.runs and now > lane.due + _GRACE_SECONDS:
+            if slot.runs and now > slot.due + _GRACE_SECONDS:
                 raise WorkerLost.because("hung")
             with suppress(TimeoutError):
                 async with asyncio.timeout(_WATCH_SECONDS if staying else _DRAIN_WATCH_SECONDS):

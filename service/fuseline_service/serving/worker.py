@@ -35,9 +35,9 @@ class WorkerLost(ServiceError):
 
 
 class BadRows(ServiceError):
-    def __init__(self, blamed: InvalidRows) -> None:
-        super().__init__("invalid_input", blamed.message)
-        self.rows = blamed.rows
+    def __init__(self, invalid: InvalidRows) -> None:
+        super().__init__("invalid_input", invalid.message)
+        self.rows = invalid.rows
 
 
 @dataclass(frozen=True)

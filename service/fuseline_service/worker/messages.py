@@ -42,7 +42,7 @@ class Run(Message, frozen=True):
 
 
 class InvalidRows(Message, frozen=True):
-    """The run failed for an input that is known."""
+    """The run failed because of these rows of an input."""
 
     message: str
     rows: list[int]  # those at fault; none if it is their length

@@ -8,9 +8,9 @@ from fuseline_planner.contract.signature import Port, Signature
 from fuseline_service.serving.batch_tensors import Misfit, cut, join, place
 from fuseline_service.serving.batching import (
     MAX_REQUESTS,
+    BatchRules,
     Part,
     Request,
-    Rules,
     default_budget,
     take_batch,
 )
@@ -34,7 +34,7 @@ def rules(budget=512, kind="cpu", inputs=TEXT, output=OUT, enabled=True, **paddi
     )
     signature = Signature(inputs=inputs, outputs=(output,))
     batching = Batching(enabled=enabled, reason="")
-    return Rules.of(signature, batching, found if inputs is TEXT else None, kind, budget)
+    return BatchRules.of(signature, batching, found if inputs is TEXT else None, kind, budget)
 
 
 def queue_of(rules, *requests):

@@ -11,9 +11,10 @@ import uvloop
 
 from fuseline_service.errors import ServiceError
 from fuseline_service.serving import pool as pool_module
-from fuseline_service.serving.batching import Rules
+from fuseline_service.serving.batching import BatchRules
 from fuseline_service.serving.capacity import Capacity
-from fuseline_service.serving.pool import QueueEntry, WorkerPool
+from fuseline_service.serving.dispatcher import QueueEntry
+from fuseline_service.serving.pool import WorkerPool
 from fuseline_service.serving.worker import start_worker
 from fuseline_service.worker.messages import Load
 from fuseline_service.worker.runner import Runner
@@ -44,7 +45,7 @@ class Rig:
             Capacity(1),
             max_response_bytes=AMPLE,
         )
-        self.pool.set_rules(Rules(4, inputs=frozenset("x"), sequences=frozenset("x")))
+        self.pool.set_rules(BatchRules(4, inputs=frozenset("x"), sequences=frozenset("x")))
 
     @asynccontextmanager
     async def _start(self, copy):

@@ -5,12 +5,12 @@ from typing import Literal, TypeAlias
 from fuseline_service.processes.frames import Message
 
 # "missing" is a thing that only a GPU needs; "failed" is a thing that is there and does not work.
-Status: TypeAlias = Literal["ok", "missing", "failed"]
+CheckStatus: TypeAlias = Literal["ok", "missing", "failed"]
 
 
 class DoctorJob(Message, frozen=True):
     device: str
-    known: dict[str, Status]  # what an earlier child found, before a check ended it
+    known: dict[str, CheckStatus]  # what an earlier child found, before a check ended it
 
 
 class CheckStarted(Message, frozen=True):
@@ -20,7 +20,7 @@ class CheckStarted(Message, frozen=True):
 
 class Finding(Message, frozen=True):
     name: str
-    status: Status
+    status: CheckStatus
     detail: str
     remedy: str | None = None
 
