@@ -22,7 +22,7 @@ def pool(site: Site) -> Value:
         reach = (kernel[axis] - 1) * dilations[axis] + 1
         before, after = pads[axis::rank]
         # On less than one window ORT rounds toward zero, where an extent rounds down.
-        site.sizes.assume(1 if same else max(1, reach - before - after), "<=", extent)
+        site.symbols.assume(1 if same else max(1, reach - before - after), "<=", extent)
         # Rounding up adds a last window, unless that would start in the padding.
         slack = min(after - reach + stride - 1, -1) if rounds_up else after - reach
         count = floor_div(extent + before + slack, stride) + 1
@@ -37,7 +37,7 @@ def space_to_depth(site: Site) -> Value:
         raise Unreadable
     extents = [floor_div(side, block) for side in sides]
     for side, extent in zip(sides, extents, strict=True):
-        site.sizes.assume(extent * block, "==", side)
+        site.symbols.assume(extent * block, "==", side)
     return site.operation("opaque", [x], x.dtype, (batch, channels * block * block, *extents))
 
 
