@@ -132,7 +132,7 @@ class _Reasons:
     def _advice(self, name: str) -> str:
         """The nearest sizes on either side that work, with the other axes as they are."""
         size = self._sizes[name]
-        near = np.arange(max(1, size - _SEARCHED), size + _SEARCHED)
+        near = size + np.arange(max(1 - size, -_SEARCHED), _SEARCHED)
         guards = [guard for guard in self._others if name in symbols(guard.left, guard.right)]
         own = self._ranges.get(name, SizeRange())
         held = holding(guards, {**self._sizes, name: near})

@@ -11,6 +11,7 @@ from fuseline_planner.contract.bounds import Bounds, InputAxis
 from fuseline_planner.graph.semantic import SemanticGraph
 
 _MOST_DEPTH = 24  # of one guard; JSON parsers refuse what nests much deeper
+_LARGEST_NUMBER = 1 << 53  # in one guard, which is evaluated in 64 bits
 
 
 def find_bounds(graph: SemanticGraph) -> Bounds:
@@ -34,7 +35,7 @@ def find_bounds(graph: SemanticGraph) -> Bounds:
             for guard in dict.fromkeys(map(_without_minus_signs, guards))
             if (names := symbols(guard.left, guard.right))
             and names <= axes.keys()
-            and _depth(guard.left - guard.right) <= _MOST_DEPTH
+            and _is_tractable(guard)
         ]
 
     return Bounds(
@@ -73,7 +74,12 @@ def _enforced(graph: SemanticGraph) -> Iterator[Guard]:
         if operation.kind == "convolution":
             x, weight = operation.inputs[:2]
             yield Guard(x.shape[1], "==", weight.shape[1] * operation.attributes["groups"])
-            yield from (Guard(1, "<=", extent) for extent in operation.result.shape[2:])
+            pads, dilations = operation.attributes["pads"], operation.attributes["dilations"]
+            for axis, dilation in enumerate(dilations):
+                padding = sum(pads[axis :: len(dilations)])
+                least = (weight.shape[2 + axis] - 1) * dilation + 1 - padding
+                if isinstance(least, int) and least > 1:
+                    yield Guard(least, "<=", x.shape[2 + axis])
     for data, extent, indices in gathers(graph):
         if data.root.from_data and (needed := reach(indices)):
             yield Guard(needed, "<=", extent)
@@ -84,9 +90,11 @@ def _without_minus_signs(guard: Guard) -> Guard:
     return Guard(left, guard.relation, right)
 
 
-def _depth(extent: Extent) -> int:
-    """How deep its divisions, minima and maxima nest."""
-    depth, level = 0, {extent}
-    while level := {x for e in level for atoms, _ in terms(e) for a in atoms for x in a.operands}:
-        depth += 1
-    return depth
+def _is_tractable(guard: Guard) -> bool:
+    level = {guard.left, guard.right}
+    for _ in range(_MOST_DEPTH):
+        parts = [part for extent in level for part in terms(extent)]
+        if any(abs(factor) > _LARGEST_NUMBER for _, factor in parts):
+            return False
+        level = {operand for atoms, _ in parts for atom in atoms for operand in atom.operands}
+    return not level

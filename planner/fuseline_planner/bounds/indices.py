@@ -1,5 +1,6 @@
 """Computes the indices at which a request reads a table, without the model."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -39,27 +40,47 @@ def compute_indices(
     try:
         for step in steps:
             results.append(_result(step, results, inputs, sizes))
-    except (ArithmeticError, LookupError, TypeError, ValueError):
+    except (ArithmeticError, LookupError, MemoryError, TypeError, ValueError):
         return None
     return results[-1]
+
+
+def elements_read(
+    steps: Sequence[IndexStep], shape: tuple[int, ...], sizes: Mapping[str, int]
+) -> Array:
+    """Which elements of an input the indices may come from: one column, say, or else all."""
+    moves = [step for step in steps if not (isinstance(step, Apply) and step.function == "cast")]
+    places = np.arange(math.prod(shape)).reshape(shape)
+    match moves:
+        case [ReadInput(), Strided() as view]:
+            return np.isin(places, _addresses(view, sizes))
+    return np.ones(shape, bool)
+
+
+def _numbers(extents: Shape, sizes: Mapping[str, int]) -> list[int]:
+    return [evaluate(extent, sizes) for extent in extents]
+
+
+def _addresses(view: Strided, sizes: Mapping[str, int]) -> Array:
+    if 0 in (shape := _numbers(view.shape, sizes)):
+        return np.zeros(shape, np.int64)  # its other axes may be of any length
+    addresses = np.array(evaluate(view.offset, sizes))
+    for factor in view.factors:
+        extent, stride = _numbers(factor, sizes)
+        addresses = addresses[..., None] + np.arange(extent) * stride
+    return addresses.reshape(shape)
 
 
 def _result(
     step: IndexStep, results: Sequence[Array], inputs: Mapping[str, Array], sizes: Mapping[str, int]
 ) -> Array:
-    def numbers(extents: Shape) -> list[int]:
-        return [evaluate(extent, sizes) for extent in extents]
-
     match step:
         case ReadInput():
             return np.asarray(inputs[step.name])
         case Elements():
-            return np.reshape(numbers(step.elements), numbers(step.shape))
+            return np.reshape(_numbers(step.elements, sizes), _numbers(step.shape, sizes))
         case Strided():
-            addresses = np.array(evaluate(step.offset, sizes))
-            for extent, stride in map(numbers, step.factors):
-                addresses = addresses[..., None] + np.arange(extent) * stride
-            addresses = addresses.reshape(numbers(step.shape))
+            addresses = _addresses(step, sizes)
             return addresses if step.operand is None else np.take(results[step.operand], addresses)
         case Apply():
             axis = {"axis": step.axis} if step.function in _ALONG_AN_AXIS else {}

@@ -69,6 +69,8 @@ def _range(name: str, guards: Sequence[Guard]) -> SizeRange | None:
     for period in (n for n in range(1, periods + 1) if periods % n == 0):
         if (span[period:] == span[:-period]).all():
             remainders = sorted(((least + np.flatnonzero(span[:period])) % period).tolist())
+            if least == min(n or period for n in remainders) and holding(guards, {name: 0}):
+                least = 0  # as for a cache that is still empty
             return SizeRange(least=least, most=most, period=period, remainders=tuple(remainders))
     return None
 

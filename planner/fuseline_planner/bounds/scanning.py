@@ -14,7 +14,7 @@ _FUNCTIONS = {"div": np.floor_divide, "min": np.minimum, "max": np.maximum}
 
 def holding(guards: Iterable[Guard], sizes: Mapping[str, Array | int]) -> Array:
     """Where all the guards hold. The sizes broadcast against each other."""
-    known: dict[Atom, Any] = {Atom("symbol", name): size for name, size in sizes.items()}
+    known: dict[Atom, Any] = {Atom("symbol", name): np.int64(n) for name, n in sizes.items()}
 
     def atom(part: Atom) -> Any:
         if part not in known:
