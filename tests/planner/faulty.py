@@ -4,6 +4,8 @@ import os
 import signal
 from dataclasses import replace
 
+import numpy as np
+
 from fuseline_kernels.cpu.backend import CpuBackend
 from fuseline_kernels.problems.linear import Linear
 from fuseline_kernels.program import Launch
@@ -26,6 +28,19 @@ class Wrong(CpuBackend):
     def pack(self, problem, candidate, weights):
         packed = super().pack(problem, candidate, weights)
         return tuple(a * self.factor for a in packed) if self.where(problem, weights) else packed
+
+
+class WrongFor(CpuBackend):
+    """Wrong in the one layer that has this weight, whatever other layers share its signature."""
+
+    def __init__(self, weight, factor):
+        super().__init__()
+        self.weight, self.factor = weight, factor
+
+    def pack(self, problem, candidate, weights):
+        if np.array_equal(weights.get("weight0"), self.weight):
+            weights = {**weights, "weight0": self.weight * np.float32(self.factor)}
+        return super().pack(problem, candidate, weights)
 
 
 class Refusing(CpuBackend):

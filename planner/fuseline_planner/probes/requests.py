@@ -21,7 +21,7 @@ _PATIENCE_SECONDS = 30  # made-up numbers can send a Loop round for ever
 _ATTEMPTS = 24
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TimedRun:
     feeds: Feeds
     outputs: Outputs

@@ -1,4 +1,4 @@
-"""How far one result is from another, from 0 (equal) to 1 (nothing in common)."""
+"""Measures how far one result is from another."""
 
 import math
 from collections.abc import Mapping
@@ -7,56 +7,65 @@ from typing import Any
 import numpy as np
 
 from fuseline_kernels.tensors import Array
-from fuseline_planner.probes.contents import is_float, limits
+from fuseline_planner.probes.contents import is_float
 
 UNRELATED = 1.0
 _CHUNK = 1 << 20  # elements widened to double at a time
 _HUGE = 1e30  # a mask's fill value, beside which every other error would vanish
 
 
-def relative_error(actual: Any, expected: Any) -> float:
-    """L2 for floats, where NaN and infinities must coincide; else the share that differs."""
+def distance(actual: Any, expected: Any) -> float:
+    """Relative L2 error for floats; for other types, the share of elements that differ.
+
+    It is infinite where the shapes differ, or NaN and infinities are not in the same places.
+    """
     if isinstance(expected, Mapping):
         if not isinstance(actual, Mapping) or actual.keys() != expected.keys():
-            return UNRELATED
-        return relative_error(
-            *(np.array([side[key] for key in expected]) for side in (actual, expected))
-        )
+            return math.inf
+        return distance(*(np.array([side[key] for key in expected]) for side in (actual, expected)))
     if isinstance(expected, list):
         if not isinstance(actual, list) or len(actual) != len(expected):
-            return UNRELATED
-        return max(map(relative_error, actual, expected), default=0.0)
+            return math.inf
+        return max(map(distance, actual, expected), default=0.0)
     got, wanted = np.asarray(actual), np.asarray(expected)
     if got.shape != wanted.shape or got.dtype != wanted.dtype:
-        return UNRELATED
+        return math.inf
     if not is_float(wanted.dtype):
         return float(np.mean(got != wanted)) if wanted.size else 0.0
     return _float_error(got.reshape(-1), wanted.reshape(-1))
 
 
+def relative_error(actual: Any, expected: Any) -> float:
+    """The distance as reports give it: from 0 (equal) to 1 (nothing in common)."""
+    return min(distance(actual, expected), UNRELATED)
+
+
 def output_errors(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> dict[str, float]:
+    """The distance of each expected output."""
     return {
-        name: relative_error(actual[name], wanted) if name in actual else UNRELATED
+        name: distance(actual[name], wanted) if name in actual else math.inf
         for name, wanted in expected.items()
     }
 
 
-def nudged(feeds: Mapping[str, Array], rng: np.random.Generator, ulp: float) -> dict[str, Array]:
-    """Each float moved up or down by `ulp` of itself, or by its type's if that is more.
+def non_finite(result: Any) -> set[str]:
+    """Which of "NaN" and "an infinity" the result holds."""
+    if isinstance(result, Mapping):
+        return non_finite(np.array([*result.values()]))
+    if isinstance(result, list):
+        return set().union(*map(non_finite, result))
+    array = np.asarray(result)
+    if not is_float(array.dtype) or np.isfinite(array).all():
+        return set()
+    tests = {"NaN": np.isnan, "an infinity": np.isinf}
+    return {kind for kind, test in tests.items() if test(array).any()}
 
-    Whole numbers stay: they are masks, counts and fill values, which nothing has rounded.
-    """
 
-    def nudge(array: Array) -> Array:
-        if not is_float(array.dtype):
-            return array
-        wide = array.astype(float)
-        step = max(ulp, float(limits(array.dtype).eps))
-        with np.errstate(all="ignore"):
-            moved = wide * (1 + rng.choice([-step, step], array.shape))
-            return np.where(wide == np.round(wide), wide, moved).astype(array.dtype)
-
-    return {name: nudge(array) for name, array in feeds.items()}
+def describe_error(error: float) -> str:
+    """Ends a sentence such as "'y' is ... the source's"."""
+    if math.isinf(error):
+        return "different in its shape, zeros, NaN or infinities from"
+    return f"{error:.1e} from"
 
 
 def _float_error(actual: Array, expected: Array) -> float:
@@ -70,13 +79,13 @@ def _float_error(actual: Array, expected: Array) -> float:
             if not np.abs(wanted).max() < _HUGE:
                 finite, ordinary = np.isfinite(wanted), np.abs(wanted) < _HUGE
                 if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
-                    return UNRELATED
+                    return math.inf
                 huge = finite & ~ordinary
                 parts = [(got[ordinary], wanted[ordinary]), (got[huge] / wanted[huge], huge[huge])]
             for sums, (one, other) in zip(squares, parts, strict=False):
                 sums += np.square(one - other).sum(), np.square(other, dtype=float).sum()
     errors = [
-        math.sqrt(difference / norm) if difference < norm else UNRELATED
+        math.sqrt(difference / norm) if norm and math.isfinite(difference) else math.inf
         for difference, norm in squares.tolist()
         if difference != 0
     ]

@@ -1,71 +1,126 @@
 """Runs a whole model on the reference's requests, and says whether it agrees."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from fuseline_planner.contract.errors import OutOfMemory
+from fuseline_planner.probes.requests import TimedRun
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Session
-from fuseline_planner.verification.compare import output_errors
+from fuseline_planner.verification.compare import (
+    UNRELATED,
+    describe_error,
+    non_finite,
+    output_errors,
+)
 from fuseline_planner.verification.reference import Reference
+from fuseline_planner.verification.tolerance import bound, says_nothing
 
-_WELL_UNDER = 4  # a right model is about one noise floor from the source, and at times a few
+# "unsure": nothing is seen to be wrong, but noise or a near tie could hide a wrong kernel.
+Verdict: TypeAlias = Literal["agrees", "unsure", "disagrees", "fails"]
+_WORST_FIRST: tuple[Verdict, ...] = ("disagrees", "unsure", "agrees")
 
 
 @dataclass(frozen=True)
 class Judgement:
-    # "unsure": it is past the tolerance only where the source is too noisy to hold it to that.
-    verdict: Literal["agrees", "unsure", "disagrees", "fails"]
+    verdict: Verdict
     error: float | None = None
     reason: str | None = None
+    # The requests on which the tolerance alone does not show the model to be right.
+    suspects: tuple[TimedRun, ...] = ()
+
+
+@dataclass(frozen=True)
+class _OutputError:
+    """Of one output, on one request."""
+
+    request: TimedRun
+    error: float
+    non_finite: set[str]
 
 
 def judge(session: Session, reference: Reference, tolerance: float) -> Judgement:
     """Raises `SessionFailure` if the model does not run."""
-    worst, doubts, refusals = None, [], []
-    for group in reference.groups:
-        runs = []
+    measured = _measure(session, reference)
+    if not measured:
+        return Judgement("unsure")
+    outputs = [_judge_output(name, measured[name], reference, tolerance) for name in measured]
+    worst = min(outputs, key=lambda one: (_WORST_FIRST.index(one.verdict), -(one.error or 0)))
+    suspects = dict.fromkeys(request for one in outputs for request in one.suspects)
+    return Judgement(worst.verdict, worst.error, worst.reason, tuple(suspects))
+
+
+def _measure(session: Session, reference: Reference) -> dict[str, list[list[_OutputError]]]:
+    """For each output, its errors in each group of requests."""
+    measured: dict[str, dict[int, list[_OutputError]]] = {}
+    refusals = []
+    for number, group in enumerate(reference.groups):
         for request in group:
             try:
-                runs.append(output_errors(session.run(request.feeds), request.outputs))
+                outputs = session.run(request.feeds)
             except OutOfMemory:
                 continue
             except SessionFailure as failure:
                 if failure.cause != "guard":
                     raise
                 refusals.append(failure)
-        for name in runs[0] if runs else ():
-            errors = [run[name] for run in runs]
-            worst = max(worst or 0, *errors)
-            if max(errors) <= tolerance:
                 continue
-            if doubt := _excuse(name, min(errors), reference, tolerance):
-                doubts.append(doubt)
-            else:
-                reason = f"'{name}' is {max(errors):.1e} from the source's"
-                return Judgement("disagrees", max(errors), f"{reason}, past {tolerance:.1e}")
-    if worst is None and refusals:
+            for name, error in output_errors(outputs, request.outputs).items():
+                found = _OutputError(request, error, non_finite(outputs.get(name)))
+                measured.setdefault(name, {}).setdefault(number, []).append(found)
+    if refusals and not measured:
         raise refusals[0]
-    if worst is None or doubts:
-        return Judgement("unsure", worst, next(iter(doubts), None))
-    return Judgement("agrees", worst)
+    return {name: list(groups.values()) for name, groups in measured.items()}
 
 
-def _excuse(name: str, least_error: float, reference: Reference, tolerance: float) -> str | None:
-    floor = max(reference.nudged_floor.get(name, 0), reference.fused_floor.get(name, 0))
-    if name in reference.sensitivity.erratic:
-        return f"'{name}' depends on a quantiser or on chance, so two right runs may differ"
-    if floor * _WELL_UNDER > tolerance:
-        return f"the source's own '{name}' moves by {floor:.1e} with rounding"
-    if name in reference.sensitivity.stepped and least_error <= tolerance:
-        return f"'{name}' depends on a choice that a near tie can turn"
-    return None
+def _judge_output(
+    name: str, groups: Sequence[Sequence[_OutputError]], reference: Reference, tolerance: float
+) -> Judgement:
+    runs = [run for group in groups for run in group]
+    in_source = non_finite([request.outputs[name] for request in reference.requests])
+    for run in runs:
+        if stray := run.non_finite - in_source:
+            reason = f"'{name}' holds {min(stray)}, and the source's does not"
+            return Judgement("disagrees", UNRELATED, reason, (run.request,))
+
+    def result(verdict: Verdict, reason: str, among: Sequence[_OutputError] = runs) -> Judgement:
+        run = _worst(among)
+        return Judgement(verdict, min(run.error, UNRELATED), reason, (run.request,))
+
+    floor = reference.floor(name, tolerance)
+    limit, error = bound(tolerance, floor), _worst(runs).error
+    # A near tie does not come back with other numbers of the same shapes, and a defect does.
+    may_tie = name in reference.sensitivity.discontinuous
+    for group in groups:
+        if (min if may_tie else max)(run.error for run in group) > limit:
+            how_far = describe_error(_worst(group).error)
+            reason = f"'{name}' is {how_far} the source's, and {limit:.1e} is allowed"
+            return result("disagrees", reason, group)
+
+    noise = _describe_noise(name, floor, reference)
+    if error > limit:
+        tie = "a near tie changed it on some inputs, and it agreed on others of the same shapes"
+        return result("unsure", f"'{name}' was not compared on every input: {tie}")
+    if says_nothing(tolerance, floor):
+        verdict: Verdict = "unsure" if error > tolerance else "agrees"
+        looked_for = f"'{name}' was not compared, except for NaN and gross errors: {noise}"
+        return result(verdict, looked_for if error > tolerance else noise)
+    if error > tolerance:
+        return result("agrees", f"'{name}' was held to {limit:.1e}, not the tolerance: {noise}")
+    return Judgement("agrees", error)
 
 
-def suspects_fusions(reference: Reference, tolerance: float) -> bool:
-    """Whether ONNX Runtime's fusions move an output that rounding does not."""
-    return any(
-        floor > tolerance >= _WELL_UNDER * reference.nudged_floor.get(name, 0)
-        for name, floor in reference.fused_floor.items()
-        if name not in reference.sensitivity.erratic
-    )
+def _worst(runs: Sequence[_OutputError]) -> _OutputError:
+    return max(runs, key=lambda run: run.error)
+
+
+def _describe_noise(name: str, floor: float, reference: Reference) -> str:
+    amount = f"by {floor:.0%}" if floor >= 0.01 else f"by {floor:.1e}"
+    cause = "it amplifies rounding or adds it up"
+    if name in reference.sensitivity.random:
+        cause = "it draws random numbers"
+    elif name in reference.sensitivity.quantised:
+        cause = "it quantises activations"
+    how_much = "completely" if floor >= UNRELATED else amount
+    return f"two correct runs of this model differ {how_much}, because {cause}"

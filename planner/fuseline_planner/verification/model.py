@@ -13,15 +13,19 @@ from fuseline_planner.decisions.decision import (
     all_declined,
     applied,
     by_signature,
+    choices,
     work,
 )
+from fuseline_planner.partition.partitions import Partition
 from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Placement, Session
-from fuseline_planner.verification.judgement import Judgement, judge, suspects_fusions
+from fuseline_planner.verification.activations import ActivationCheck
+from fuseline_planner.verification.compare import UNRELATED
+from fuseline_planner.verification.judgement import Judgement, judge
 from fuseline_planner.verification.partition_verifier import PartitionVerifier
 from fuseline_planner.verification.partitions import finer_precision, refine
-from fuseline_planner.verification.reference import Reference
+from fuseline_planner.verification.reference import Reference, remeasured
 from fuseline_planner.verification.workbench import Workbench
 
 
@@ -34,51 +38,69 @@ class Verified:
     verification: Verification
 
 
+@dataclass(frozen=True)
+class _Outcome:
+    judgement: Judgement
+    placement: Placement
+    reference: Reference  # with the noise floor that the judgement rests on
+
+    @property
+    def passes(self) -> bool:
+        return self.judgement.verdict in ("agrees", "unsure")
+
+
 def verify_model(
     bench: Workbench, decisions: Decisions, reference: Reference, path: Path
 ) -> Verified:
+    activations = ActivationCheck(bench)
     while True:
         bench.write(decisions, path)
-        judgement, placement = _best_placement(bench, decisions, reference, path)
-        retreat = _retreat(bench, decisions, judgement)
-        if retreat == decisions:
+        outcome = _run_model(bench, decisions, reference, path)
+        checked = activations.run(decisions, outcome.judgement.suspects)
+        if choices(checked) != choices(decisions):
+            decisions = checked
+        elif (decisions := _retreat(bench, checked, outcome.judgement)) == checked:
             break
-        decisions = retreat
-    if judgement.verdict == "fails":
-        raise UnsupportedModel(f"ONNX Runtime can't run the model: {judgement.reason}")
-    return Verified(
-        decisions, placement, _report(bench, decisions, reference, judgement, placement)
-    )
+    if outcome.judgement.verdict == "fails":
+        raise UnsupportedModel(f"ONNX Runtime can't run the model: {outcome.judgement.reason}")
+    verification = _report(bench, decisions, outcome, activations.compared)
+    return Verified(decisions, outcome.placement, verification)
 
 
 def journal_key(decisions: Decisions) -> str:
     return digest("model", work(decisions))
 
 
-def _best_placement(
+def _run_model(
     bench: Workbench, decisions: Decisions, reference: Reference, path: Path
-) -> tuple[Judgement, Placement]:
-    def run(placement: Placement) -> Judgement:
-        key = journal_key(decisions)
-        if applied(decisions) and bench.journal.crashed(key):
-            return Judgement("fails", reason="it crashed the build that ran it")
-        try:
-            with bench.journal.running(key) if applied(decisions) else nullcontext():
-                session = Session(path, placement, our_kernels=True)
-                return judge(session, reference, bench.tolerance)
-        except SessionFailure as failure:
-            return Judgement("fails", reason=str(failure))
+) -> _Outcome:
+    """Judges the model at `path`, and before it is blamed, rules out the other causes."""
 
-    fused = run(bench.placement)
-    if fused.verdict == "agrees":
-        return fused, bench.placement
-    if fused.verdict == "unsure" and not suspects_fusions(reference, bench.tolerance):
-        return fused, bench.placement
-    plain = replace(bench.placement, ort_fusions=False, tf32=False)
-    unfused = run(plain)
-    if unfused.verdict == "agrees" or (unfused.verdict == "unsure" and fused.verdict != "unsure"):
-        return unfused, plain
-    return fused, bench.placement
+    def run(placement: Placement, against: Reference) -> _Outcome:
+        judgement = _judge_file(bench, decisions, against, path, placement)
+        return _Outcome(judgement, placement, against)
+
+    fused = run(bench.placement, reference)
+    if fused.judgement.verdict == "disagrees":
+        closer = remeasured(bench, reference, fused.judgement.suspects, applied(decisions))
+        fused = run(bench.placement, closer)
+    if fused.passes:
+        return fused
+    unfused = run(replace(bench.placement, ort_fusions=False, tf32=False), fused.reference)
+    return unfused if unfused.passes else fused
+
+
+def _judge_file(
+    bench: Workbench, decisions: Decisions, reference: Reference, path: Path, placement: Placement
+) -> Judgement:
+    key = journal_key(decisions)
+    if applied(decisions) and bench.journal.crashed(key):
+        return Judgement("fails", reason="it crashed the build that ran it")
+    try:
+        with bench.journal.running(key) if applied(decisions) else nullcontext():
+            return judge(Session(path, placement, our_kernels=True), reference, bench.tolerance)
+    except SessionFailure as failure:
+        return Judgement("fails", reason=str(failure))
 
 
 def _retreat(bench: Workbench, decisions: Decisions, judgement: Judgement) -> Decisions:
@@ -89,7 +111,7 @@ def _retreat(bench: Workbench, decisions: Decisions, judgement: Judgement) -> De
     if judgement.verdict == "unsure":
         unchecked = [part for part, made in applied(decisions).items() if made.error is None]
         verdict = Decision.declined(
-            "unavailable", "no generated input ran it or the model, so it can't be verified"
+            "unavailable", "no input could show it or the whole model to be right"
         )
         return decisions | dict.fromkeys(unchecked, replace(verdict, depends_on_weights=True))
     if judgement.verdict == "fails":
@@ -119,20 +141,18 @@ def _retreat(bench: Workbench, decisions: Decisions, judgement: Judgement) -> De
 
 
 def _report(
-    bench: Workbench,
-    decisions: Decisions,
-    reference: Reference,
-    judgement: Judgement,
-    placement: Placement,
+    bench: Workbench, decisions: Decisions, outcome: _Outcome, compared: set[Partition]
 ) -> Verification:
+    judgement, reference, kernels = outcome.judgement, outcome.reference, applied(decisions)
     notes = [reference.note, judgement.reason]
-    floors = [*reference.nudged_floor.values()]
-    if placement.ort_fusions:
-        floors += reference.fused_floor.values()
-    else:
-        notes.append("ONNX Runtime's own fusions are off, because the model agrees without them")
-    errors = [made.error for made in applied(decisions).values() if made.error is not None]
     whole = judgement.verdict == "agrees"
+    if kernels and (judgement.suspects or not whole):
+        notes.append(_how_kernels_were_checked(len(kernels.keys() & compared), len(kernels)))
+    if not outcome.placement.ort_fusions:
+        notes.append("ONNX Runtime's own fusions are off, because the model agrees without them")
+    errors = [made.error for made in kernels.values() if made.error is not None]
+    outputs = reference.nudged_floor | reference.fused_floor
+    floors = [min(reference.floor(name, bench.tolerance), UNRELATED) for name in outputs]
     shapes = {repr(shapes): shapes for shapes in (shapes_of(r.feeds) for r in reference.requests)}
     return Verification(
         scope="model" if whole else "partitions" if errors else "none",
@@ -142,3 +162,11 @@ def _report(
         shapes=tuple(shapes.values()),
         note="; ".join(filter(None, notes)) or None,
     )
+
+
+def _how_kernels_were_checked(on_activations: int, total: int) -> str:
+    if not on_activations:
+        return "one kernel of each kind and size was checked alone, on generated inputs"
+    some = f"{on_activations} of {total} kernels were"
+    which = "each kernel was" if on_activations == total else some
+    return f"{which} checked alone, on the activations of a real run"

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
+from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -23,9 +24,15 @@ from fuseline_planner.probes.partition_inputs import partition_inputs
 from fuseline_planner.probes.sizes import Scale
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Outputs, Session
-from fuseline_planner.verification.compare import nudged, output_errors
-from fuseline_planner.verification.sensitivity import is_step
-from fuseline_planner.verification.tolerance import rounding
+from fuseline_planner.verification.compare import (
+    UNRELATED,
+    describe_error,
+    non_finite,
+    output_errors,
+)
+from fuseline_planner.verification.nudging import nudged
+from fuseline_planner.verification.sensitivity import is_discontinuous
+from fuseline_planner.verification.tolerance import bound, rounding, says_nothing
 from fuseline_planner.verification.workbench import Workbench
 
 _log = logging.getLogger(__name__)
@@ -40,14 +47,24 @@ _BY_ROWS = (
 )
 _ATTEMPTS = 8
 _REDRAWS = 2  # a near tie does not come back with other numbers, and a wrong kernel does
-_NOISE_MARGIN = 4  # times what one ulp in the inputs does to the source's own result
+_REDRAW_SHARE = 1 / 16  # how far a redraw moves each input: several ulps, even in bf16
 
 
 @dataclass(frozen=True)
 class Example:
+    """Inputs of a partition, with what its source nodes make of them."""
+
     sizes: Sizes
     feeds: Feeds
     expected: Outputs
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    # "unsure": one ulp in the inputs moves the source nodes so far that a wrong kernel would pass.
+    verdict: Literal["agrees", "unsure", "differs", "not finite"]
+    error: float
+    reason: str = ""
 
 
 def feeds_for(session: Session, feeds: Feeds) -> Feeds:
@@ -56,13 +73,18 @@ def feeds_for(session: Session, feeds: Feeds) -> Feeds:
 
 
 class PartitionVerifier:
-    def __init__(self, bench: Workbench, partition: Partition) -> None:
+    def __init__(
+        self, bench: Workbench, partition: Partition, activations: Feeds | None = None
+    ) -> None:
+        """Given the `activations` of a real run, it uses those in place of generated inputs."""
         self.bench, self.partition = bench, partition
+        self.has_compared = False  # whether any input has led to a verdict
+        self._activations = activations
         self.defects: list[str] = []  # of candidates that lost their place to another
         self._backend = bench.policy.backend
         self._rng = np.random.default_rng(partition.id)
         self.source = lower(bench.graph, self._backend, {}, only=partition)
-        self._names = {value.name for value in self.source.graph.inputs}
+        self._names = {value.name or "" for value in self.source.graph.inputs}
         self._cases: dict[object, Example | None] = {}
 
     def judge(self, decision: Decision) -> tuple[Decision, Session | None]:
@@ -95,6 +117,11 @@ class PartitionVerifier:
             _log.exception("partition %d could not be tried", self.partition.id)
             return Decision.declined("execution", f"it could not be built: {defect!r}"), None
 
+    def input_names(self, candidates: Candidates) -> set[str]:
+        """Of the tensors that the kernels or the source nodes read."""
+        self._lower(candidates)
+        return self._names
+
     def key(self, candidates: Candidates) -> str:
         return digest([call.problem for call in self.partition.calls], candidates)
 
@@ -124,7 +151,7 @@ class PartitionVerifier:
     def _lower(self, candidates: Candidates) -> ir.Model:
         chosen = dict(zip(self.partition.calls, candidates, strict=True))
         model = lower(self.bench.graph, self._backend, chosen, only=self.partition)
-        names = {value.name for value in model.graph.inputs}
+        names = {value.name or "" for value in model.graph.inputs}
         if not names <= self._names:
             self._names |= names
             self._cases.clear()
@@ -138,6 +165,10 @@ class PartitionVerifier:
             return None
 
     def _covering(self, programs: Sequence[Program]) -> list[Example]:
+        if (recorded := self._activations) is not None:
+            names, is_whole = sorted(self._names), self._names <= recorded.keys()
+            real = self._example({}, {n: recorded[n] for n in names}) if is_whole else None
+            return [real] if real else []
         cases = [case for case in map(self.case, _SCALES) if case]
         for program in programs:
             for bucket in range(len(program.buckets)):
@@ -152,10 +183,13 @@ class PartitionVerifier:
         return self._cases[key]
 
     def _draw(self, sizes: Sizes) -> Example | None:
-        values = [self.bench.values[name or ""] for name in sorted(self._names, key=str)]
+        values = [self.bench.values[name] for name in sorted(self._names)]
         feeds = partition_inputs(self.bench.graph, self.partition, values, sizes, self._rng)
-        expected = None if feeds is None else self._expect(feeds)
-        if feeds is None or expected is None or not any(map(np.size, expected.values())):
+        return None if feeds is None else self._example(sizes, feeds)
+
+    def _example(self, sizes: Sizes, feeds: Feeds) -> Example | None:
+        expected = self._expect(feeds)
+        if expected is None or not any(map(np.size, expected.values())):
             return None
         return Example(sizes, feeds, expected)
 
@@ -171,28 +205,20 @@ class PartitionVerifier:
         graph, nodes = self.bench.graph, self.partition.nodes
         rounds = rounding(graph, nodes, self._backend, decision.precision)
         allowed = rounds.of_partition(self.bench.policy.options.tolerance)
-        redraws = _REDRAWS if any(is_step(graph, node) for node in nodes) else 0
+        redraws = _REDRAWS if any(is_discontinuous(graph, node) for node in nodes) else 0
 
-        def measure(case: Example) -> tuple[float, bool]:
+        def measure(case: Example) -> _Comparison:
             with self.bench.journal.running(self.key(decision.candidates)):
                 actual = session.run(feeds_for(session, case.feeds))
-            errors = output_errors(actual, case.expected)
-            worst = max(errors.values())
-            if worst <= allowed:
-                return worst, True
-            moved = self._expect(nudged(case.feeds, self._rng, rounds.ulp)) or case.expected
-            # A source that one ulp moves by much is no excuse for a result that is unrelated.
-            floors = output_errors(moved, case.expected)
-            limits = {name: min(_NOISE_MARGIN * floor, 0.5) for name, floor in floors.items()}
-            return worst, all(errors[name] <= max(allowed, limits[name]) for name in errors)
+            return self._against_source(actual, case, allowed, rounds.ulp)
 
         agreed, refusals = [], []
         for case in cases:
             try:
-                error, agrees = measure(case)
+                found = measure(case)
                 for _ in range(redraws):
-                    if not agrees and (again := self._draw(case.sizes)):
-                        error, agrees = measure(again)
+                    if found.verdict in ("differs", "unsure") and (again := self._redraw(case)):
+                        found = measure(again)
             except OutOfMemory:
                 continue
             except SessionFailure as failure:
@@ -200,16 +226,45 @@ class PartitionVerifier:
                     raise
                 refusals.append(failure)  # past the kernel's limits, where the source would serve
                 continue
-            if not agrees:
+            if found.verdict == "agrees":
+                agreed.append(found.error)
+            elif found.verdict != "unsure":
+                shapes = [list(array.shape) for array in case.feeds.values()]
+                inputs = "inputs" if self._activations is None else "a real run's activations"
                 return Decision.declined(
-                    "accuracy" if error <= rounds.of_partition() else "mismatch",
-                    f"the kernel is {error:.1e} from its source nodes, and {allowed:.1e} is "
-                    f"allowed, on inputs of {[list(a.shape) for a in case.feeds.values()]}",
+                    "accuracy" if found.error <= rounds.of_partition() else "mismatch",
+                    f"{found.reason}, on {inputs} of {shapes}",
                 )
-            agreed.append(error)
         if refusals and not agreed:
             raise refusals[0]
-        return replace(decision, error=max(agreed, default=None))
+        if not agreed:
+            return decision
+        self.has_compared = True
+        return replace(decision, error=max(*agreed, decision.error or 0))
+
+    def _redraw(self, case: Example) -> Example | None:
+        """Near enough to show the same defect, and far enough to break a tie."""
+        return self._example(case.sizes, nudged(case.feeds, self._rng, _REDRAW_SHARE))
+
+    def _against_source(
+        self, actual: Outputs, case: Example, allowed: float, ulp: float
+    ) -> _Comparison:
+        errors = output_errors(actual, case.expected)
+        past = {name: error for name, error in errors.items() if error > allowed}
+        if not past:
+            return _Comparison("agrees", max(errors.values()))
+        for name in past:
+            if stray := non_finite(actual.get(name)) - non_finite(case.expected[name]):
+                reason = f"the kernel gives {min(stray)}, and its source nodes do not"
+                return _Comparison("not finite", UNRELATED, reason)
+        moved = self._expect(nudged(case.feeds, self._rng, ulp)) or case.expected
+        floors = output_errors(moved, case.expected)
+        for name, error in past.items():
+            if error > (limit := bound(allowed, floors[name])):
+                reason = f"the kernel is {describe_error(error)} its source nodes"
+                return _Comparison("differs", error, f"{reason}, and {limit:.1e} is allowed")
+        is_blind = any(says_nothing(allowed, floors[name]) for name in past)
+        return _Comparison("unsure" if is_blind else "agrees", max(past.values()))
 
 
 def bucket_of(program: Program, sizes: Sizes) -> int | None:

@@ -13,7 +13,7 @@ def verify_partitions(bench: Workbench, decisions: Decisions) -> Decisions:
     result = dict(decisions)
     for group in by_signature(decisions):
         result |= dict.fromkeys(
-            group, _verify(PartitionVerifier(bench, group[0]), decisions[group[0]])
+            group, verify_partition(PartitionVerifier(bench, group[0]), decisions[group[0]])
         )
     return result
 
@@ -36,7 +36,7 @@ def refine(
     reason = f"in {'TF32' if coarse.precision == 'auto' else coarse.precision} {symptom}"
     finer = verifier.bench.policy.decide(verifier.partition, precision)
     if finer.state == "applied":
-        finer = _verify(verifier, finer)
+        finer = verify_partition(verifier, finer)
     if finer.fallback is None:
         runs_in = "full fp32" if precision == "fp32" else "the model's own precision"
         note = finer.note or f"it runs in {runs_in}, because {reason}"
@@ -44,7 +44,8 @@ def refine(
     return finer if finer.fallback.unexpected else Decision.declined("accuracy", reason)
 
 
-def _verify(verifier: PartitionVerifier, decision: Decision) -> Decision:
+def verify_partition(verifier: PartitionVerifier, decision: Decision) -> Decision:
+    """The decision if it agrees; else one at a finer precision that does, or a fallback."""
     verdict, _ = verifier.judge(decision)
     failure = verdict.fallback
     if failure is None or failure.code not in ("accuracy", "mismatch"):

@@ -1,14 +1,14 @@
 """The source model's answers, and how far it is from itself: the noise floor."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-
+from fuseline_planner.bounds.explain import explain_sizes
+from fuseline_planner.bounds.find import find_bounds
 from fuseline_planner.contract.batching import Padding
 from fuseline_planner.contract.errors import (
     InvalidSample,
@@ -16,14 +16,17 @@ from fuseline_planner.contract.errors import (
     Terminated,
     UnsupportedModel,
 )
+from fuseline_planner.partition.partitions import Partition
 from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.probes.requests import RequestGenerator, TimedRun, timed_run
 from fuseline_planner.probes.sizes import Scale
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.padding import zeroed
 from fuseline_planner.runtime.sessions import Feeds, Placement, Session
-from fuseline_planner.verification.compare import UNRELATED, nudged, output_errors
+from fuseline_planner.verification import noise_floor
+from fuseline_planner.verification.noise_floor import Floor, highest
 from fuseline_planner.verification.sensitivity import Sensitivity, sensitivity
+from fuseline_planner.verification.tolerance import bound, says_nothing
 from fuseline_planner.verification.workbench import Workbench
 
 _SCALES = (Scale(1, 7), Scale(3, 37), Scale(2, 13, past=6))
@@ -37,13 +40,25 @@ class Reference:
     # The requests in one group are alike, so that a defect shows in them all, and a tie in few.
     groups: list[list[TimedRun]]
     sensitivity: Sensitivity
-    nudged_floor: dict[str, float]  # by output: with the inputs moved by one ulp
-    fused_floor: dict[str, float]  # by output: with ONNX Runtime's own fusions
+    nudged_floor: Floor  # with numbers moved as rounding moves them
+    fused_floor: Floor  # with ONNX Runtime's own fusions
     note: str | None
 
     @property
     def requests(self) -> list[TimedRun]:
         return [request for group in self.groups for request in group]
+
+    def floor(self, name: str, tolerance: float) -> float:
+        """The noise floor of an output."""
+        nudged, fused = self.nudged_floor.get(name, 0), self.fused_floor.get(name, 0)
+        # Fusions that move an output much further than rounding does are wrong, not noisy. But
+        # behind a quantiser they round at other places, and behind chance they are another draw.
+        is_noise = name in self.sensitivity.quantised | self.sensitivity.random
+        return max(nudged, fused) if is_noise or fused <= bound(tolerance, nudged) else nudged
+
+    def with_floor(self, floor: Floor) -> Self:
+        """With one more measurement of what rounding does."""
+        return replace(self, nudged_floor=highest([self.nudged_floor, floor]))
 
     def under(self, padding: Padding | None) -> Self:
         """With zeros where a model that skips padding gives them."""
@@ -72,37 +87,49 @@ def take_reference(bench: Workbench, samples: Sequence[Feeds]) -> Reference:
     generated = RequestGenerator(bench.graph, bench.sizer, source)
     loops = any(node.op_type == "Loop" for node in bench.graph.model.graph.all_nodes())
     patience = _LOOP_SECONDS if loops else threading.TIMEOUT_MAX
-    answered = [_answer_sample(source, feeds, n, patience) for n, feeds in enumerate(samples, 1)]
-    admitted = [request for request in answered if bench.sizer.admits(shapes_of(request.feeds))]
+    given = [_run_sample(bench, source, feeds, n, patience) for n, feeds in enumerate(samples, 1)]
+    admitted = [request for request in given if bench.sizer.admits(shapes_of(request.feeds))]
     firsts = admitted or generated.across(_SCALES, _SECONDS)
     notes = []
-    if len(admitted) < len(samples):
+    if refused := [request for request in given if request not in admitted]:
+        cause = _wrong_sizes(bench, refused[0].feeds)
         notes.append(
-            f"{len(samples) - len(admitted)} of the samples break what the plan assumes; "
+            f"{len(refused)} of the samples break what the plan assumes{cause and f' ({cause})'}; "
             "the source model serves such requests"
         )
     if not firsts:
         notes.append(
-            f"the source ran on no generated input ({generated.last_failure}); "
-            "send a sample to have the whole model verified"
+            "the whole model was not compared, because the source ran on no generated input "
+            f"({generated.last_failure}); send a sample to have it compared"
         )
 
-    rng = np.random.default_rng(0)
-    nudged_floor = _floor(source, firsts, [nudged(request.feeds, rng, 0) for request in firsts])
+    floor = noise_floor.with_nudged_inputs(bench, source, firsts)
     groups = [[request] for request in firsts]
-    if any(nudged_floor.get(name, 0) < bench.tolerance for name in traits.stepped - traits.erratic):
+    if not all(says_nothing(bench.tolerance, floor.get(n, 0)) for n in traits.discontinuous):
         for group in groups:
             group += islice(generated.like(group[0].feeds), _REDRAWS)
-    del source, generated
-    try:
-        stock = Session(bench.source, bench.placement) if firsts else None
-    except SessionFailure:
-        stock = None
-    fused_floor = _floor(stock, firsts, [request.feeds for request in firsts])
-    return Reference(groups, traits, nudged_floor, fused_floor, "; ".join(notes) or None)
+    del source, generated  # one copy of the weights at a time
+    floor = highest([floor, noise_floor.with_nudged_first_floats(bench, firsts)])
+    fused_floor = noise_floor.with_ort_fusions(bench, firsts) if firsts else {}
+    return Reference(groups, traits, floor, fused_floor, "; ".join(notes) or None)
 
 
-def _answer_sample(source: Session, feeds: Feeds, number: int, patience: float) -> TimedRun:
+def remeasured(
+    bench: Workbench,
+    reference: Reference,
+    suspects: Sequence[TimedRun],
+    partitions: Iterable[Partition] = (),
+) -> Reference:
+    """With a closer look at the noise floor. It costs more, so it waits for a disagreement."""
+    requests = list(dict.fromkeys([*(group[0] for group in reference.groups), *suspects]))
+    quantised = reference.sensitivity.quantised
+    floor = noise_floor.with_nudged_partitions(bench, partitions, requests, quantised)
+    return reference.with_floor(floor)
+
+
+def _run_sample(
+    bench: Workbench, source: Session, feeds: Feeds, number: int, patience: float
+) -> TimedRun:
     try:
         return timed_run(source, feeds, patience)
     except Terminated:
@@ -111,21 +138,9 @@ def _answer_sample(source: Session, feeds: Feeds, number: int, patience: float) 
             " send one on which its Loop ends sooner"
         ) from None
     except (SessionFailure, OutOfMemory) as failure:
-        raise InvalidSample(f"the model can't run sample {number}: {failure}") from failure
+        told = "; ".join(filter(None, [_wrong_sizes(bench, feeds), str(failure)]))
+        raise InvalidSample(f"the model can't run sample {number}: {told}") from failure
 
 
-def _floor(
-    session: Session | None, requests: list[TimedRun], inputs: list[Feeds]
-) -> dict[str, float]:
-    floor: dict[str, float] = {}
-    for request, feeds in zip(requests, inputs, strict=True):
-        errors = dict.fromkeys(request.outputs, UNRELATED)
-        try:
-            if session is not None:
-                errors = output_errors(timed_run(session, feeds).outputs, request.outputs)
-        except (OutOfMemory, Terminated):
-            continue
-        except SessionFailure:
-            pass
-        floor = {name: max(error, floor.get(name, 0)) for name, error in errors.items()}
-    return floor
+def _wrong_sizes(bench: Workbench, feeds: Feeds) -> str:
+    return explain_sizes(find_bounds(bench.graph), shapes_of(feeds))

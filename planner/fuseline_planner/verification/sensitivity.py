@@ -13,30 +13,31 @@ _RANDOM = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"}
     | {"RandomUniformLike"}
 )
-_STEPS = frozenset(
+_DISCONTINUOUS = frozenset(
     {"ArgMax", "ArgMin", "Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Hardmax", "Less"}
     | {"LessOrEqual", "Mod", "MoE", "NonMaxSuppression", "NonZero", "Round", "Sign", "TopK"}
 )
+_INT8_ACTIVATIONS = 4
 
 
 @dataclass(frozen=True)
 class Sensitivity:
     """Names of the model's outputs."""
 
-    erratic: set[str]  # behind a random operator or a quantiser: two right runs need not agree
-    stepped: set[str]  # behind a choice, such as a router's: a near tie may go either way
+    random: set[str]  # behind a random operator
+    quantised: set[str]  # behind an operator that quantises activations
+    discontinuous: set[str]  # behind either, or behind a choice that a near tie can turn
 
 
 def sensitivity(graph: SemanticGraph) -> Sensitivity:
-    return Sensitivity(
-        erratic=_outputs_behind(graph, _is_erratic),
-        stepped=_outputs_behind(graph, lambda node: is_step(graph, node)),
-    )
+    random, quantised = _outputs_behind(graph, _is_random), _outputs_behind(graph, quantises)
+    chosen = _outputs_behind(graph, lambda node: is_discontinuous(graph, node))
+    return Sensitivity(random, quantised, random | quantised | chosen)
 
 
-def is_step(graph: SemanticGraph, node: ir.Node) -> bool:
+def is_discontinuous(graph: SemanticGraph, node: ir.Node) -> bool:
     """Whether the node's result jumps as a float operand moves."""
-    if node.op_type not in _STEPS and node.op_type != "Cast":
+    if node.op_type not in _DISCONTINUOUS and node.op_type != "Cast":
         return False
     operand, result = (graph.tensor(v) if v else None for v in (node.inputs[0], node.outputs[0]))
     if node.op_type == "Cast":
@@ -44,14 +45,19 @@ def is_step(graph: SemanticGraph, node: ir.Node) -> bool:
     return operand is None or is_float(operand.dtype)
 
 
-def _is_erratic(node: ir.Node) -> bool:
+def _is_random(node: ir.Node) -> bool:
     if node.op_type == "Dropout":
         training = node.inputs[2] if len(node.inputs) > 2 else None
         return training is not None and (
             training.const_value is None or bool(training.const_value.numpy().any())
         )
-    quantises = node.op_type.startswith(("Quantize", "DynamicQuantize", "QLinear", "QAttention"))
-    return quantises or node.op_type in _RANDOM
+    return node.op_type in _RANDOM
+
+
+def quantises(node: ir.Node) -> bool:
+    if node.op_type == "MatMulNBits":
+        return node.attributes.get_int("accuracy_level") == _INT8_ACTIVATIONS
+    return node.op_type.startswith(("Quantize", "DynamicQuantize", "QLinear", "QAttention"))
 
 
 def _outputs_behind(graph: SemanticGraph, starts: Callable[[ir.Node], bool]) -> set[str]:

@@ -1,4 +1,4 @@
-"""How much error each precision is allowed."""
+"""How much error each precision is allowed, and how much the noise of rounding adds to that."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,6 +7,19 @@ import onnx_ir as ir
 
 from fuseline_kernels.backend import Backend, Precision
 from fuseline_planner.graph.semantic import SemanticGraph
+
+_FLOORS = 4  # a right result is about one noise floor from the source's, and at times a few
+_LOOSEST_BOUND = 0.1  # to be within a bound above this says nothing of a result
+
+
+def bound(tolerance: float, floor: float) -> float:
+    """The largest error that is no mismatch."""
+    return max(tolerance, _FLOORS * floor)
+
+
+def says_nothing(tolerance: float, floor: float) -> bool:
+    """Whether noise makes the bound so loose that a wrong result would be within it too."""
+    return bound(tolerance, floor) > max(tolerance, _LOOSEST_BOUND)
 
 
 @dataclass(frozen=True, order=True)
@@ -31,10 +44,13 @@ def rounding(
     graph: SemanticGraph, nodes: Iterable[ir.Node], backend: Backend, precision: Precision
 ) -> Rounding:
     """The coarsest rounding that the nodes meet with, in their own types or on the device."""
+    on_device = TF32 if backend.kind == "cuda" and precision == "auto" else FP32
+    return max(_BY_PRECISION.get(precision, on_device), own_rounding(graph, nodes))
+
+
+def own_rounding(graph: SemanticGraph, nodes: Iterable[ir.Node]) -> Rounding:
+    """The coarsest rounding among the nodes' own types."""
     values = {value for node in nodes for value in (*node.inputs, *node.outputs) if value}
     types = {tensor.dtype.name for tensor in map(graph.tensor, values) if tensor}
     types |= {value.dtype.name.lower() for value in values if value.dtype}
-    on_device = TF32 if backend.kind == "cuda" and precision == "auto" else FP32
-    return max(
-        _BY_PRECISION.get(precision, on_device), *(_BY_TYPE.get(t, FP32) for t in types), FP32
-    )
+    return max((_BY_TYPE.get(name, FP32) for name in types), default=FP32)

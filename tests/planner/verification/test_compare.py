@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from fuseline_planner.verification.compare import UNRELATED, nudged, relative_error
+from fuseline_planner.verification.compare import UNRELATED, distance, non_finite, relative_error
 
 NAN, INF, LOWEST = np.nan, np.inf, -3.4e38
 
@@ -38,9 +38,12 @@ def test_other_results_are_compared_in_their_own_way():
     assert relative_error(*(np.array([x], ml_dtypes.bfloat16) for x in (1, 2))) == 0.5
 
 
-def test_a_nudge_moves_measurements_and_leaves_masks_and_indices():
-    feeds = {"x": np.float32([0.3, 0, 1, LOWEST]), "ids": np.int64([5])}
-    moved = nudged(feeds, np.random.default_rng(0), 0)
-    assert 0 < abs(moved["x"][0] - feeds["x"][0]) < 1e-7
-    assert (moved["x"][1:] == feeds["x"][1:]).all()
-    assert moved["ids"] == 5
+def test_the_distance_has_no_ceiling_that_a_high_noise_floor_could_reach():
+    assert distance(np.float32([3003, 4004]), np.float32([3, 4])) == pytest.approx(1000)
+    assert distance(np.float32([NAN, 1]), np.float32([1, 1])) == INF
+
+
+def test_nan_and_infinities_are_found_in_every_kind_of_result():
+    assert non_finite(np.array([1, NAN], ml_dtypes.bfloat16)) == {"NaN"}
+    assert non_finite([{3: -INF}, {3: NAN}]) == {"NaN", "an infinity"}
+    assert non_finite([np.float32([LOWEST]), np.int64([1]), np.array(["nan"], object)]) == set()

@@ -11,6 +11,7 @@ from fuseline_planner.contract.errors import DeviceLost, OutOfMemory
 from fuseline_planner.contract.journal import Journal, interrupted
 from tests.planner.building import FIXTURES, Workshop, layers, normal, outcomes
 from tests.planner.faulty import Crashing, Unlaunchable, Wrong, is_middle
+from tests.planner.nets import Net
 
 X = {"x": normal(2, 5, 32)}
 
@@ -63,6 +64,19 @@ def test_attention_that_ignores_its_masks_is_caught_in_its_own_partition(tmp_pat
     plan = Workshop(tmp_path, FIXTURES / f"{name}.onnx").build(backend=Unmasked()).plan
     blamed = {p.engine for p in plan.partitions if p.fallback and p.fallback.unexpected}
     assert blamed == {"attention"}
+
+
+def test_a_kernel_that_nothing_can_show_to_be_right_does_not_serve_and_alerts_nobody(tmp_path):
+    class Detuned(CpuBackend):
+        def build(self, problem, candidate):
+            first, *others = problem.steps
+            first = replace(first, arguments=(first.arguments[0], 1.1e7))
+            return super().build(replace(problem, steps=(first, *others)), candidate)
+
+    # One ulp in x changes the result completely, so no error is past four times the floor.
+    net = Net()
+    model = net.model(net.Sin(net.input("x", "rows", 64) * 1e7))
+    assert outcomes(Workshop(tmp_path, model).build(backend=Detuned()).plan) == ["unavailable"]
 
 
 def test_missing_only_the_clients_tighter_tolerance_alerts_nobody(tmp_path):
