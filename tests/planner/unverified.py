@@ -12,13 +12,11 @@ from fuseline_kernels import operator, targets
 from fuseline_kernels.extents import evaluate
 from fuseline_kernels.support import SupportError
 from fuseline_planner.contract.options import Options
-from fuseline_planner.engines import ENGINES
-from fuseline_planner.graph.capture import capture
 from fuseline_planner.independence.analysis import analyse
 from fuseline_planner.loading.load import load_model
 from fuseline_planner.loading.weights import save_model
 from fuseline_planner.lowering.lower import lower
-from fuseline_planner.partition.partitioner import partition
+from fuseline_planner.pipeline.recognition import recognise
 from fuseline_planner.runtime.padding import zeroed
 from fuseline_planner.runtime.sessions import Placement, Session
 
@@ -34,9 +32,10 @@ class Unverified:
         self.path = model if isinstance(model, Path) else folder / "source.onnx"
         if model is not self.path:
             onnx.save(model, self.path)
-        self.graph = capture(load_model(self.path))
-        found = partition(self.graph, ENGINES)
-        self.partitions, self.near_misses = found.partitions, found.near_misses
+        self.graph, found = recognise(load_model(self.path))
+        self.independence = analyse(self.graph, found, Options(**options))
+        self.partitions = (self.independence.packing or found).partitions
+        self.near_misses = found.near_misses
         backend, choices = targets.select("cpu"), {}
         self.applied = []
         for part in self.partitions:
@@ -44,7 +43,6 @@ class Unverified:
                 with suppress(SupportError):
                     choices |= {c: backend.candidates(c.problem, "auto")[0] for c in part.calls}
                     self.applied.append(part)
-        self.independence = analyse(self.graph, found, Options(**options))
         self.lowered = lower(self.graph, backend, choices, packing=self.independence.packing)
         save_model(self.lowered, folder / "lowered.onnx")
         alone = Placement(threads=1)
@@ -78,7 +76,7 @@ class Unverified:
         for value in self.graph.model.graph.inputs:
             tensor = self.graph.tensor(value)
             shape = [evaluate(extent, sizes) for extent in tensor.shape]
-            if "mask" in value.name and tensor.dtype.kind != "f":
+            if "mask" in value.name and tensor.dtype.kind != "f" and len(shape) > 1:
                 array = np.ones(shape)
                 array[:1, ..., :3] = array[1:, ..., -2:] = 0
             elif tensor.dtype.kind in "iu":

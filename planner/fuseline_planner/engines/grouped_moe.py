@@ -7,6 +7,7 @@ from fuseline_kernels.problems.experts import Experts
 from fuseline_kernels.tensors import Array
 from fuseline_planner.engines.pieces.projections import ACTIVATIONS, column_range
 from fuseline_planner.engines.pieces.routing import over_last_axis, router_before
+from fuseline_planner.engines.pieces.weight_formats import stored_as
 from fuseline_planner.graph.layout import Layout, merged
 from fuseline_planner.graph.values import Operation, Value, made_by
 from fuseline_planner.partition.claims import Claims, Declined, Engine, Match, require
@@ -111,6 +112,7 @@ def _experts(claims: Claims, total: Operation, outputs: Value, shares: Value) ->
         experts=experts,
         chosen=chosen,
         activation=ACTIVATIONS[activation.kind],
+        weight_format=stored_as(claims.graph, [gate.weights, up.weights, down.weights]),
     )
     weighting = made_by(total.inputs[0], "mul")
     assert weighting is not None

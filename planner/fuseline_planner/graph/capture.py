@@ -1,12 +1,21 @@
 """Reads a model, node by node, into a semantic graph."""
 
+import logging
 from collections.abc import Sequence
-from contextlib import suppress
 
 import onnx_ir as ir
 
+from fuseline_kernels.tensors import Tensor
 from fuseline_planner.graph.layout import Layout
-from fuseline_planner.graph.rules import indices, layers, opaque, pointwise, products, views
+from fuseline_planner.graph.rules import (
+    indices,
+    layers,
+    opaque,
+    pointwise,
+    products,
+    views,
+    windows,
+)
 from fuseline_planner.graph.rules.site import Rule, Site, is_small, known
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.spellings import activations, norms, rotary, softmax
@@ -14,8 +23,10 @@ from fuseline_planner.graph.spellings.raising import raised
 from fuseline_planner.graph.symbols import Constraints, Symbols, Unreadable
 from fuseline_planner.graph.values import FLOATS, UNKNOWN, Value
 
+_log = logging.getLogger(__name__)
+
 RULES: dict[str, Rule] = views.RULES | indices.RULES | pointwise.RULES | products.RULES
-RULES |= layers.RULES
+RULES |= layers.RULES | windows.RULES
 SPELLINGS = (norms.read, activations.read, softmax.read, rotary.read, rotary.widen)
 OLDEST_OPSET = 11
 PASSES = 5  # a pass may find that two extents are one; the next then reads with that known
@@ -23,17 +34,27 @@ PASSES = 5  # a pass may find that two extents are one; the next then reads with
 
 def capture(model: ir.Model) -> SemanticGraph:
     """Requires a model from `load_model`, and leaves it unchanged."""
-    constraints = Constraints()
-    for _ in range(PASSES):
-        symbols = Symbols(constraints)
-        values = _read(model, symbols)
-        before, constraints = constraints, symbols.constraints()
-        if constraints == before:
-            break
-    graph = SemanticGraph(model, values, symbols.witnesses, tuple(symbols.assumptions))
+    graph = _settled(model)
     for spelling in SPELLINGS:
         graph = raised(graph, spelling)
     graph.validate()
+    return graph
+
+
+def tensors_of(model: ir.Model) -> dict[ir.Value, Tensor | None]:
+    """The type and the shape of each value, where they can be told."""
+    graph = _settled(model)
+    return {value: graph.tensor(value) for value in graph.values}
+
+
+def _settled(model: ir.Model) -> SemanticGraph:
+    constraints = Constraints()
+    for _ in range(PASSES):
+        symbols = Symbols(constraints)
+        graph = _read(model, symbols)
+        before, constraints = constraints, symbols.constraints()
+        if constraints == before:
+            break
     return graph
 
 
@@ -50,27 +71,39 @@ def _external(value: ir.Value, symbols: Symbols) -> Value:
     return Value(value, dtype, Layout.dense(symbols.declared(value)), from_data=True)
 
 
-def _read(model: ir.Model, symbols: Symbols) -> dict[ir.Value, Value]:
+def _read(model: ir.Model, symbols: Symbols) -> SemanticGraph:
     graph, opset = model.graph, model.opset_imports.get("", 0)
     values = {v: _external(v, symbols) for v in (*graph.inputs, *graph.initializers.values())}
+    defects: dict[ir.Node, str] = {}
     for index, node in enumerate(graph):
         inputs = [values[value] if value else None for value in node.inputs]
         site = Site(node, index, opset, inputs, symbols)
-        results = _by_rule(site) or opaque.rule(site, [values[v] for v in opaque.reads(node)])
+        results = _by_rule(site, defects)
+        results = results or opaque.rule(site, [values[v] for v in opaque.reads(node)])
         for output, result in zip(node.outputs, results, strict=False):
             values[output] = _named(result, output)
-    return values
+    assumptions = tuple(symbols.assumptions)
+    return SemanticGraph(model, values, symbols.witnesses, assumptions, defects=defects)
 
 
-def _by_rule(site: Site) -> Sequence[Value]:
-    rule = None if site.node.domain or site.opset < OLDEST_OPSET else RULES.get(site.node.op_type)
-    if rule and all(value.ranked for value in site.operands):
-        assumed, witnessed = dict(site.symbols.assumptions), len(site.symbols.witnesses)
-        # The others come from a node that breaks its schema, which is for ORT to report.
-        with suppress(Unreadable, ArithmeticError, LookupError, TypeError, ValueError):
-            results = rule(site)
-            return [results] if isinstance(results, Value) else results
-        site.symbols.forget(assumed, witnessed)
+def _by_rule(site: Site, defects: dict[ir.Node, str]) -> Sequence[Value]:
+    """Nothing if the node is opaque. A rule that fails costs its node alone, and is reported."""
+    node = site.node
+    rule = None if node.domain or site.opset < OLDEST_OPSET else RULES.get(node.op_type)
+    if not (rule and all(value.ranked for value in site.operands)):
+        return ()
+    assumed, witnessed = dict(site.symbols.assumptions), len(site.symbols.witnesses)
+    try:
+        results = rule(site)
+        return [results] if isinstance(results, Value) else results
+    except Unreadable:
+        pass
+    except MemoryError:
+        raise
+    except Exception as error:
+        _log.exception("the rule for %s failed at the node %r", node.op_type, node.name)
+        defects[node] = f"Fuseline's rule for {node.op_type} raised {error!r}"
+    site.symbols.forget(assumed, witnessed)
     return ()
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -35,6 +35,7 @@ class SemanticGraph:
     symbols: Mapping[str, tuple[ir.Value, int]]  # the axis that gives each symbol its size
     assumptions: tuple[Guard, ...]
     lookalikes: tuple[Lookalike, ...] = ()
+    defects: Mapping[ir.Node, str] = field(default_factory=dict)  # where a rule of ours raised
 
     @cached_property
     def _uses(self) -> Mapping[Value, Sequence[Use]]:

@@ -74,7 +74,7 @@ def _padding(rows: RowTracker, found: Partitioning, skip: bool) -> tuple[Padding
             outputs=outputs,
             skipped=skip,
             extensible=extensible,
-            note=_saving(packed, found) if skip else _SUGGESTION,
+            note=_saving(packed) if skip else _SUGGESTION,
         )
         return padding, packed if skip else None
     raise (
@@ -86,9 +86,9 @@ def _padding(rows: RowTracker, found: Partitioning, skip: bool) -> tuple[Padding
     )
 
 
-def _saving(packed: Packing, found: Partitioning) -> str:
+def _saving(packed: Packing) -> str:
     calls = [
-        part.calls[-1] for part in found.partitions if part.engine == "attention" and part.calls
+        part.calls[-1] for part in packed.partitions if part.engine == "attention" and part.calls
     ]
     if all(call in packed.calls for call in calls):
         return "masked tokens cost no work"

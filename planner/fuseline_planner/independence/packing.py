@@ -1,10 +1,12 @@
 """Finds the kernel calls that can run on the real tokens alone, laid end to end.
 
-Such a call solves its own problem for a batch of one row that holds all the real tokens.
+Such a call solves its own problem for a batch of one row that holds all the real tokens. It takes
+the place of the padded call before anything is decided, so that it is compiled, verified, tuned and
+cached like any other.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,6 +31,7 @@ from fuseline_kernels.problems.problem import Problem
 from fuseline_kernels.problems.rotary import Rotary
 from fuseline_kernels.tensors import Tensor, View
 from fuseline_planner.graph.layout import Layout
+from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.values import Value
 from fuseline_planner.independence import strides
 from fuseline_planner.independence.tokens import SkippedPadding
@@ -49,7 +52,7 @@ class Form:
 
 @dataclass(frozen=True)
 class PackedCall:
-    problem: Problem  # attention has one more input than the call: where each sequence starts
+    padded: Problem  # that it stands for; packed attention has one more input, the rows' starts
     inputs: tuple[Form | None, ...]  # None: the tensor is given as it is
     outputs: tuple[Form | None, ...]
 
@@ -60,8 +63,26 @@ class Packing:
     batch: Extent
     tokens: Extent
     fixed_reads: frozenset[int]  # a row that hides one of these positions is computed whole
-    calls: Mapping[Call, PackedCall]
     outputs: Mapping[str, int]  # the model's, with their token axes
+    activations: Collection[Value]  # the roots that may hold anything at hidden tokens
+    partitions: tuple[Partition, ...] = ()  # all of the model's, with packed calls where possible
+    calls: Mapping[Call, PackedCall] = field(default_factory=dict)  # those calls
+    results: Mapping[ir.Value, Form] = field(default_factory=dict)  # of partitions that have one
+
+    def packs(self, partition: Partition) -> bool:
+        return any(call in self.calls for call in partition.calls)
+
+    def edge(self, graph: SemanticGraph, partition: Partition) -> list[ir.Value]:
+        """The inputs that may be made up to try a partition alone.
+
+        An attention's mask is not among them: it must hide the tokens that are not packed.
+        """
+        attends = any(isinstance(call.problem, Attention) for call in partition.calls)
+        return [
+            value
+            for value in partition.inputs
+            if not attends or graph.values[value].root in self.activations
+        ]
 
     def packed(self, part: T) -> T:
         """A problem, a tensor or an extent, for one row of all the real tokens."""
@@ -74,10 +95,37 @@ def packing(
     skipping: SkippedPadding, outputs: Mapping[str, int], partitions: Iterable[Partition]
 ) -> Packing:
     assert isinstance(skipping.mask.source, ir.Value)
-    reads = frozenset(skipping.fixed_reads)
-    found = Packing(skipping.mask.source, skipping.rows.axis, skipping.axis, reads, {}, outputs)
-    calls = {call: _pack(call, skipping, found) for part in partitions for call in part.calls}
-    return replace(found, calls={call: packed for call, packed in calls.items() if packed})
+    axes, reads = (skipping.rows.axis, skipping.axis), frozenset(skipping.fixed_reads)
+    found = Packing(skipping.mask.source, *axes, reads, outputs, skipping.strides.keys())
+    replaced = []
+    calls: dict[Call, PackedCall] = {}
+    results: dict[ir.Value, Form] = {}
+    for part in partitions:
+        forms = _result_forms(part, skipping)
+        packed = {
+            call: one for call in part.calls if forms and (one := _pack(call, skipping, found))
+        }
+        if packed:
+            own = tuple(packed[call][0] if call in packed else call for call in part.calls)
+            part = replace(part, calls=own)
+            calls |= dict(packed.values())
+            results |= forms
+        replaced.append(part)
+    return replace(found, partitions=tuple(replaced), calls=calls, results=results)
+
+
+def _result_forms(partition: Partition, skipping: SkippedPadding) -> dict[ir.Value, Form]:
+    """Nothing, unless each of its outputs has a place for each token of each row."""
+    values, forms = skipping.graph.values, {}
+    for output in partition.outputs if partition.calls else ():
+        try:
+            form = _form(skipping, values[output], values[output].tensor)
+        except NotIndependent:
+            return {}
+        if form is None or form.batch is None:
+            return {}
+        forms[output] = form
+    return forms
 
 
 def _substituted(part: Any, sizes: Mapping[str, Extent]) -> Any:
@@ -92,7 +140,7 @@ def _substituted(part: Any, sizes: Mapping[str, Extent]) -> Any:
     return part
 
 
-def _pack(call: Call, skipping: SkippedPadding, packing: Packing) -> PackedCall | None:
+def _pack(call: Call, skipping: SkippedPadding, packing: Packing) -> tuple[Call, PackedCall] | None:
     values, problem = skipping.graph.values, call.problem
     results = {values[value].root for value in call.outputs}
     if call.rewrites or not results <= skipping.strides.keys() or results & skipping.masked:
@@ -123,7 +171,7 @@ def _pack(call: Call, skipping: SkippedPadding, packing: Packing) -> PackedCall 
         starts = Tensor(np.dtype(np.int64), (packing.batch + 1,))
         sequences = Sequences(len(packed.inputs), packing.batch, packing.tokens)
         packed = replace(packed, inputs=(*packed.inputs, starts), sequences=sequences)
-    return PackedCall(packed, inputs, outputs)
+    return replace(call, problem=packed), PackedCall(problem, inputs, outputs)
 
 
 def _form(skipping: SkippedPadding, value: Value | None, tensor: Tensor) -> Form | None:

@@ -12,7 +12,7 @@ _Replace = Callable[[ir.TensorProtocol], ir.TensorProtocol]
 
 _MAPPINGS = "fuseline.mappings"
 # Shape inference in ONNX Runtime reads small constants, and only from the model file itself.
-_INLINE_BYTES = 1024
+INLINE_BYTES = 1024
 
 
 def map_weights(model: ir.Model, folder: Path, sizes: Mapping[str, int]) -> None:
@@ -59,7 +59,7 @@ def save_model(model: ir.Model, path: Path) -> None:
     try:
         with data.open("wb") as stream:
             for value, tensor in zip(tensors, originals, strict=True):
-                if tensor is None or tensor.dtype.is_string() or tensor.nbytes < _INLINE_BYTES:
+                if tensor is None or tensor.dtype.is_string() or tensor.nbytes < INLINE_BYTES:
                     continue
                 # ONNX Runtime maps weights in place, so this is the alignment that kernels see.
                 stream.write(bytes(-stream.tell() % 64))

@@ -4,7 +4,7 @@ It starts from the outputs and writes only what they need. So the nodes that a k
 vanish, unless something else needs one of their results, and then they compute it again.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import TypeAlias
@@ -28,6 +28,7 @@ from fuseline_planner.lowering.packing import Packer
 from fuseline_planner.lowering.programs import guarded, lazy_weights
 from fuseline_planner.lowering.writer import Writer, describe
 from fuseline_planner.partition.partitions import Call, Partition
+from fuseline_planner.rewriting.origins import Expansion, expansion_of
 
 Wanted: TypeAlias = ir.Value | Derived
 # Writes something, after first yielding each thing that must be written before it.
@@ -43,10 +44,13 @@ def lower(
 ) -> ir.Model:
     """With `only`, the model is cut down to that partition, and its edge keeps its names."""
     source = graph.model
+    if only and packing and not packing.packs(only):
+        packing = None
     lowering = _Lowering(graph, backend, choices, only, packing)
     wanted = only.outputs if only else source.graph.outputs
+    given = lowering.packing_inputs if only else source.graph.inputs
     # A stack of generators stands in for recursion, which a deep model would exhaust.
-    stack: list[Task] = [map(lowering.native, [*([] if only else source.graph.inputs), *wanted])]
+    stack: list[Task] = [map(lowering.native, [*given, *wanted])]
     while stack:
         if (task := next(stack[-1], None)) is None:
             stack.pop()
@@ -94,9 +98,10 @@ class _Lowering:
         self.calls = {value: call for call in choices for value in call.outputs}
         self.done: set[Call] = set()
         self.rewrites = {value: how for call in choices for value, how in call.rewrites.items()}
-        self.edge = (
-            {*only.inputs, *(value for value, _ in graph.symbols.values())} if only else set()
-        )
+        self.edge: set[ir.Value] = set()
+        if only:
+            self.edge.update(packing.edge(graph, only) if packing else only.inputs)
+            self.edge.update(value for value, _ in graph.symbols.values())
         self.build = cache(self._build)
         # One kernel checks that the inputs have the shapes that the plan took them to have.
         varying = (v for v in graph.model.graph.inputs if symbols(*graph.values[v].shape))
@@ -109,6 +114,14 @@ class _Lowering:
         value, axis = self.graph.symbols[name]
         return self.written[value], axis
 
+    @property
+    def packing_inputs(self) -> list[ir.Value]:
+        """What the packer reads: the mask, and the inputs that give its two axes their sizes."""
+        if self.packing is None:
+            return []
+        axes = sorted(symbols(self.packing.batch, self.packing.tokens))
+        return [self.packing.mask, *(self.graph.symbols[name][0] for name in axes)]
+
     @cached_property
     def packer(self) -> Packer:
         assert self.packing is not None
@@ -116,10 +129,12 @@ class _Lowering:
         return Packer(self.writer, self.arithmetic, self.packing, mask, opset)
 
     def output(self, value: ir.Value) -> ir.Value:
-        axis = self.packing.outputs.get(value.name or "") if self.packing else None
-        if axis is None:
-            return self.written[value]
-        return self.packer.zeroed(self.written[value], self.graph.values[value].tensor, axis)
+        written, packing = self.written[value], self.packing
+        if packing and self.only and (form := packing.results.get(value)):
+            return self.packer.refilled(written, self.graph.values[value].tensor, form)
+        if packing and not self.only and (axis := packing.outputs.get(value.name or "")):
+            return self.packer.zeroed(written, self.graph.values[value].tensor, axis)
+        return written
 
     def native(self, wanted: Wanted) -> Task:
         """Makes `written[wanted]`."""
@@ -141,8 +156,23 @@ class _Lowering:
             extents = [extent for extent in value.array().flat if isinstance(extent, Symbolic)]
             yield from (self.native(self.graph.symbols[s][0]) for s in sorted(symbols(*extents)))
             self.written[wanted] = self.arithmetic.tensor(value, wanted.name)
+        elif (fused := self._fused_node(wanted)) is not None:
+            node = fused.node
+            yield from map(self.native, filter(None, fused.inputs))
+            self._write(node, node.op_type, fused.inputs, node.attributes.values(), fused.outputs)
         else:
             yield self._copy(wanted)
+
+    @cached_property
+    def _replaced(self) -> set[Expansion | None]:
+        """The fused nodes whose work a kernel does, wholly or in part."""
+        producers = (self.graph.values[value].root.producer for value in self.calls)
+        return {expansion_of(node) for producer in producers if producer for node in producer.nodes}
+
+    def _fused_node(self, wanted: ir.Value) -> Expansion | None:
+        """The fused node of the upload that is put back to compute this, if one is."""
+        found = None if self.only else expansion_of(wanted.producer())
+        return found if found and found not in self._replaced and wanted in found.outputs else None
 
     def _is_arithmetic(self, wanted: ir.Value) -> bool:
         value, node = self.graph.values[wanted], wanted.producer()
@@ -169,19 +199,31 @@ class _Lowering:
             op_type, inputs = "Cast", inputs[:1]
             attributes.append(ir.AttrInt64("to", int(ir.DataType.from_numpy(tensor.dtype))))
         yield from map(self.native, reads(node) if inputs is node.inputs else filter(None, inputs))
+        self._write(node, op_type, inputs, attributes, node.outputs)
+
+    def _write(
+        self,
+        node: ir.Node,
+        op_type: str,
+        inputs: Iterable[ir.Value | None],
+        attributes: Iterable[ir.Attr],
+        results: Iterable[ir.Value | None],
+    ) -> None:
         outputs = []
-        for output in node.outputs:
-            elsewhere = output in self.edge or output in self.calls or output in self.rewrites
-            outputs.append(ir.Value(name=self.writer.name() if elsewhere else output.name))
-            if not elsewhere:
-                self.written[output] = outputs[-1]
+        for result, own in zip(results, node.outputs, strict=True):
+            elsewhere = result in self.edge or result in self.calls or result in self.rewrites
+            if result is None or elsewhere:
+                outputs.append(ir.Value(name=own.name and self.writer.name()))
+            else:
+                outputs.append(ir.Value(name=result.name))
+                self.written[result] = outputs[-1]
         operands = [value and self.written[value] for value in inputs]
         self.writer.nodes.append(
             ir.Node(
                 node.domain,
                 op_type,
                 operands,
-                attributes,
+                list(attributes),
                 overload=node.overload,
                 outputs=outputs,
                 name=node.name,
@@ -241,16 +283,15 @@ class _Lowering:
         candidate, packed = self.choices[call], self.packed_calls.get(call)
         checked: Sequence[ir.Value]
         checked, self.unchecked = self.unchecked, []
-        problem = packed.problem if packed else call.problem
-        program, witnesses = guarded(self.graph, self.build(problem, candidate), checked)
+        program, witnesses = guarded(self.graph, self.build(call.problem, candidate), checked)
         operands = []
-        for slot, own in enumerate(call.problem.inputs):
+        for slot, own in enumerate((packed.padded if packed else call.problem).inputs):
             key = call.derived.get(slot, call.inputs[slot])
             form = packed.inputs[slot] if packed else None
             yield self._operand(key, own, form)
             formats = self.packed_formats if form else self.formats
             operands.append(formats.get(key, program.inputs[slot]))
-        if len(problem.inputs) > len(operands):
+        if len(call.problem.inputs) > len(operands):
             operands.append(self.packer.starts)
         yield from map(self.native, witnesses)
 

@@ -48,6 +48,13 @@ class Packer:
             value = self.writer.apply("Transpose", value, perm=np.argsort(order).tolist())
         return describe(self._reshaped(value, tensor.shape), tensor)
 
+    def refilled(self, value: ir.Value, tensor: Tensor, form: Form) -> ir.Value:
+        """A result with its hidden tokens filled as `unpack` fills them. It takes over the name."""
+        name, value.name = value.name, self.writer.name()
+        refilled = self.unpack(self.pack(value, tensor, form), tensor, form)
+        refilled.name = name
+        return refilled
+
     def zeroed(self, value: ir.Value, tensor: Tensor, axis: int) -> ir.Value:
         """An output with zeros at the hidden tokens. It takes over the name."""
         name, value.name = value.name, self.writer.name()

@@ -50,6 +50,7 @@ class Boundaries:
             tuple(recomputed),
             match.inherited_on,
             match.unsupported,
+            match.defect,
             self._note(nodes) if engine == "portable" else None,
         )
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import onnx_ir as ir
 
 from fuseline_kernels.extents import Extent
 from fuseline_planner.graph.layout import Layout
 from fuseline_planner.graph.semantic import SemanticGraph
-from fuseline_planner.graph.values import Operation, Value, made_by
+from fuseline_planner.graph.values import FLOATS, Operation, Value, made_by
 from fuseline_planner.partition.partitions import Call
 
 T = TypeVar("T")
@@ -43,17 +43,26 @@ class Match:
     shared: Sequence[Operation] = ()  # made needless, but other matches may make them so too
     inherited_on: frozenset[str] = frozenset()
     unsupported: str | None = None
+    defect: str | None = None
+
+
+def _converts_half(operation: Operation) -> bool:
+    """CPU kernels read and write fp32 alone, so such a Cast is left to ONNX Runtime."""
+    ends = (*operation.inputs, *operation.outputs) if operation.kind == "cast" else ()
+    return any(value.dtype in FLOATS and value.dtype.itemsize == 2 for value in ends)
 
 
 @dataclass
 class Claims:
     graph: SemanticGraph
+    target: Literal["cpu", "cuda"] = "cpu"  # for where kernels differ so much that matches must
     owners: dict[Operation, Match] = field(default_factory=dict)
     shared: set[Operation] = field(default_factory=set)
-    written: set[ir.Value] = field(default_factory=set)  # the outputs of all calls so far
+    written: set[ir.Value] = field(default_factory=set)  # of all calls so far, and of fused nodes
 
     def is_free(self, operation: Operation) -> bool:
-        return operation not in self.owners and operation not in self.shared
+        taken = operation in self.owners or operation in self.shared
+        return not taken and not (self.target == "cpu" and _converts_half(operation))
 
     def made_by(self, value: Value, *kinds: str) -> Operation | None:
         """The unclaimed operation whose whole result `value` is."""

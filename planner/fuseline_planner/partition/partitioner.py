@@ -1,21 +1,31 @@
 """Lets each engine in turn claim operations, and orders what they found."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
+
+import onnx_ir as ir
 
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.values import Operation
 from fuseline_planner.partition.boundaries import Boundaries
 from fuseline_planner.partition.claims import Claims, Declined, Engine, Match
 from fuseline_planner.partition.partitions import NearMiss, Partitioning
+from fuseline_planner.rewriting.origins import expansion_of
 
 RESEMBLED: dict[str, str] = {"norm": "residual_norm", "activation": "linear_epilogue"}
 
 
-def partition(graph: SemanticGraph, engines: Mapping[str, Engine]) -> Partitioning:
+def partition(
+    graph: SemanticGraph, engines: Mapping[str, Engine], target: Literal["cpu", "cuda"] = "cpu"
+) -> Partitioning:
     """Ensures disjoint partitions that cover every operation and leave the graph acyclic."""
-    claims = Claims(graph)
+    claims = Claims(graph, target, written=_fused_outputs(graph))
     matched_by: dict[Match, str] = {}
     misses = [NearMiss(RESEMBLED[kind], at.name, reason) for kind, at, reason in graph.lookalikes]
+    for operation in graph.operations:
+        if defect := graph.defects.get(operation.nodes[0]):
+            unread = Match([operation], operation.outputs, defect=defect)
+            claims.owners[operation], matched_by[unread] = unread, "capture"
     for name, engine in engines.items():
         for anchor in reversed(graph.operations) if engine.backwards else graph.operations:
             if anchor.kind not in engine.anchors or not claims.is_free(anchor):
@@ -33,6 +43,12 @@ def partition(graph: SemanticGraph, engines: Mapping[str, Engine]) -> Partitioni
         for number, match in enumerate(_with_portable_runs(_ordered(claims)))
     ]
     return Partitioning(tuple(partitions), tuple(dict.fromkeys(misses)))
+
+
+def _fused_outputs(graph: SemanticGraph) -> set[ir.Value]:
+    """No kernel may read past these into an expansion, whose fused node might be put back."""
+    expansions = filter(None, map(expansion_of, graph.model.graph))
+    return {value for expansion in expansions for value in expansion.outputs if value}
 
 
 def _claim(claims: Claims, match: Match, anchor: Operation) -> None:

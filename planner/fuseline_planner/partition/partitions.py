@@ -28,7 +28,7 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """Source nodes that one engine claims. It is the same whatever the target and the policy."""
+    """Source nodes that one engine claims. It is the same whatever the options are."""
 
     id: int  # its place in the canonical order
     engine: str
@@ -40,6 +40,7 @@ class Partition:
     recomputed: tuple[ir.Value, ...] = ()  # intermediates needed outside, that no kernel writes
     inherited_on: frozenset[str] = frozenset()  # kinds of back end where ORT's kernel will do
     unsupported: str | None = None  # why there are no calls
+    defect: str | None = None  # an exception in our own code, which kept its node from fusing
     note: str | None = None  # why a portable partition is left to ORT, where that is not plain
 
 

@@ -1,4 +1,4 @@
-"""The way of a model: load, recognise, decide, verify, tune, and write what is to be served."""
+"""The way of a model: load it, plan it, and write what is to be served."""
 
 import hashlib
 import tempfile
@@ -8,10 +8,7 @@ from pathlib import Path
 
 from fuseline_kernels.backend import Backend
 from fuseline_planner.caching.graph_hash import graph_hash
-from fuseline_planner.caching.keys import target_key
-from fuseline_planner.caching.plans import PlanCache
 from fuseline_planner.caching.protocol import Cache
-from fuseline_planner.contract.digest import digest
 from fuseline_planner.contract.errors import InvalidOptions
 from fuseline_planner.contract.journal import Journal
 from fuseline_planner.contract.limits import UNLIMITED, Limits
@@ -19,19 +16,13 @@ from fuseline_planner.contract.options import Options
 from fuseline_planner.contract.plan import Plan
 from fuseline_planner.contract.signature import Signature
 from fuseline_planner.decisions.decision import Decisions, work
-from fuseline_planner.decisions.policy import Policy
-from fuseline_planner.independence.analysis import analyse
 from fuseline_planner.loading.load import load_model, spilled
 from fuseline_planner.loading.ports import signature_of
-from fuseline_planner.pipeline.recognition import recognise
-from fuseline_planner.pipeline.settle import report, settle
+from fuseline_planner.pipeline.branches import planned_by_branch
+from fuseline_planner.pipeline.stages import Target, analysed, planned
 from fuseline_planner.probes.model_inputs import Sample, typed_sample
-from fuseline_planner.probes.sizes import Sizer
-from fuseline_planner.tuning.scales import LARGE
-from fuseline_planner.verification.feasibility import check_feasible
+from fuseline_planner.rewriting.source import Source, runnable
 from fuseline_planner.verification.placement import placement_for
-from fuseline_planner.verification.reference import check_runnable
-from fuseline_planner.verification.workbench import Workbench
 
 
 @dataclass(frozen=True)
@@ -53,41 +44,33 @@ def build(
     journal: Path | None = None,
     progress: Callable[[str], None] | None = None,
     limits: Limits = UNLIMITED,
+    write_graph: bool = False,
 ) -> Built:
     """Write model.onnx with its data, plan.json and kernels/*.cubin; or raise a `ModelError`."""
     options.check_target(backend.kind)
     if output.resolve() == model.absolute().parent.resolve():
         raise InvalidOptions("the output folder holds the model, which could be overwritten")
+    placement = placement_for(backend, options, threads)
     say = progress or (lambda stage: None)
+    target = Target(backend, options, placement, limits, cache, Journal(journal), say)
     with tempfile.TemporaryDirectory(prefix="fuseline-") as scratch:
         say("loading")
-        source = spilled(load_model(model, limits), model, Path(scratch))
-        signature = signature_of(source)
-        feeds = [typed_sample(source, sample, n) for n, sample in enumerate(samples, 1)]
+        upload = Source(model, spilled(load_model(model, limits), model, Path(scratch)))
+        signature = signature_of(upload.model)
+        feeds = [typed_sample(upload.model, sample, n) for n, sample in enumerate(samples, 1)]
+        source = runnable(upload, placement, output, offline=target.offline)
+        hashed, path = graph_hash(upload.model, options), output / "model.onnx"
 
-        placement = placement_for(backend, options, threads)
-        check_runnable(model, placement, offline=backend.mode == "offline")
-        hashed = graph_hash(source, options)
+        whole = analysed(source, target)
+        result = planned_by_branch(source, whole.bench, hashed, feeds, path, target)
+        result = result or planned(whole, hashed, feeds, path, target)
 
-        say("recognising")
-        graph, found = recognise(source)
-        sizer = Sizer(graph)
-        if backend.mode != "offline":
-            check_feasible(graph, sizer, limits.tensor_bytes)
-        independence = analyse(graph, found, options)
-        policy = Policy(backend, options, sizer.assign(LARGE[backend.kind]))
-        bench = Workbench(
-            model, graph, sizer, policy, placement, Journal(journal), independence.packing
-        )
-
-        key = digest(hashed, target_key(backend, threads))
-        plans, path = PlanCache(cache, key, policy), output / "model.onnx"
-        settled = settle(bench, found.partitions, independence, plans, feeds, path, say)
-
-    plan = report(bench, hashed, settled, found.near_misses)
-    _write_cubins(settled.verified.decisions, backend, output / "kernels")
-    (output / "plan.json").write_text(plan.model_dump_json(indent=1))
-    return Built(plan, signature, plan_cached=settled.plan_cached)
+    _write_cubins(result.decisions, backend, output / "kernels")
+    result.bounds.write(output)
+    if write_graph:
+        (output / "graph.txt").write_text(result.graph_text(), "utf-8")
+    (output / "plan.json").write_text(result.plan.model_dump_json(indent=1))
+    return Built(result.plan, signature, result.plan_cached)
 
 
 def _write_cubins(decisions: Decisions, backend: Backend, folder: Path) -> None:

@@ -1,24 +1,47 @@
 """From a loaded model to its semantic graph and its partitions."""
 
 import gc
+from dataclasses import replace
+from typing import Literal
 
 import onnx_ir as ir
 
 from fuseline_planner.engines import ENGINES
-from fuseline_planner.graph.capture import capture
+from fuseline_planner.graph.capture import capture, tensors_of
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.partition.partitioner import partition
-from fuseline_planner.partition.partitions import Partitioning
+from fuseline_planner.partition.partitions import NearMiss, Partitioning
+from fuseline_planner.rewriting.expanding import expand, fused_nodes
+from fuseline_planner.rewriting.origins import copy_to_rewrite, expansion_of
+from fuseline_planner.rewriting.widening import can_widen, widen
 
 
-def recognise(model: ir.Model) -> tuple[SemanticGraph, Partitioning]:
+def recognise(
+    model: ir.Model, target: Literal["cpu", "cuda"] = "cpu"
+) -> tuple[SemanticGraph, Partitioning]:
+    """Leaves the model unchanged. The graph's own model may be a rewritten copy."""
     # Nearly all that is made here stays, so the collector's passes over it find nothing. They took
     # a quarter of the time at 48,000 nodes, and their share grows with the graph.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        graph = capture(model)
-        return graph, partition(graph, ENGINES)
+        rewritten, misses = _rewritten(model, target)
+        graph = capture(rewritten)
+        found = partition(graph, ENGINES, target)
+        fused = {n.name: e.node.name for n in rewritten.graph if (e := expansion_of(n))}
+        misses += [replace(m, node=fused.get(m.node) or m.node) for m in found.near_misses]
+        return graph, replace(found, near_misses=tuple(misses))
     finally:
         if was_collecting:
             gc.enable()
+
+
+def _rewritten(model: ir.Model, target: Literal["cpu", "cuda"]) -> tuple[ir.Model, list[NearMiss]]:
+    widens = target == "cpu" and can_widen(model)
+    if not (widens or fused_nodes(model)):
+        return model, []
+    copy = copy_to_rewrite(model)
+    if widens:
+        widen(copy)
+    left = expand(copy, tensors_of(copy).get) if fused_nodes(copy) else []
+    return copy, [NearMiss(*unexpanded) for unexpanded in left]

@@ -1,12 +1,14 @@
 """Where lowered models are tried out: the graph, the device, and the crash journal."""
 
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import onnx_ir as ir
 
+from fuseline_kernels.backend import Candidate
 from fuseline_planner.contract.journal import Journal
 from fuseline_planner.decisions.decision import Decisions, choices
 from fuseline_planner.decisions.policy import Policy
@@ -14,14 +16,16 @@ from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.independence.packing import Packing
 from fuseline_planner.loading.weights import release_pages, save_model
 from fuseline_planner.lowering.lower import lower
+from fuseline_planner.partition.partitions import Call, Partition
 from fuseline_planner.probes.sizes import Sizer
+from fuseline_planner.rewriting.origins import source_of
 from fuseline_planner.runtime.sessions import Placement, Session
 from fuseline_planner.verification.tolerance import Rounding, rounding
 
 
 @dataclass(frozen=True)
 class Workbench:
-    source: Path  # the upload itself, so that loading is verified too
+    source: Path  # the file itself, so that loading and rewriting are verified too
     graph: SemanticGraph
     sizer: Sizer
     policy: Policy
@@ -42,13 +46,16 @@ class Workbench:
     def tolerance(self) -> float:
         return self.policy.options.tolerance or self.rounding.tolerance
 
+    def lower(self, chosen: Mapping[Call, Candidate], only: Partition | None = None) -> ir.Model:
+        return lower(self.graph, self.policy.backend, chosen, only, self.packing)
+
     def write(self, decisions: Decisions, path: Path) -> None:
         """With no kernel applied this is the source itself, which assumes nothing."""
         chosen = choices(decisions)
         if chosen or self.packing:
-            self._save(lower(self.graph, self.policy.backend, chosen, packing=self.packing), path)
+            self._save(self.lower(chosen), path)
         else:
-            self._save(self.graph.model, path)
+            self._save(source_of(self.graph.model), path)
 
     def open(self, model: ir.Model, placement: Placement) -> Session:
         with tempfile.TemporaryDirectory(prefix="fuseline-") as folder:

@@ -11,6 +11,7 @@ from fuseline_kernels.problems.functions import Activation
 from fuseline_kernels.problems.linear import Linear
 from fuseline_kernels.problems.problem import Weights
 from fuseline_kernels.tensors import Array
+from fuseline_planner.engines.pieces.weight_formats import stored_as
 from fuseline_planner.graph.layout import Layout, stride_of
 from fuseline_planner.graph.values import FLOATS, Operation, Value, along
 from fuseline_planner.partition.claims import Claims, Declined
@@ -141,6 +142,7 @@ def linear_call(
     x = view(operands.read(first.x, in_rows(2)))
     for result in results:
         operands.write_dense(result)
+    exact = all(projection.factor == 1 for projection in projections)
     problem = Linear(
         inputs=operands.inputs,
         outputs=operands.outputs,
@@ -152,6 +154,7 @@ def linear_call(
         activation=activation,
         gated=len(results) < len(projections),
         saves_preactivation=len(results) > len(projections),
+        weight_format=stored_as(claims.graph, [p.weight for p in projections]) if exact else "fp32",
     )
 
     def weights() -> Weights:

@@ -1,0 +1,120 @@
+"""Plans each branch of a model that has an If on an input flag, and joins the two."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from fuseline_planner.contract.bounds import Bounds
+from fuseline_planner.contract.digest import digest
+from fuseline_planner.contract.errors import UnsupportedModel
+from fuseline_planner.contract.plan import Fallback, Plan
+from fuseline_planner.decisions.branches import joined_plan
+from fuseline_planner.loading.load import load_model
+from fuseline_planner.loading.weights import save_model
+from fuseline_planner.lowering.branches import joined
+from fuseline_planner.pipeline.stages import Analysed, Planned, Target, analysed, planned
+from fuseline_planner.probes.model_inputs import model_inputs, shapes_of
+from fuseline_planner.probes.requests import RequestGenerator
+from fuseline_planner.probes.sizes import Scale
+from fuseline_planner.rewriting.branches import branch, find_flag
+from fuseline_planner.rewriting.source import Source, runnable
+from fuseline_planner.runtime.failures import SessionFailure
+from fuseline_planner.runtime.sessions import Feeds, Session
+from fuseline_planner.verification.judgement import judge
+from fuseline_planner.verification.reference import Reference, take_reference
+from fuseline_planner.verification.workbench import Workbench
+
+_SCALE = Scale(2, 13, past=6)
+
+
+def planned_by_branch(
+    source: Source,
+    whole: Workbench,
+    graph_hash: str,
+    samples: Sequence[Feeds],
+    path: Path,
+    target: Target,
+) -> Planned | None:
+    """None if there is no such If, or if ONNX Runtime can't load one of its branches alone."""
+    if (flag := find_flag(source.model)) is None:
+        return None
+    name = flag.name or ""
+    with tempfile.TemporaryDirectory(prefix="fuseline-") as scratch:
+        folders = {value: Path(scratch, str(value)) for value in (True, False)}
+        try:
+            branches = {v: _analysed(source, flag, v, folders[v], target) for v in folders}
+        except UnsupportedModel:
+            return None
+        reference = None if target.offline else _reference(whole, name, branches, samples)
+        results = {}
+        for value, one in branches.items():
+            own = [_read_by(one, feeds) for feeds in samples if bool(feeds[name].any()) == value]
+            key, built = digest(graph_hash, value), folders[value] / "model.onnx"
+            results[value] = planned(one, key, own, built, target)
+        if_true, if_false = results[True], results[False]
+        plan = joined_plan(graph_hash, name, if_true.plan, if_false.plan)
+        if plan.counts.applied:
+            models = (ir.load(folder / "model.onnx") for folder in folders.values())
+            save_model(joined(source.model, flag, *models), path)
+            if reference and (defect := _defect(path, plan, whole, reference)):
+                plan = plan.without_kernels(defect)
+        if not plan.counts.applied:
+            whole.write({}, path)
+    return Planned(
+        plan,
+        if_true.plan_cached and if_false.plan_cached,
+        if_true.decisions | if_false.decisions if plan.counts.applied else {},
+        Bounds.either(name, if_true=if_true.bounds, if_false=if_false.bounds),
+        lambda: "\n".join(
+            f"If {name} is {str(value).lower()}:\n{one.graph_text()}"
+            for value, one in results.items()
+        ),
+    )
+
+
+def _analysed(
+    source: Source, flag: ir.Value, value: bool, folder: Path, target: Target
+) -> Analysed:
+    path = folder / "branch.onnx"
+    save_model(branch(source.model, flag, value), path)
+    alone = runnable(
+        Source(path, load_model(path)), target.placement, folder, offline=target.offline
+    )
+    return analysed(alone, target)
+
+
+def _read_by(one: Analysed, feeds: Feeds) -> Feeds:
+    names = {value.name for value in one.bench.graph.model.graph.inputs}
+    return {name: array for name, array in feeds.items() if name in names}
+
+
+def _reference(
+    whole: Workbench, flag: str, branches: dict[bool, Analysed], samples: Sequence[Feeds]
+) -> Reference:
+    """The source's own answers, to the samples and to a made-up request for each branch."""
+    requests = list(samples)
+    for value, one in branches.items():
+        alone = Session(one.bench.source, one.bench.placement.literal())
+        if made := RequestGenerator(one.bench.graph, one.bench.sizer, alone).near(_SCALE):
+            shapes = shapes_of(made.feeds)
+            rng = np.random.default_rng(0)
+            if unread := model_inputs(whole.graph, whole.sizer.read(shapes), rng, shapes):
+                requests.append({**unread, **made.feeds, flag: np.full_like(unread[flag], value)})
+    return take_reference(whole, requests)
+
+
+def _defect(path: Path, plan: Plan, whole: Workbench, reference: Reference) -> Fallback | None:
+    """Each branch is verified already, so this finds faults in opening the If and in joining."""
+    placement = replace(whole.placement, **plan.runtime.model_dump())
+    try:
+        session = Session(path, placement, our_kernels=True)
+        judgement = judge(session, reference, plan.verification.tolerance)
+    except SessionFailure as failure:
+        return Fallback.because("execution", f"the joined branches failed: {failure}")
+    if judgement.verdict != "disagrees":
+        return None
+    return Fallback.because("mismatch", f"each branch agrees, but joined {judgement.reason}")

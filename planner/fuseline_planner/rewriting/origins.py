@@ -1,0 +1,55 @@
+"""Remembers which node of the upload each rewritten node stands for."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+_EXPANSION, _ADDED, _SOURCE = "fuseline.expansion", "fuseline.added", "fuseline.source"
+
+
+@dataclass(frozen=True, eq=False)
+class Expansion:
+    """A fused node that was spelled out, with what it takes to put it back."""
+
+    node: ir.Node  # it is in no graph now, and has no inputs
+    inputs: tuple[ir.Value | None, ...]
+    outputs: tuple[ir.Value | None, ...]  # None for one that nothing reads
+
+
+def copy_to_rewrite(source: ir.Model) -> ir.Model:
+    """The copy shares the source's weights."""
+    copy = source.clone()
+    copy.meta.update(source.meta)
+    copy.meta[_SOURCE] = source
+    return copy
+
+
+def source_of(model: ir.Model) -> ir.Model:
+    """The model as it was before rewriting."""
+    source: ir.Model = model.meta.get(_SOURCE, model)
+    return source
+
+
+def mark_expanded(nodes: Iterable[ir.Node], expansion: Expansion) -> None:
+    for node in nodes:
+        node.meta[_EXPANSION] = expansion
+
+
+def mark_added(node: ir.Node) -> None:
+    """The node stands for none of the upload's."""
+    node.meta[_ADDED] = True
+
+
+def expansion_of(node: ir.Node | None) -> Expansion | None:
+    return None if node is None else node.meta.get(_EXPANSION)
+
+
+def uploaded(nodes: Iterable[ir.Node]) -> list[ir.Node]:
+    """The nodes as the upload has them, each once."""
+    origins = (
+        expansion.node if (expansion := expansion_of(node)) else node
+        for node in nodes
+        if _ADDED not in node.meta
+    )
+    return list(dict.fromkeys(origins))

@@ -1,0 +1,55 @@
+"""The source model: the upload, or a repaired copy where ONNX Runtime can't load the upload."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from fuseline_planner.contract.errors import UnsupportedModel
+from fuseline_planner.loading.weights import save_model
+from fuseline_planner.rewriting.locales import needing_a_locale, use_c_locale
+from fuseline_planner.rewriting.widening import can_widen, widen
+from fuseline_planner.runtime.failures import SessionFailure
+from fuseline_planner.runtime.sessions import Placement, Session
+
+REPAIRED = "source.onnx"  # its name in a built folder
+
+
+@dataclass(frozen=True)
+class Source:
+    """It gives the reference for verification, and it serves wherever our kernels don't."""
+
+    path: Path
+    model: ir.Model  # as `load_model` leaves it
+
+
+def runnable(upload: Source, placement: Placement, folder: Path, *, offline: bool) -> Source:
+    """Raises `UnsupportedModel`. A repaired copy is written to `folder`.
+
+    ONNX Runtime checks each node against its schema here, so later stages need not.
+    """
+    source = upload
+    if needing_a_locale(upload.model):
+        source = Source(folder / REPAIRED, upload.model.clone())
+        use_c_locale(source.model)
+        save_model(source.model, source.path)
+    failure = _failure(source.path, replace(placement, provider="cpu") if offline else placement)
+    if failure and "Could not find an implementation" in str(failure):
+        if offline:  # the CPU provider stands in for the device, and lacks some of its operators
+            return source
+        if can_widen(source.model):  # on a CPU it has next to no operators for bf16
+            source = Source(folder / REPAIRED, source.model.clone())
+            widen(source.model)
+            save_model(source.model, source.path)
+            failure = _failure(source.path, placement)
+    if failure:
+        raise UnsupportedModel(f"ONNX Runtime can't load the model: {failure}") from failure
+    return source
+
+
+def _failure(path: Path, placement: Placement) -> SessionFailure | None:
+    try:
+        Session(path, placement.literal())
+    except SessionFailure as failure:
+        return failure
+    return None
