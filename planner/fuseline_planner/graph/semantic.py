@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 import onnx_ir as ir
 
 from fuseline_kernels.extents import Guard
-from fuseline_kernels.tensors import Tensor
-from fuseline_planner.graph.values import UNKNOWN, Operation, Value
+from fuseline_kernels.tensors import DType, Tensor
+from fuseline_planner.graph.values import FLOATS, UNKNOWN, Operation, Value
 
 
 class Use(NamedTuple):
@@ -92,6 +92,16 @@ class SemanticGraph:
     def tensor(self, value: ir.Value) -> Tensor | None:
         known = self.values.get(value)
         return known.tensor if known and known.ranked and known.dtype != UNKNOWN else None
+
+    def stored_type(self, value: Value) -> DType:
+        """Of a constant that a Cast widens, the type that the file has; else the value's own."""
+        source = value.root.source
+        cast = source.producer() if value.is_constant and isinstance(source, ir.Value) else None
+        operand = cast.inputs[0] if cast is not None and cast.op_type == "Cast" else None
+        stored = self.values[operand].dtype if operand else value.dtype
+        return (
+            stored if stored in FLOATS and stored.itemsize < value.dtype.itemsize else value.dtype
+        )
 
     def validate(self) -> None:
         for operation in self.operations:
