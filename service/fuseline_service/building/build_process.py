@@ -35,6 +35,7 @@ def _build(job: BuildJob, parent: Parent) -> BuildResult:
         journal=Path(job.journal),
         progress=parent.report_stage,
         limits=job.limits,
+        write_graph=job.write_graph,
     )
     models = (Path(job.model), *Path(job.output).glob("*.onnx"))
     return BuildResult(

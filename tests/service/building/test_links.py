@@ -6,6 +6,7 @@ import pytest
 
 from fuseline_service.building.links import linkable
 from tests.service.harness import parse, running
+from tests.service.s3 import BUCKET, seaweed
 
 WEIGHT = np.random.default_rng(0).standard_normal((64, 64), np.float32)
 # An `If` on data is not opened. The gate is fused on the word that `a` and `b` have one shape.
@@ -57,16 +58,30 @@ def test_branches_with_weights_in_a_data_file_are_served_by_the_source_too(servi
     check_answers(service, "branches-apart")
 
 
+@pytest.fixture(params=["folder", "bucket"])
+def shared_store(request, tmp_path):
+    """Its URL, and the environment that a replica needs for it."""
+    (folder := tmp_path / "shared").mkdir()
+    if request.param == "folder":
+        yield str(folder), {}
+    else:
+        with seaweed(folder) as s3:
+            yield f"s3://{BUCKET}/branches", s3.environment
+
+
 @pytest.mark.slow
-def test_they_are_served_from_the_cache_and_by_another_replica(tmp_path):
-    shared = ("--store", str(tmp_path / "shared"))
-    (tmp_path / "first").mkdir(), (tmp_path / "second").mkdir()
-    with running(tmp_path / "first", *shared) as service:
+def test_they_are_served_from_the_cache_and_by_another_replica(shared_store, tmp_path):
+    url, credentials = shared_store
+
+    def replica(name, **environment):
+        (tmp_path / name).mkdir(exist_ok=True)
+        return running(tmp_path / name, "--store", url, environment=credentials | environment)
+
+    with replica("first") as service:
         upload_apart(service, "branches", tmp_path)
-    no_builds = {"FUSELINE_MAX_BUILD_SECONDS": "0.001"}
-    with running(tmp_path / "first", *shared, environment=no_builds) as service:
+    with replica("first", FUSELINE_MAX_BUILD_SECONDS="0.001") as service:
         check_answers(service, "branches")
-    with running(tmp_path / "second", *shared) as service:
+    with replica("second") as service:
         check_answers(service, "branches")
 
 
