@@ -1,20 +1,21 @@
 """Runs requests on a built model, and on its source where the built one can't take them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fuseline_planner.bounds.explain import explain_sizes
+from fuseline_planner.contract.bounds import Bounds
 from fuseline_planner.contract.errors import InvalidInput, OutOfMemory
 from fuseline_planner.contract.plan import Plan
 from fuseline_planner.runtime.failures import Cause, SessionFailure
 from fuseline_planner.runtime.padding import zeroed
 from fuseline_planner.runtime.sessions import Feeds, Outputs, Placement, Session, Stop
 from fuseline_service.worker.standby import Standby
-from fuseline_service.worker.tables import Tables
+from fuseline_service.worker.tables import check_tables
 
 __all__ = ["Result", "Runner", "Stop"]
 
@@ -45,7 +46,7 @@ class Runner:
         placement = Placement.of(plan, threads=threads, device=device)
         placement = replace(placement, shares_cores=True)  # with other models, and with the server
         self._padding = plan.padding
-        self._tables = cache(partial(Tables, built / "model.onnx"))
+        self._bounds = Bounds.read(built)
         self.on_gpu = placement.provider == "cuda"
         # Nothing has verified ONNX Runtime's fusions on the source model, so they stay off.
         literal, self._source = placement.literal(), None
@@ -65,7 +66,7 @@ class Runner:
     ) -> Result:
         """Raises `InvalidInput`, `OutOfMemory`, `Terminated` or `DeviceLost`."""
         if self.on_gpu:  # where Gather answers an index past its table with zeros, and no error
-            self._tables().check(inputs, failed=False)
+            check_tables(self._bounds, inputs, failed=False)
         try:
             answers = self._session.run(inputs, outputs, stop)
         except OutOfMemory:
@@ -73,15 +74,14 @@ class Runner:
             self._session.trim(inputs)
             raise
         except SessionFailure as failure:
-            self._tables().check(inputs, failed=True)
+            check_tables(self._bounds, inputs, failed=True)
             if self._source is None or not fall_back:
                 raise self._refusal(inputs, failure) from failure
             with self._source.use() as source:
                 try:
                     answers = source.run(inputs, outputs, stop)
                 except SessionFailure as verdict:
-                    guard = str(failure) if failure.cause == "guard" else None
-                    raise self._refusal(inputs, verdict, guard) from verdict
+                    raise self._refusal(inputs, verdict) from verdict
             return Result(_plain(zeroed(answers, inputs, self._padding)), failure.cause)
         if self._source is None:
             return Result(_plain(zeroed(answers, inputs, self._padding)), "execution")
@@ -95,25 +95,15 @@ class Runner:
         if self._source:
             self._source.unload()
 
-    def _refusal(
-        self, inputs: Feeds, failure: SessionFailure, guard: str | None = None
-    ) -> InvalidInput:
-        reasons = _unequal_axes(self._session.input_shapes, inputs) or [guard or ""]
-        shapes = ", ".join(f"{name} {list(np.shape(array))}" for name, array in inputs.items())
-        told = "; ".join(filter(None, [*reasons, str(failure)]))
-        return InvalidInput(f"the model can't run these inputs ({shapes}): {told}")
-
-
-def _unequal_axes(declared: Mapping[str, Sequence[int | str | None]], inputs: Feeds) -> list[str]:
-    first: dict[str, tuple[str, int]] = {}
-    reasons = []
-    for name, array in inputs.items():
-        for axis, size in zip(declared.get(name, ()), np.shape(array), strict=False):
-            if isinstance(axis, str):
-                other, other_size = first.setdefault(axis, (name, size))
-                if size != other_size:
-                    reasons.append(f"axis '{axis}' is {other_size} in {other} but {size} in {name}")
-    return reasons
+    def _refusal(self, inputs: Feeds, failure: SessionFailure) -> InvalidInput:
+        shapes = {name: np.shape(array) for name, array in inputs.items()}
+        reasons = [explain_sizes(self._bounds.for_request(inputs), shapes)]
+        # A guard's own text is in the planner's terms, which a client can't act on.
+        if failure.cause != "guard":
+            reasons.append(str(failure))
+        told = "; ".join(filter(None, reasons)) or "their sizes are past a kernel's limits"
+        listed = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
+        return InvalidInput(f"the model can't run these inputs ({listed}): {told}")
 
 
 def _plain(outputs: Outputs) -> Outputs:

@@ -1,14 +1,20 @@
 """Requests that reach past an embedding or a position table."""
 
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
+from fuseline_planner.bounds.find import find_bounds
+from fuseline_planner.contract.bounds import Bounds
 from fuseline_planner.contract.errors import InvalidInput
+from fuseline_planner.graph.capture import capture
+from fuseline_planner.loading.load import load_model
 from fuseline_service.worker.runner import Runner
-from fuseline_service.worker.tables import PastTheTable, Tables
-from tests.planner.building import FIXTURES, Workshop, normal, parse
+from fuseline_service.worker.tables import PastTheTable, check_tables
+from tests.planner.building import FIXTURES, Workshop, normal, parse, save
 
 POSITIONS = 160  # in the fixtures, whose vocabularies have 64 words
 
@@ -64,7 +70,7 @@ def test_a_text_past_the_position_table_is_refused_as_too_long(exported, length)
 def test_the_last_word_and_the_last_position_are_served(exported):
     inputs = text(POSITIONS)
     inputs["input_ids"][0, -1] = 63
-    Tables(exported.output / "model.onnx").check(inputs, failed=True)
+    check_tables(Bounds.read(exported.output), inputs, failed=True)
     assert exported.error(inputs) < 1e-4
 
 
@@ -102,11 +108,11 @@ def test_a_table_that_feeds_one_of_our_kernels_is_never_read_past_its_end(tmp_pa
 
 
 def test_indices_can_be_checked_before_a_run_as_cuda_needs(tmp_path):
-    tables = Tables(placed(tmp_path, "ranged").output / "model.onnx")
-    tables.check({"ids": np.full((1, 12), 19)}, failed=False)
+    bounds = Bounds.read(placed(tmp_path, "ranged").output)
+    check_tables(bounds, {"ids": np.full((1, 12), 19)}, failed=False)
     for ids, said in [(np.full((1, 12), 20), "holds 20"), (np.full((1, 13), 19), "too long")]:
         with pytest.raises(PastTheTable, match=said):
-            tables.check({"ids": ids}, failed=False)
+            check_tables(bounds, {"ids": ids}, failed=False)
 
 
 def test_an_index_that_is_computed_names_the_input_behind_it(tmp_path):
@@ -130,3 +136,63 @@ def test_a_slice_that_may_end_early_does_not_keep_a_request_from_the_source(tmp_
     (shop := Workshop(tmp_path, parse(model, table=normal(4, 32), scale=normal(32)))).build()
     result = shop.runner().run({"x": normal(9, 32), "skip": normal(1, 32)})
     assert (result.fallback, result.outputs["head"].shape) == ("guard", (4, 32))
+
+
+def bounds_of(folder, text, opset=18, **weights):
+    return find_bounds(capture(load_model(save(folder, parse(text, opset, **weights)))))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "table"),
+    [
+        ("wide = Cast<to = 1>(table)  y = Gather(wide, ids)", np.float16),
+        ("narrow = Gather(table, ids)  y = Cast<to = 1>(narrow)", np.float16),
+        ("wide = DequantizeLinear(table, scale)  y = Gather(wide, ids)", np.int8),
+        ("short = Cast<to = 6>(ids)  y = Gather(table, short)", np.float32),
+        ("flat = Flatten<axis = 0>(ids)  y = Gather(table, flat)", np.float32),
+        ("turned = Transpose(table)  y = Gather<axis = 1>(turned, ids)", np.float32),
+    ],
+)
+@pytest.mark.parametrize("opset", [10, 18])
+def test_a_table_counts_however_it_is_stored_and_indexed(tmp_path, nodes, table, opset):
+    text = f"(int64[n, k] ids) => (float[] y) {{ {nodes} }}"
+    weights = {"table": normal(8, 4).astype(table), "scale": np.float32(0.5)}
+    bounds = bounds_of(tmp_path, text, opset, **weights)
+    check_tables(bounds, {"ids": np.int64([[0, 7], [-8, 3]])}, failed=True)
+    with pytest.raises(PastTheTable, match=r"'ids' holds 8 at \[1, 0\].* 8 rows"):
+        check_tables(bounds, {"ids": np.int64([[0, 7], [8, 3]])}, failed=False)
+
+
+def test_each_column_of_an_input_is_held_to_its_own_table(tmp_path):
+    text = """(int64[n, 2] ids) => (float[] y) <int64 zero = {0}, int64 one = {1}> {
+        user = Gather<axis = 1>(ids, zero)  item = Gather<axis = 1>(ids, one)
+        a = Gather(users, user)  b = Gather(items, item)  y = Mul(a, b)
+    }"""
+    bounds = bounds_of(tmp_path, text, users=normal(4, 2), items=normal(9, 2))
+    check_tables(bounds, {"ids": np.int64([[3, 8], [0, 5]])}, failed=True)
+    with pytest.raises(PastTheTable, match=r"holds 5 at \[2, 0\].* 4 rows") as refusal:
+        check_tables(bounds, {"ids": np.int64([[3, 5], [0, 5], [5, 0]])}, failed=True)
+    assert refusal.value.rows == [2]
+
+
+def test_each_branch_of_a_flag_has_its_own_tables(tmp_path):
+    text = "(int64[n] ids) => (float[] y) { y = Gather(table, ids) }"
+    small, large = (bounds_of(tmp_path, text, table=normal(rows, 4)) for rows in (4, 8))
+    Bounds.either("cached", if_true=small, if_false=large).write(tmp_path)
+    bounds, ids = Bounds.read(tmp_path), np.int64([5])
+    check_tables(bounds, {"ids": ids, "cached": np.array([False])}, failed=True)
+    with pytest.raises(PastTheTable, match="4 rows"):
+        check_tables(bounds, {"ids": ids, "cached": np.array([True])}, failed=True)
+
+
+def test_a_worker_refuses_an_index_without_importing_onnx(tmp_path):
+    script = f"""
+import sys, pathlib, numpy
+from fuseline_service.worker.runner import Runner
+try:
+    built = pathlib.Path({str(placed(tmp_path, "counted").output)!r})
+    Runner(built, None, threads=1).run({{"ids": numpy.int64([[20]])}})
+except Exception as error:
+    print(type(error).__name__, sorted({{"onnx", "onnx_ir"}} & sys.modules.keys()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "PastTheTable []\n"
