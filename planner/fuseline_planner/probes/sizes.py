@@ -24,8 +24,9 @@ class Scale:
 
 
 class Sizer:
-    def __init__(self, graph: SemanticGraph) -> None:
-        self._graph = graph
+    def __init__(self, graph: SemanticGraph, derived: Mapping[str, Extent] | None = None) -> None:
+        """`derived` has symbols that are no axis of the graph, as the count of packed tokens."""
+        self._graph, self._derived = graph, derived or {}
         self._given = {name for name, (value, _) in graph.symbols.items() if value.is_graph_input()}
         self._pinned: dict[Extent, int] = {}
         self._past: set[Extent] = set()
@@ -79,7 +80,7 @@ class Sizer:
             for side, other in ((guard.left, guard.right), (guard.right, guard.left)):
                 if guard.relation == "==" and (bare := symbol_name(side)):
                     sizes[bare] = evaluate(other, sizes)
-        return sizes
+        return self._with_derived(sizes)
 
     def assumed(self, sizes: Sizes) -> bool:
         """Whether the assumptions hold, as far as the inputs' shapes decide them."""
@@ -100,7 +101,7 @@ class Sizer:
         batch = next((known[name] for name in known if name in self._batch), 1)
         others = self._batch | symbols(*self._past, *self._pinned)
         length = next((known[name] for name in known if name not in others), 1)
-        return self.assign(Scale(batch, length)) | known
+        return self._with_derived(self.assign(Scale(batch, length)) | known)
 
     def admits(self, shapes: Mapping[str, Sequence[int]]) -> bool:
         """Whether a request with these inputs is one that the plan provides for."""
@@ -117,6 +118,9 @@ class Sizer:
         counts = Counter(product(t.shape) for t in map(self._graph.tensor, results) if t)
         varying = [n * evaluate(count, sizes) for count, n in counts.items() if symbols(count)]
         return max(1, sum(varying))
+
+    def _with_derived(self, sizes: dict[str, int]) -> dict[str, int]:
+        return sizes | {name: evaluate(extent, sizes) for name, extent in self._derived.items()}
 
     def _footprints(self, nodes: Iterable[ir.Node]) -> set[Extent]:
         distinct = {

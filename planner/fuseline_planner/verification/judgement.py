@@ -1,10 +1,12 @@
 """Runs a whole model on the reference's requests, and says whether it agrees."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from fuseline_planner.contract.errors import OutOfMemory
+from fuseline_planner.contract.plan import Verification
 from fuseline_planner.probes.requests import TimedRun
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Session
@@ -14,8 +16,9 @@ from fuseline_planner.verification.compare import (
     non_finite,
     output_errors,
 )
-from fuseline_planner.verification.reference import Reference
+from fuseline_planner.verification.reference import Reference, remeasured
 from fuseline_planner.verification.tolerance import bound, says_nothing
+from fuseline_planner.verification.workbench import Workbench
 
 # "unsure": nothing is seen to be wrong, but noise or a near tie could hide a wrong kernel.
 Verdict: TypeAlias = Literal["agrees", "unsure", "disagrees", "fails"]
@@ -49,6 +52,21 @@ def judge(session: Session, reference: Reference, tolerance: float) -> Judgement
     worst = min(outputs, key=lambda one: (_WORST_FIRST.index(one.verdict), -(one.error or 0)))
     suspects = dict.fromkeys(request for one in outputs for request in one.suspects)
     return Judgement(worst.verdict, worst.error, worst.reason, tuple(suspects))
+
+
+def judge_again(
+    bench: Workbench, session: Session, reference: Reference, verification: Verification
+) -> Judgement:
+    """Judges a model that is verified already on other requests, with no lower a noise floor."""
+    # The plan has one floor for all outputs, and a very noisy one must not excuse the others.
+    if not says_nothing(verification.tolerance, floor := verification.noise_floor or 0):
+        outputs = (name for request in reference.requests for name in request.outputs)
+        reference = reference.with_floor(dict.fromkeys(outputs, floor))
+    judgement = judge(session, reference, verification.tolerance)
+    if judgement.verdict != "disagrees":
+        return judgement
+    closer = remeasured(bench, reference, judgement.suspects)
+    return judge(session, closer, verification.tolerance)
 
 
 def _measure(session: Session, reference: Reference) -> dict[str, list[list[_OutputError]]]:
@@ -104,8 +122,9 @@ def _judge_output(
         return result("unsure", f"'{name}' was not compared on every input: {tie}")
     if says_nothing(tolerance, floor):
         verdict: Verdict = "unsure" if error > tolerance else "agrees"
-        looked_for = f"'{name}' was not compared, except for NaN and gross errors: {noise}"
-        return result(verdict, looked_for if error > tolerance else noise)
+        sought = "NaN" if math.isinf(limit) else "NaN and gross errors"
+        uncompared = f"'{name}' was not compared, except for {sought}: {noise}"
+        return result(verdict, uncompared if error > tolerance else noise)
     if error > tolerance:
         return result("agrees", f"'{name}' was held to {limit:.1e}, not the tolerance: {noise}")
     return Judgement("agrees", error)

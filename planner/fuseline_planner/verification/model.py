@@ -16,6 +16,7 @@ from fuseline_planner.decisions.decision import (
     choices,
     work,
 )
+from fuseline_planner.decisions.fused_nodes import declined_together
 from fuseline_planner.partition.partitions import Partition
 from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.runtime.failures import SessionFailure
@@ -54,6 +55,7 @@ def verify_model(
 ) -> Verified:
     activations = ActivationCheck(bench)
     while True:
+        decisions = declined_together(decisions)
         bench.write(decisions, path)
         outcome = _run_model(bench, decisions, reference, path)
         checked = activations.run(decisions, outcome.judgement.suspects)

@@ -17,7 +17,6 @@ from fuseline_kernels.tensors import Sizes
 from fuseline_planner.contract.digest import digest
 from fuseline_planner.contract.errors import DeviceLost, OutOfMemory
 from fuseline_planner.decisions.decision import Candidates, Decision
-from fuseline_planner.lowering.lower import lower
 from fuseline_planner.partition.partitions import Partition
 from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.probes.partition_inputs import partition_inputs
@@ -83,7 +82,7 @@ class PartitionVerifier:
         self.defects: list[str] = []  # of candidates that lost their place to another
         self._backend = bench.policy.backend
         self._rng = np.random.default_rng(partition.id)
-        self.source = lower(bench.graph, self._backend, {}, only=partition)
+        self.source = bench.lower({}, partition)
         self._names = {value.name or "" for value in self.source.graph.inputs}
         self._cases: dict[object, Example | None] = {}
 
@@ -150,7 +149,7 @@ class PartitionVerifier:
 
     def _lower(self, candidates: Candidates) -> ir.Model:
         chosen = dict(zip(self.partition.calls, candidates, strict=True))
-        model = lower(self.bench.graph, self._backend, chosen, only=self.partition)
+        model = self.bench.lower(chosen, self.partition)
         names = {value.name or "" for value in model.graph.inputs}
         if not names <= self._names:
             self._names |= names

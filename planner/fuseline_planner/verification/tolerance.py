@@ -52,5 +52,6 @@ def own_rounding(graph: SemanticGraph, nodes: Iterable[ir.Node]) -> Rounding:
     """The coarsest rounding among the nodes' own types."""
     values = {value for node in nodes for value in (*node.inputs, *node.outputs) if value}
     types = {tensor.dtype.name for tensor in map(graph.tensor, values) if tensor}
+    types |= {graph.stored_type(graph.values[v]).name for v in values if v in graph.values}
     types |= {value.dtype.name.lower() for value in values if value.dtype}
     return max((_BY_TYPE.get(name, FP32) for name in types), default=FP32)
