@@ -76,7 +76,8 @@ def test_commands_and_flags():
     assert {name: {p.opts[0] for p in each.params} for name, each in commands.items()} == {
         "serve": words("""--host --port --data-dir --store --device --threads --admin-key
             --infer-key --no-auth --log-format"""),
-        "plan": words("model --target --options --sample --json --output --fail-on-fallback"),
+        "plan": words("""model --target --options --sample --json --output --fail-on-fallback
+            --min-work-share --graph"""),
         "upload": words("model --name --options --sample --url --key --json"),
         "models": words("--url --key --json"),
         "delete": words("name --version --url --key --json"),

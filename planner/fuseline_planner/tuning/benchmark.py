@@ -10,6 +10,8 @@ from typing import Literal
 import numpy as np
 
 from fuseline_kernels.backend import Backend
+from fuseline_planner.bounds.explain import explain_sizes
+from fuseline_planner.bounds.find import find_bounds
 from fuseline_planner.contract.comparison import BenchmarkCase, CaseTiming, Comparison, SideTiming
 from fuseline_planner.contract.errors import InvalidInput, InvalidSample
 from fuseline_planner.contract.journal import Journal
@@ -110,14 +112,16 @@ class Benchmark:
     def _reference(self, feeds: Feeds) -> Reference:
         shapes = shapes_of(feeds)
         listed = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
+        fault = explain_sizes(find_bounds(self._bench.graph), shapes)
         try:
             reference = take_reference(self._bench, [feeds])
         except InvalidSample as refusal:
-            raise InvalidInput(f"the model can't run {listed}: {refusal.__cause__}") from refusal
+            causes = "; ".join(filter(None, [fault, str(refusal.__cause__)]))
+            raise InvalidInput(f"the model can't run {listed}: {causes}") from refusal
         if not self._bench.sizer.admits(shapes):
             raise InvalidInput(
-                f"the shapes {listed} break what a plan assumes, as that axes of one name are"
-                " equal; the source model would serve them, so there is nothing to compare"
+                f"the shapes {listed} break what a plan assumes{f' ({fault})' if fault else ''};"
+                " the source model would serve them, so there is nothing to compare"
             )
         return reference
 

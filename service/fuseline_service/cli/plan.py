@@ -1,12 +1,14 @@
 """`fuseline plan`."""
 
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fuseline_service.cli.parameters import AsJson, ModelFile, OptionsJson, Samples
-from fuseline_service.cli.terminal import print_json
+from fuseline_service.cli.terminal import print_json, print_lines
 from fuseline_service.errors import ServiceError
 
 EXAMPLE = "Example: fuseline plan model.onnx --target sm_90 --output planned"
@@ -26,16 +28,39 @@ def plan(
     fail_on_fallback: Annotated[
         bool, typer.Option("--fail-on-fallback", help="Exit with 3 if a partition falls back.")
     ] = False,
+    min_work_share: Annotated[
+        float,
+        typer.Option(
+            min=0,
+            max=1,
+            metavar="SHARE",
+            help="Exit with 3 if less of the arithmetic than this runs on Fuseline's kernels.",
+            show_default=False,
+        ),
+    ] = 0,
+    graph: Annotated[
+        bool,
+        typer.Option(
+            "--graph", help="Print the semantic graph first; with --json, to standard error."
+        ),
+    ] = False,
 ) -> None:
     """Plan a model and explain the result, with no server."""
     from fuseline_service.cli.planning import plan_file
     from fuseline_service.cli.report import print_plan
 
-    made = plan_file(model, target, options, samples or [], output)
+    made, graph_lines = plan_file(model, target, options, samples or [], output, graph)
+    if graph:
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):
+            print_lines(*graph_lines, "")
     if as_json:
         print_json(made.model_dump(mode="json"))
     else:
         print_plan(made)
-    if fail_on_fallback and made.counts.fallback:
-        share = f"{made.counts.fallback} of {made.counts.recognized}"
-        raise ServiceError("check_failed", f"{share} recognised partitions fell back")
+    counts, share, faults = made.counts, made.work_share or 0, []
+    if fail_on_fallback and counts.fallback:
+        faults.append(f"{counts.fallback} of {counts.recognized} recognised partitions fell back")
+    if not share >= min_work_share:  # so that no plan passes a limit of NaN
+        faults.append(f"the work share is {share:g}, and --min-work-share is {min_work_share:g}")
+    if faults:
+        raise ServiceError("check_failed", "; ".join(faults))

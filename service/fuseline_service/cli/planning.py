@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from fuseline_planner.contract.comparison import Comparison
 from fuseline_planner.contract.options import Options
 from fuseline_planner.contract.plan import Plan
@@ -22,18 +24,37 @@ from fuseline_service.cli.progress import status_line
 from fuseline_service.errors import ServiceError
 from fuseline_service.settings import BuildLimits
 
+_GRAPH = "graph.txt"
+# Not every build writes these, and an earlier plan's would be taken for the new one's.
+_OPTIONAL_FILES = (
+    "model.onnx.data",
+    "source.onnx",
+    "source.onnx.data",
+    "bounds.json",
+    "kernels/*.cubin",
+    _GRAPH,
+)
+
 
 def plan_file(
-    model: Path, target: str, options: str | None, samples: list[Path], output: Path | None
-) -> Plan:
+    model: Path,
+    target: str,
+    options: str | None,
+    samples: list[Path],
+    output: Path | None,
+    graph: bool,
+) -> tuple[Plan, list[str]]:
+    """The plan, and the lines of the semantic graph if that is asked for."""
     if output:
         _check_output(output, model)
     limits = BuildLimits.read()
     with status_line() as status, _job(model, target, options, samples, limits) as (job, scratch):
+        job = replace(job, write_graph=graph)
         built = asyncio.run(run_build(job, scratch, limits, status.stage))
+        lines = Path(job.output, _GRAPH).read_text("utf-8").splitlines() if graph else []
         if output:
             _deliver(Path(job.output), output)
-    return Plan.model_validate_json(built.plan)
+    return Plan.model_validate_json(built.plan), lines
 
 
 def bench_file(
@@ -76,7 +97,10 @@ def _check_output(output: Path, model: Path) -> None:
         fault = "is a file"
     elif output.resolve() == model.absolute().parent.resolve():
         fault = "holds the source model"
-    elif any(output.glob("model.onnx*")) and not (output / "plan.json").exists():
+    elif (
+        any(any(output.glob(name)) for name in ("model.onnx*", "source.onnx*"))
+        and not (output / "plan.json").exists()
+    ):
         fault = "holds a model that `fuseline plan` did not write"
     else:
         return
@@ -85,6 +109,7 @@ def _check_output(output: Path, model: Path) -> None:
 
 def _deliver(built: Path, output: Path) -> None:
     if (output / "plan.json").exists():
-        for stale in (*output.glob("model.onnx.data"), *output.glob("kernels/*.cubin")):
-            stale.unlink()
+        for pattern in _OPTIONAL_FILES:
+            for stale in output.glob(pattern):
+                stale.unlink()
     shutil.copytree(built, output, dirs_exist_ok=True)

@@ -9,13 +9,20 @@ from fuseline_service.api.schemas import ModelView
 from fuseline_service.cli.terminal import print_lines, print_table
 
 _STATES: tuple[State, ...] = ("applied", "inherited", "fallback")
+_LEFT_TO_ORT = {
+    "inherited": "inherited partitions, which ONNX Runtime already runs as single kernels",
+    "fallback": "partitions that fell back",
+    "analyzed": "operators that no engine claims, which ONNX Runtime runs",
+}
+_WORTH_TELLING = 0.01  # of the arithmetic
 _SHAPES_SHOWN = 3  # a decoder has two inputs for each layer's cache
 
 
 def print_plan(plan: Plan) -> None:
-    """A table by engine, then each distinct reason once."""
+    """The work share, a table by engine, then each distinct reason once."""
     counts = plan.counts
     print_lines(
+        *_work_share(plan),
         f"Plan for {plan.target}: {_count(counts.source_operations, 'operation')} in"
         f" {_count(counts.partitions, 'partition')},"
         f" {counts.portable} of them left to ONNX Runtime",
@@ -73,17 +80,40 @@ def print_models(views: Sequence[ModelView]) -> None:
         print_lines("", *notes)
 
 
+def _work_share(plan: Plan) -> list[str]:
+    """With where the rest of the work is, which explains a low share."""
+    if plan.work_share is None:
+        return []
+    flops = Counter[State]()
+    for part in plan.partitions:
+        flops[part.state] += part.flops or 0
+    rest = [
+        f"  {_percent(amount / flops.total())} is in {_LEFT_TO_ORT[state]}"
+        for state, amount in flops.most_common()
+        if state != "applied" and amount > _WORTH_TELLING * flops.total()
+    ]
+    ours = _percent(plan.work_share)
+    return [f"Work share: {ours} of the model's arithmetic runs on Fuseline's kernels", *rest]
+
+
 def _reasons(plan: Plan) -> list[str]:
-    nodes: dict[str, list[str]] = defaultdict(list)
+    """Those with the same advice come together, before it."""
+    nodes: dict[tuple[str, str], list[str]] = defaultdict(list)
     for part in plan.partitions:
         if why := part.fallback:
             kind = "UNEXPECTED fallback" if why.unexpected else "Fallback"
-            nodes[f"{kind} of {part.engine} ({why.code}): {why.message}"].append(part.nodes[0])
+            reason = f"{kind} of {part.engine} ({why.code}): {why.message}"
+            nodes[why.advice, reason].append(part.nodes[0])
     for miss in plan.near_misses:
-        nodes[f"Near miss of {miss.engine}: {miss.message}"].append(miss.node)
+        nodes[miss.advice, f"Near miss of {miss.engine}: {miss.message}"].append(miss.node)
+    by_advice: dict[str, list[str]] = defaultdict(list)
+    for (advice, reason), (first, *others) in nodes.items():
+        more = f" and {len(others)} more" if others else ""
+        by_advice[advice].append(f"{reason} [at {first}{more}]")
     return [
-        f"{reason} [at {first}{f' and {len(others)} more' if others else ''}]"
-        for reason, (first, *others) in nodes.items()
+        line
+        for advice, reasons in by_advice.items()
+        for line in (*reasons, f"  What to do: {advice}")
     ]
 
 
@@ -97,9 +127,18 @@ def _verdict(check: Verification) -> str:
 
 
 def _speed(timed: Speedup) -> str:
+    """A ratio is given only where it is beyond the noise."""
+    planned, stock = timed.planned_ms, timed.stock_ms
+    verdict = {
+        "faster": f"{stock / planned:.2f} times as fast as",
+        "slower": f"{planned / stock:.2f} times as slow as",
+        "same": "within the noise of",
+        None: "beside",
+    }[timed.verdict]
+    noise = "not measured" if timed.noise is None else f"{timed.noise:.0%}"
     return (
-        f"Speed at {_shapes(timed.shapes)}: {_figure(timed.planned_ms)} ms,"
-        f" {timed.stock_ms / timed.planned_ms:.2f} times as fast as stock ONNX Runtime"
+        f"Speed at {_shapes(timed.shapes)}: {_figure(planned)} ms, {verdict} stock ONNX Runtime"
+        f" ({_figure(stock)} ms; noise {noise})"
     )
 
 
@@ -121,6 +160,11 @@ def _with_error(text: str, error: float | None, tolerance: float, note: str | No
 def _shapes(shapes: Shapes) -> str:
     each = [f"{name}={'x'.join(map(str, shape))}" for name, shape in shapes.items()]
     return " ".join(each[:_SHAPES_SHOWN] + ["..."] * (len(each) > _SHAPES_SHOWN)) or "no inputs"
+
+
+def _percent(share: float) -> str:
+    """Rounded down, so that 100% means all of it."""
+    return f"{round(share * 10_000) // 10 / 10:g}%"
 
 
 def _count(number: int, noun: str) -> str:

@@ -1,19 +1,14 @@
 // Numbers and names, as people read them.
 
-const ENGINES = {
-  attention: "Attention",
-  convolution: "Convolution",
-  elementwise: "Elementwise",
-  gated_ffn: "Gated feed-forward",
-  grouped_moe: "Mixture of experts",
-  linear_epilogue: "Linear",
-  portable: "Portable",
-  qkv_projection: "QKV projection",
-  residual_norm: "Residual + norm",
-  vision_preprocess: "Image preprocessing",
-};
+const ACRONYMS = { ffn: "FFN", moe: "MoE", qkv: "QKV" };
 
-export const engineTitle = (engine) => ENGINES[engine] ?? engine;
+export function engineTitle(engine) {
+  const words = engine.replace(/[a-z]+/g, (word) => ACRONYMS[word] ?? word).replaceAll("_", " ");
+  return words[0].toUpperCase() + words.slice(1);
+}
+
+/** Rounded down, so that 100% means all of it. */
+export const percent = (share) => `${Math.floor(Math.round(share * 10000) / 10) / 10}%`;
 
 export const number = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
 
@@ -39,8 +34,11 @@ export function sentence(clause) {
   return /[.?]$/.test(opened) ? opened : `${opened}.`;
 }
 
-/** The speed-up at the largest request that was timed. With no kernel of ours, stock serves. */
-export function speedup(model) {
-  const lap = model.counts?.applied ? model.speedup?.at(-1) : null;
-  return lap && ratio(lap.stock_ms, lap.planned_ms);
+/** The ratio of one entry of `speedup`, but only where it is beyond the noise. */
+export function speedRatio({ stock_ms: stock, planned_ms: planned, verdict }) {
+  if (!verdict) return "Not judged";
+  return verdict === "same" ? "No gain" : ratio(stock, planned);
 }
+
+/** The timing of the largest request. With no kernel of ours, stock serves. */
+export const largestTiming = (model) => (model.counts?.applied ? model.speedup?.at(-1) : null);

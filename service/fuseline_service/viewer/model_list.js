@@ -3,12 +3,12 @@
 import { getModel, listModels, pause } from "./api.js";
 import { confirmDeletion } from "./deletion.js";
 import { h, notice, replace } from "./dom.js";
-import { count, sentence, speedup } from "./format.js";
+import { count, largestTiming, sentence, speedRatio } from "./format.js";
 import { addressOf } from "./places.js";
 import { stateBar, statePill } from "./status.js";
 import { offerExample, offerFiles } from "./upload.js";
 
-const COLUMNS = ["Model", "State", "Device", "Fused", "Speed-up", "Fallbacks"];
+const COLUMNS = ["Model", "State", "Device", "On our kernels", "Speed-up", "Fallbacks"];
 
 export async function showModelList(main, signal) {
   let shown;
@@ -67,6 +67,7 @@ function page(models) {
 function row(model) {
   const { name, counts, next } = model;
   const none = () => h("span.muted", "–");
+  const timed = largestTiming(model);
   const cells = [
     [
       statePill(model),
@@ -82,10 +83,8 @@ function row(model) {
         ),
     ],
     model.device,
-    counts
-      ? [`${counts.applied + counts.inherited} of ${counts.recognized}`, stateBar(counts)]
-      : none(),
-    speedup(model) ? h("strong", speedup(model)) : none(),
+    counts ? [count(counts.applied, "partition"), stateBar(counts)] : none(),
+    timed ? h(timed.verdict === "faster" ? "strong" : "span", speedRatio(timed)) : none(),
     counts ? fallbacks(counts) : none(),
   ];
   const remove = {

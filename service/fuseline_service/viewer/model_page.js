@@ -34,7 +34,7 @@ export async function showModel(main, name, version, signal) {
   replace(
     main,
     title(model, plan),
-    summary(model, plan),
+    summary(plan),
     findings(plan, (id) => drawing.reveal(id)),
     drawing.element,
     model.inputs && calling(model, plan),

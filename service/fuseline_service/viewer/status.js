@@ -40,10 +40,16 @@ export function stateBar(counts) {
     fallback: counts.fallback - counts.unexpected_fallback,
     unexpected: counts.unexpected_fallback,
   };
+  return shareBar(shares, String);
+}
+
+/** One bar, shared among tones. `spell` says a share in words, for a screen reader. */
+export function shareBar(shares, spell) {
   const present = Object.entries(shares).filter(([, share]) => share);
+  const label = present.map(([tone, share]) => `${spell(share)} ${tone}`).join(", ");
   return h(
     "span.state-bar",
-    { role: "img", "aria-label": present.map(([tone, n]) => `${n} ${tone}`).join(", ") || "none" },
+    { role: "img", "aria-label": label || "none" },
     present.map(([tone, share]) => h("span", { "data-tone": tone, style: { flexGrow: share } })),
   );
 }

@@ -16,6 +16,7 @@ import fuseline_kernels
 from examples.local_service import local_service
 from fuseline_service.cli import app
 from fuseline_service.cli.progress import status_line
+from tests.planner.nets import Net
 from tests.service.command_line import (
     COMMAND,
     HOSTILE,
@@ -63,11 +64,12 @@ def test_each_command_has_an_example_and_its_flags_are_documented(fuseline):
 
 def test_a_misused_command_line_has_a_status_of_its_own(fuseline):
     assert fuseline("plan", "encoder.onnx", "--jsn").returncode == 2
+    assert fuseline("plan", "encoder.onnx", "--min-work-share", "90").returncode == 2
 
 
 def test_plan_prints_json_alone_and_writes_a_model_that_stock_ort_runs(fuseline, tmp_path):
     flags = "--options", json.dumps(UNTUNED), "--json", "--output", "out", "--fail-on-fallback"
-    result = fuseline("plan", "encoder.onnx", *flags)
+    result = fuseline("plan", "encoder.onnx", *flags, "--min-work-share", "0.9")
     assert (result.returncode, result.stderr) == (0, "")
     plan = json.loads(result.stdout)
     assert plan == json.loads((tmp_path / "out/plan.json").read_text())
@@ -92,9 +94,33 @@ def test_plan_prints_a_table_and_each_reason_once_and_can_fail_on_a_fallback(fus
     assert ["residual_norm", "0", "0", "3"] in rows(result.stdout)
     assert result.stdout.count("Fallback of residual_norm (policy)") == 1
     assert f"[at {HOSTILE_AS_TEXT}1 and 2 more]" in result.stdout
+    assert result.stdout.count("What to do: Upload or replan without this engine") == 1
     assert "Verified: the whole model" in result.stdout
     assert result.returncode == 3
     assert result.stderr.startswith("error: 3 of ")
+
+
+def test_a_model_that_is_left_to_onnx_runtime_fails_on_its_work_share_and_is_told_why(fuseline):
+    net = Net()
+    y = net.Relu(net.Conv(net.input("x", 1, 8, 6, 6), net.weight(8, 8, 3, 3)))
+    onnx.save(net.model(y), "convolution.onnx")
+    flags = "--fail-on-fallback", "--min-work-share", "0.5", "--graph"
+    result = fuseline("plan", "convolution.onnx", *flags)
+    assert result.returncode == 3
+    assert result.stderr == "error: the work share is 0, and --min-work-share is 0.5\n"
+    graph, summary, *_ = result.stdout.split("\n\n")
+    assert "partition 0: convolution\n  %0: float32[1, 8, 4, 4] = convolution" in graph
+    assert summary.startswith("Work share: 0% of the model's arithmetic")
+    assert "100% is in inherited partitions" in summary
+
+
+def test_with_json_the_graph_goes_to_standard_error_and_shows_names_as_text(fuseline):
+    net = Net()
+    onnx.save(net.model(net.Neg(net.input(HOSTILE, 3))), "negate.onnx")
+    result = fuseline("plan", "negate.onnx", "--graph", "--json")
+    assert json.loads(result.stdout)["work_share"] == 0
+    assert result.stderr.startswith("inputs\n")
+    assert "\x1b" not in result.stderr
 
 
 def test_what_a_child_process_logs_shows_as_text(capfd):

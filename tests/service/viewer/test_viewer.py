@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from examples.small_transformer import small_transformer
+from fuseline_planner.contract.plan import Fallback
 from tests.service.browser import chromium, drop, tab
 from tests.service.harness import UNTUNED, adder, running
 
@@ -105,7 +106,9 @@ def test_the_plan_shows_its_figures_and_its_layers_folded(page, served):
     page.goto("/#/models/layers")
     expect(page.locator(".times")).to_have_text(["× 4"])  # noqa: RUF001
     tiles = page.locator(".tile")
-    expect(tiles.nth(1)).to_contain_text(f"of {plan['counts']['recognized']} recognised")
+    share = float(tiles.nth(0).locator(".headline").inner_text().split("%")[0])
+    assert share == pytest.approx(100 * plan["work_share"], abs=0.1)
+    expect(tiles.nth(0)).to_contain_text("% fell back")
     expect(tiles.nth(3)).to_contain_text(plan["batching"]["reason"][1:])
     shown = float(tiles.nth(2).locator(".headline").inner_text().split()[0])
     assert shown == pytest.approx(plan["verification"]["relative_error"], rel=0.05)
@@ -117,7 +120,26 @@ def test_the_plan_shows_its_figures_and_its_layers_folded(page, served):
     first = next(part for part in plan["partitions"] if part["engine"] == "attention")
     expect(page.locator(".details .nodes code")).to_have_text(first["nodes"])
     expect(page.locator(".details")).to_contain_text(first["kernel"])
-    expect(page.locator(".details .laps")).to_have_count(len(first["timing"]) // 2)
+    expect(page.locator(".details .timings")).to_have_count(len(first["timing"]) // 2)
+
+
+def test_noise_is_not_shown_as_a_gain_and_a_failed_capture_rule_is_a_defect(page, served):
+    plan = served.get("/models/layers/plan")
+    timed = {"shapes": {"x": [2, 9]}, "stock_ms": 1.67, "planned_ms": 1, "noise": 0.7}
+    defect = Fallback.because("execution", "the rule for Softmax raised KeyError").model_dump()
+    portable = next(part for part in plan["partitions"] if part["engine"] == "portable")
+    portable |= {"engine": "capture", "state": "fallback", "fallback": defect}
+    page.route("**/models/layers/plan*", lambda route: route.fulfill(json=plan))
+    for verdict, headline in (("same", "No gain"), ("faster", "1.67")):
+        plan["speedup"] = [timed | {"verdict": verdict}]
+        page.goto("about:blank")
+        page.goto("/#/models/layers")
+        speed = page.locator(".tile").nth(1)
+        expect(speed.locator(".headline")).to_contain_text(headline)
+        expect(speed).to_contain_text(f"{verdict}, noise 70%")
+    first = page.locator(".finding").first
+    expect(first.get_by_role("heading", name="Capture")).to_be_visible()
+    expect(first).to_contain_text("This is a defect in Fuseline")
 
 
 def test_a_node_named_like_markup_shows_as_text(page):

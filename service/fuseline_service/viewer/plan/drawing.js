@@ -1,10 +1,10 @@
 // The drawing of a plan: a box for each partition, or for its copies in repeated layers.
 
 import { h, replace, svg } from "../dom.js";
-import { count, engineTitle, ratio } from "../format.js";
+import { count, engineTitle } from "../format.js";
 import { drawEdges, edgesOf } from "./edges.js";
 import { fold } from "./folding.js";
-import { details, timesOf, TONES, toneOf } from "./partition.js";
+import { details, ratioAlone, timesOf, TONES, toneOf } from "./partition.js";
 
 // Views and the arithmetic of shapes say little about what a partition computes.
 const PLUMBING = new Set(
@@ -114,8 +114,8 @@ export class Drawing {
     const bar = (ms) => ({ style: { width: `${(100 * ms) / this.longest}%` } });
     return h(
       "span.verdict",
-      h("span.race", h("span.ours", bar(planned)), h("span", bar(stock))),
-      ratio(stock, planned),
+      h("span.time-bars", h("span.ours", bar(planned)), h("span", bar(stock))),
+      ratioAlone(stock, planned),
     );
   }
 

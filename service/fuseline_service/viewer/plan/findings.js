@@ -2,7 +2,6 @@
 
 import { h, prose } from "../dom.js";
 import { count, engineTitle, sentence } from "../format.js";
-import { fallbackAdvice, nearMissAdvice } from "./advice.js";
 import { toneOf } from "./partition.js";
 
 const SHOWN_AT_FIRST = 4;
@@ -43,7 +42,7 @@ function fallback(parts, reveal) {
     label: `${why.unexpected ? "unexpected" : "fallback"}: ${why.code}`,
     engine,
     reason: why.message,
-    advice: fallbackAdvice(why),
+    advice: why.advice,
     where: h("button.link", { onclick: () => reveal(id) }, count(parts.length, "partition")),
   });
 }
@@ -56,7 +55,7 @@ function nearMiss([miss, ...others], plan, reveal) {
     label: "near miss",
     engine: miss.engine,
     reason: miss.message,
-    advice: nearMissAdvice(miss),
+    advice: miss.advice,
     where: [
       "at ",
       part ? h("button.link", { onclick: () => reveal(part.id) }, node) : node,

@@ -2,7 +2,8 @@
 
 import { facts, h, prose } from "../dom.js";
 import { bytes, count, duration, engineTitle, ratio, sentence } from "../format.js";
-import { fallbackAdvice } from "./advice.js";
+
+const MARGIN_ALONE = 0.25; // as tuning asks of ONNX Runtime before it takes a partition
 
 export const TONES = {
   applied: {
@@ -12,12 +13,14 @@ export const TONES = {
   inherited: {
     legend: "Fused by ORT",
     meaning: "ONNX Runtime already runs this as one kernel, so it is left alone.",
+    work: "is inherited: ORT already runs it as single kernels",
   },
-  fallback: { legend: "Fallback" },
-  unexpected: { legend: "Unexpected fallback" },
+  fallback: { legend: "Fallback", work: "fell back" },
+  unexpected: { legend: "Unexpected fallback", work: "fell back unexpectedly" },
   portable: {
     legend: "Left to ORT",
     meaning: "No engine claims these nodes, so ONNX Runtime runs them as they are.",
+    work: "is in operators that no engine claims",
   },
 };
 
@@ -30,6 +33,12 @@ export function toneOf(part) {
 export function timesOf({ timing }) {
   const sizes = ["small", "large"].filter((size) => timing[`${size}_ms`]);
   return sizes.map((size) => ({ size, ms: [timing[`${size}_ms`], timing[`${size}_stock_ms`]] }));
+}
+
+/** A partition is timed alone and for few runs, so a small difference tells nothing. */
+export function ratioAlone(stock, planned) {
+  const apart = Math.max(stock, planned) > (1 + MARGIN_ALONE) * Math.min(stock, planned);
+  return apart ? ratio(stock, planned) : "similar";
 }
 
 export function details({ part, row, layer }, places, { select, reveal }) {
@@ -61,8 +70,7 @@ export function details({ part, row, layer }, places, { select, reveal }) {
       part.fallback ? sentence(part.fallback.message) : TONES[tone].meaning,
       part.note && ` ${sentence(part.note)}`,
     ),
-    part.fallback &&
-      h("div.advice", h("h4", "What to do"), h("p", prose(fallbackAdvice(part.fallback)))),
+    part.fallback && h("div.advice", h("h4", "What to do"), h("p", prose(part.fallback.advice))),
     facts({
       Kernel: part.kernel && h("span.mono", part.kernel),
       Reads: part.reads.length && h("span.sources", part.reads.map(source)),
@@ -70,21 +78,21 @@ export function details({ part, row, layer }, places, { select, reveal }) {
       Workspace: part.workspace_bytes && bytes(part.workspace_bytes),
       Deterministic: !part.deterministic && "No",
     }),
-    timesOf(part).map(race),
+    timesOf(part).map(comparison),
     h("div", h("h4", count(part.nodes.length, "source node")), nodeList(part)),
   );
 }
 
-function race({ size, ms: [planned, stock] }) {
-  const lap = (title, ms, bar) => [
+function comparison({ size, ms: [planned, stock] }) {
+  const line = (title, ms, bar) => [
     h("span", title),
-    h("span.race", h(bar, { style: { width: `${(100 * ms) / Math.max(planned, stock)}%` } })),
+    h("span.time-bars", h(bar, { style: { width: `${(100 * ms) / Math.max(planned, stock)}%` } })),
     h("span", duration(ms)),
   ];
   return h(
     "div",
-    h("h4", `Alone, on a ${size} request`, h("b", ratio(stock, planned))),
-    h("div.laps", lap("Fuseline", planned, "span.ours"), lap("Stock ORT", stock, "span")),
+    h("h4", `Alone, on a ${size} request`, h("b", ratioAlone(stock, planned))),
+    h("div.timings", line("Fuseline", planned, "span.ours"), line("Stock ORT", stock, "span")),
   );
 }
 

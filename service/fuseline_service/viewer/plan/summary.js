@@ -1,8 +1,20 @@
-// A plan's four headlines: how fast, how much, how right, and whether it batches.
+// A plan's four headlines: how much is ours, how fast, how right, and whether it batches.
 
 import { facts, h } from "../dom.js";
-import { count, duration, elements, ratio, scientific, sentence, speedup } from "../format.js";
-import { stateBar } from "../status.js";
+import {
+  count,
+  duration,
+  elements,
+  largestTiming,
+  percent,
+  scientific,
+  sentence,
+  speedRatio,
+} from "../format.js";
+import { shareBar } from "../status.js";
+import { TONES, toneOf } from "./partition.js";
+
+const WORTH_TELLING = 0.01; // of the arithmetic
 
 const tile = (title, headline, aside, ...details) =>
   h(
@@ -12,55 +24,56 @@ const tile = (title, headline, aside, ...details) =>
     details,
   );
 
-export function summary(model, plan) {
+export function summary(plan) {
   const { enabled, reason } = plan.batching;
   const batching = tile("Batching", enabled ? "On" : "Off", null, h("p", sentence(reason)));
-  return h(
-    "div.tiles.card",
-    speed(model, plan),
-    fusion(plan.counts),
-    error(plan.verification),
-    batching,
-  );
+  return h("div.tiles.card", work(plan), speed(plan), error(plan.verification), batching);
 }
 
-function speed(model, plan) {
+function speed(plan) {
+  const timings = plan.speedup.toReversed().map(timing);
   if (!plan.counts.applied) {
-    return tile(
-      "Speed-up",
-      "None",
-      null,
-      h("p", "No kernel of ours is applied, so ONNX Runtime runs the source."),
-    );
+    const why = "No kernel of ours is applied, so ONNX Runtime runs the source.";
+    return tile("Speed-up", "None", null, h("p", why), timings);
   }
-  if (!plan.speedup.length) {
+  const largest = largestTiming(plan);
+  if (!largest) {
     const why = plan.options.tuning === "off" ? "Tuning was off." : "No request could be timed.";
     return tile("Speed-up", "Not timed", null, h("p", why));
   }
-  const lap = ({ shapes, stock_ms: stock, planned_ms: planned }) => {
-    const largest = Object.values(shapes).sort((a, b) => elements(b) - elements(a))[0];
-    const where = largest?.length ? ` at ${largest.join("×")}` : "";
-    return h(
-      "p",
-      { title: ratio(stock, planned) },
-      `${duration(stock)} → `,
-      h("b", duration(planned)),
-      where,
-    );
-  };
-  return tile("Speed-up", speedup(model), "over stock ORT", plan.speedup.toReversed().map(lap));
+  const aside = { faster: "over stock ORT", same: "beyond noise", slower: "of stock ORT's speed" };
+  return tile("Speed-up", speedRatio(largest), aside[largest.verdict], timings);
 }
 
-function fusion(counts) {
+function timing({ shapes, stock_ms: stock, planned_ms: planned, noise, verdict }) {
+  const largest = Object.values(shapes).sort((a, b) => elements(b) - elements(a))[0];
+  return h(
+    "p",
+    `${duration(stock)} → `,
+    h(verdict === "faster" ? "b" : "span", duration(planned)),
+    largest?.length ? ` at ${largest.join("×")}` : "",
+    verdict && `: ${verdict}, noise ${Math.round(100 * noise)}%`,
+  );
+}
+
+/** Our share of the arithmetic, and where the rest is, which explains a low one. */
+function work({ work_share: ours, partitions, counts }) {
+  const applied = h("p", `${counts.applied} of ${count(counts.partitions, "partition")} applied.`);
+  if (ours == null) return tile("Work on our kernels", "Not estimated", null, applied);
+  const total = partitions.reduce((sum, { flops }) => sum + flops, 0) || 1;
+  const shares = Object.fromEntries(Object.keys(TONES).map((tone) => [tone, 0]));
+  for (const part of partitions) shares[toneOf(part)] += part.flops / total;
+  const rest = Object.entries(shares)
+    .filter(([tone, share]) => tone !== "applied" && share > WORTH_TELLING)
+    .sort(([, a], [, b]) => b - a)
+    .map(([tone, share]) => h("p", `${percent(share)} ${TONES[tone].work}.`));
   return tile(
-    "Fused",
-    counts.applied + counts.inherited,
-    `of ${counts.recognized} recognised`,
-    stateBar(counts),
-    h(
-      "p",
-      `${count(counts.source_operations, "node")} in ${count(counts.partitions, "partition")}.`,
-    ),
+    "Work on our kernels",
+    percent(ours),
+    "of the arithmetic",
+    shareBar(shares, percent),
+    applied,
+    rest,
   );
 }
 

@@ -1,0 +1,39 @@
+import pytest
+
+from fuseline_planner.contract.plan import Speedup
+from fuseline_service.cli.report import print_plan
+from tests.planner.building import Workshop, layers
+
+
+@pytest.fixture(scope="module")
+def plan(tmp_path_factory):
+    return Workshop(tmp_path_factory.mktemp("plan"), layers()).build().plan
+
+
+@pytest.mark.parametrize(
+    ("planned_ms", "noise", "verdict", "words"),
+    [
+        (
+            1,
+            0.02,
+            "faster",
+            "1.00 ms, 1.67 times as fast as stock ONNX Runtime (1.67 ms; noise 2%)",
+        ),
+        (1, 0.7, "same", "1.00 ms, within the noise of stock ONNX Runtime (1.67 ms; noise 70%)"),
+        (
+            3.34,
+            0,
+            "slower",
+            "3.34 ms, 2.00 times as slow as stock ONNX Runtime (1.67 ms; noise 0%)",
+        ),
+        (1, None, None, "1.00 ms, beside stock ONNX Runtime (1.67 ms; noise not measured)"),
+    ],
+)
+def test_a_ratio_is_given_only_beyond_the_noise(plan, capsys, planned_ms, noise, verdict, words):
+    timed = Speedup(
+        shapes={"x": (2, 9)}, stock_ms=1.67, planned_ms=planned_ms, noise=noise, verdict=verdict
+    )
+    print_plan(plan.model_copy(update={"speedup": (timed,)}))
+    first, *_, last = capsys.readouterr().out.splitlines()
+    assert first == "Work share: 100% of the model's arithmetic runs on Fuseline's kernels"
+    assert last == f"Speed at x=2x9: {words}"
