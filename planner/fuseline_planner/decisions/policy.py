@@ -23,6 +23,8 @@ class Policy:
     sizes: Sizes  # the large ones of tuning, at which workspace is counted
 
     def decide(self, partition: Partition, precision: Precision | None = None) -> Decision:
+        if partition.defect:
+            return Decision.declined("execution", partition.defect)
         if partition.engine == "portable":
             return Decision("analyzed", note=partition.note)
         if partition.engine in self.options.disabled_engines:

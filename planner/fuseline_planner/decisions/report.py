@@ -8,6 +8,7 @@ from fuseline_planner.decisions.flops import node_flops
 from fuseline_planner.decisions.policy import Policy
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.partition.partitions import Partition
+from fuseline_planner.rewriting.origins import source_of, uploaded
 
 
 def describe(graph: SemanticGraph, decisions: Decisions, policy: Policy) -> list[PartitionPlan]:
@@ -30,12 +31,13 @@ def _describe(
     partition: Partition, reads: tuple[int, ...], flops: int, decision: Decision, policy: Policy
 ) -> PartitionPlan:
     chosen = list(zip(partition.calls, decision.candidates, strict=decision.state == "applied"))
+    nodes = uploaded(partition.nodes) or partition.nodes
     return PartitionPlan(
         id=partition.id,
         engine=partition.engine,
         state=decision.state,
-        nodes=tuple(node.name or "" for node in partition.nodes),
-        operators=tuple(node.op_type for node in partition.nodes),
+        nodes=tuple(node.name or "" for node in nodes),
+        operators=tuple(node.op_type for node in nodes),
         reads=reads,
         flops=flops,
         kernel=" + ".join(dict.fromkeys(candidate.kernel for _, candidate in chosen)) or None,
@@ -63,7 +65,7 @@ def count(graph: SemanticGraph, decisions: Decisions, described: Sequence[Partit
         if value not in part.outputs
     }
     return Counts(
-        source_operations=len(source),
+        source_operations=len(source_of(graph.model).graph),
         captured_operations=len(graph.operations),
         values=len(external | produced),
         external_values=len(external),

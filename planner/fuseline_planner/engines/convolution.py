@@ -57,7 +57,8 @@ def match(claims: Claims, conv: Operation) -> Match | None:
         if other.source is not None:  # and so not broadcast
             operands.read_dense(other, shape)
             operations.append(step[0])
-    if step := following(*ACTIVATIONS):
+    # A CPU has no convolution of ours, so an activation that ORT's lacks is left to `elementwise`.
+    if step := following(*(FUSED_BY_ORT if claims.target == "cpu" else ACTIVATIONS)):
         operations.append(step[0])
     result, activation = operations[-1].result, ACTIVATIONS.get(operations[-1].kind, "identity")
     inherited_on = frozenset({"cpu"} if activation in FUSED_BY_ORT else ())

@@ -7,6 +7,7 @@ from pathlib import Path
 from fuseline_planner.caching.plans import PlanCache, TimedModel
 from fuseline_planner.contract.plan import NearMissReport, Plan, Speedup, Verification
 from fuseline_planner.decisions.decision import Decisions, applied, choices
+from fuseline_planner.decisions.fused_nodes import declined_together
 from fuseline_planner.decisions.policy import compiled
 from fuseline_planner.decisions.report import count, describe
 from fuseline_planner.independence.analysis import Independence
@@ -46,7 +47,7 @@ def settle(
     decisions = compiled(recalled.decisions if recalled else defaults, backend)
     complete = recalled if recalled and recalled.complete else None
     if backend.mode == "offline":
-        verified = _unverified(bench, decisions, path)
+        verified = _unverified(bench, declined_together(decisions), path)
         if not complete:
             plans.keep(decisions, None, samples, None)
         return Settled(verified, independence, (), plan_cached=recalled is not None)

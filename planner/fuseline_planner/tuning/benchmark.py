@@ -1,6 +1,9 @@
 """A planned model beside stock ONNX Runtime, on a user's shapes: first answers, then times."""
 
 import math
+import shutil
+import tempfile
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +26,7 @@ from fuseline_planner.loading.load import load_model
 from fuseline_planner.loading.ports import signature_of
 from fuseline_planner.probes.model_inputs import Sample, model_inputs, shapes_of, typed_sample
 from fuseline_planner.probes.sizes import Sizer
+from fuseline_planner.rewriting.source import Source, runnable
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Session
 from fuseline_planner.tuning.model import open_stock, small_and_large, time_pair
@@ -30,7 +34,7 @@ from fuseline_planner.tuning.scales import LARGE
 from fuseline_planner.tuning.timing import PairedTimes, Times
 from fuseline_planner.verification.judgement import judge
 from fuseline_planner.verification.placement import placement_for
-from fuseline_planner.verification.reference import Reference, check_runnable, take_reference
+from fuseline_planner.verification.reference import Reference, remeasured, take_reference
 from fuseline_planner.verification.workbench import Workbench
 
 GivenShapes = Mapping[str, Sequence[int]]
@@ -46,14 +50,16 @@ class Benchmark:
 
     def __init__(self, model: Path, backend: Backend, options: Options, threads: int) -> None:
         options.check_target(backend.kind)
-        source = load_model(model)
-        self._ports = signature_of(source).input_named
+        upload = Source(model, load_model(model))
+        self._ports = signature_of(upload.model).input_named
         placement = placement_for(backend, options, threads)
-        check_runnable(model, placement, offline=False)
-        graph = capture(source)
+        folder = Path(tempfile.mkdtemp(prefix="fuseline-"))  # for a repaired copy of the upload
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        source = runnable(upload, placement, folder, offline=False)
+        graph = capture(source.model)
         sizer = Sizer(graph)
         policy = Policy(backend, options, sizer.assign(LARGE[backend.kind]))
-        self._bench = Workbench(model, graph, sizer, policy, placement, Journal(None))
+        self._bench = Workbench(source.path, graph, sizer, policy, placement, Journal(None))
 
     def prepare(self, shapes: Sequence[GivenShapes], samples: Sequence[Sample]) -> list[Reference]:
         """The right answer to each case. With none given, they are the two that tuning uses."""
@@ -77,7 +83,7 @@ class Benchmark:
             stock = open_stock(bench)
             for number, reference in enumerate(references, 1):
                 say(f"comparing case {number} of {len(references)}")
-                cases.append(_case(planned, stock, reference.under(plan.padding), tolerance))
+                cases.append(self._case(planned, stock, reference, plan))
         except SessionFailure as failure:
             raise InvalidInput(f"the two can't be compared on these inputs: {failure}") from failure
         return Comparison(
@@ -87,6 +93,28 @@ class Benchmark:
             tolerance=tolerance,
             counts=plan.counts,
             cases=tuple(cases),
+        )
+
+    def _case(
+        self, planned: Session, stock: Session, reference: Reference, plan: Plan
+    ) -> BenchmarkCase:
+        """Judged with the build's noise floor, so that what it verified is not called wrong."""
+        request, check = reference.requests[0], plan.verification
+        floor = dict.fromkeys(request.outputs, check.noise_floor or 0)
+        reference = reference.under(plan.padding).with_floor(floor)
+        judgement, timing = judge(planned, reference, check.tolerance), None
+        if judgement.verdict == "disagrees":
+            reference = remeasured(self._bench, reference, judgement.suspects)
+            judgement = judge(planned, reference, check.tolerance)
+        if judgement.verdict in _ANSWERS:
+            seconds = max(_TIMING_SECONDS, _RUNS * request.seconds)
+            timing = case_timing(time_pair(planned, stock, request.feeds, seconds))
+        return BenchmarkCase(
+            shapes=shapes_of(request.feeds),
+            answers=_ANSWERS.get(judgement.verdict, "differ"),
+            relative_error=judgement.error,
+            note=judgement.reason,
+            timing=timing,
         )
 
     def _made_up(self, shapes: GivenShapes) -> Feeds:
@@ -124,23 +152,6 @@ class Benchmark:
                 " the source model would serve them, so there is nothing to compare"
             )
         return reference
-
-
-def _case(
-    planned: Session, stock: Session, reference: Reference, tolerance: float
-) -> BenchmarkCase:
-    request = reference.requests[0]
-    judgement, timing = judge(planned, reference, tolerance), None
-    if judgement.verdict in _ANSWERS:
-        seconds = max(_TIMING_SECONDS, _RUNS * request.seconds)
-        timing = case_timing(time_pair(planned, stock, request.feeds, seconds))
-    return BenchmarkCase(
-        shapes=shapes_of(request.feeds),
-        answers=_ANSWERS.get(judgement.verdict, "differ"),
-        relative_error=judgement.error,
-        note=judgement.reason,
-        timing=timing,
-    )
 
 
 def case_timing(times: PairedTimes) -> CaseTiming:

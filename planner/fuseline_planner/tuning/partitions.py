@@ -172,6 +172,8 @@ def _against_stock(verifier: PartitionVerifier, variant: _Variant) -> Decision:
             verifier.partition.calls, verifier.programs(variant.decision.candidates), strict=True
         )
     )
+    packing = verifier.bench.packing
+    converts |= packing is not None and packing.packs(verifier.partition)
     if losses and all(losses) and not converts:
         verdict = Decision.declined("slower", "ONNX Runtime's own version is faster at each shape")
         return replace(verdict, timing=timing)

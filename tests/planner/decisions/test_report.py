@@ -6,6 +6,7 @@ from fuseline_kernels.targets import select
 from fuseline_planner.contract.options import Options
 from fuseline_planner.decisions import report
 from fuseline_planner.decisions.policy import Policy
+from fuseline_planner.graph import capture
 from fuseline_planner.loading.load import load_model
 from fuseline_planner.pipeline.recognition import recognise
 from fuseline_planner.probes.sizes import Sizer
@@ -44,3 +45,21 @@ def test_a_residual_norm_reads_its_branch_and_the_stream(exporter):
         (before.id, part.id - 1) for before, part in itertools.pairwise(norms)
     ]
     assert all(source < part.id for part in parts for source in part.reads)
+
+
+def test_an_exception_in_a_capture_rule_is_an_unexpected_fallback(tmp_path, monkeypatch):
+    def broken(site):
+        raise KeyError("a slip")
+
+    monkeypatch.setitem(capture.RULES, "Softmax", broken)
+    [part] = described(save(tmp_path, parse("(float[n] x) => (float[n] y) { y = Softmax(x) }")))
+    assert (part.engine, part.state, part.fallback.unexpected) == ("capture", "fallback", True)
+    assert "a slip" in part.fallback.message
+
+
+def test_partitions_name_the_uploaded_nodes_and_not_those_of_their_expansion():
+    path = FIXTURES / "published/minilm.O2.onnx"
+    names = {node.name for node in load_model(path).graph}
+    parts = described(path)
+    assert {name for part in parts for name in part.nodes} <= names
+    assert any("Attention" in part.operators for part in parts if part.engine == "attention")

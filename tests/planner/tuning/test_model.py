@@ -9,6 +9,7 @@ from fuseline_planner.tuning import model, partitions
 from fuseline_planner.tuning.timing import PairedTimes, Times
 from fuseline_planner.verification import model as verification
 from tests.planner.building import Workshop, layers, normal, outcomes, parse
+from tests.planner.nets import Net
 
 X = {"x": normal(2, 5, 32)}
 
@@ -68,3 +69,17 @@ def test_a_sample_that_the_source_would_serve_does_not_keep_the_others_from_bein
     samples = [{"a": normal(2, 4), "b": normal(1, 4)}, {"a": normal(5, 4), "b": normal(5, 4)}]
     plan = Workshop(tmp_path, source).build(tuning="measure", samples=samples).plan
     assert [one.shapes["b"] for one in plan.speedup] == [(5, 4)]
+
+
+@pytest.mark.parametrize(("without", "outcome"), [(0.5, "slower"), (2, "applied")])
+def test_a_kernel_between_convolutions_stays_only_if_the_whole_model_is_no_slower_for_it(
+    tmp_path, fix_times, without, outcome
+):
+    fix_times(lambda other: without if other.ours else 3)
+    net = Net()
+    x = net.silu(net.Conv(net.input("x", 1, 16, 4, 4), net.weight(16, 16, 1, 1)))
+    y = net.linear(net.Conv(x, net.weight(16, 16, 1, 1)).reshape(1, 256), 256, 8)
+    shop = Workshop(tmp_path, net.model(y))
+    plan = shop.build(tuning="measure").plan
+    assert outcomes(plan) == ["inherited", outcome, "inherited", "applied"]
+    assert shop.error({"x": normal(1, 16, 4, 4)}) < 1e-5

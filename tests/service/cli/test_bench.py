@@ -14,6 +14,7 @@ from fuseline_planner.pipeline.build import build
 from fuseline_planner.tuning.benchmark import Benchmark, case_timing
 from fuseline_planner.tuning.timing import PairedTimes, Times
 from fuseline_service.cli import planning
+from tests.planner.building import FIXTURES
 from tests.service.command_line import fails_with, fuseline, rows, succeeded  # noqa: F401
 from tests.service.harness import UNTUNED, encoder, parse, tokens
 
@@ -123,3 +124,9 @@ def test_a_shape_that_does_not_fit_is_named_before_any_build(tmp_path, shapes, w
 )
 def test_a_mistake_in_bench_is_a_sentence(fuseline, arguments, words):
     fails_with(fuseline("bench", "encoder.onnx", *arguments), words)
+
+
+def test_a_bf16_model_that_onnx_runtime_can_not_load_is_compared_with_its_widened_source(tmp_path):
+    ours = benchmark(tmp_path, (FIXTURES / "published/minilm.bf16.onnx").read_bytes())
+    [case] = compared(ours, tmp_path / "source.onnx", [{"input_ids": [2, 9]}]).cases
+    assert (case.answers, case.timing.rounds >= 6) == ("agree", True)

@@ -88,7 +88,7 @@ function error({ scope, relative_error: worst, tolerance, note }) {
   return tile(
     "Verified error",
     headline,
-    `of ${scientific(tolerance)} allowed`,
+    worst > tolerance ? "within the source's own noise" : `of ${scientific(tolerance)} allowed`,
     h("p", `In relative L2, ${what}.`),
     remark,
   );
