@@ -8,6 +8,7 @@ INSTALLED := $(VENV)/.installed-$(EXTRAS)
 # Folders are listed too, so that removing a source also rebuilds the library.
 NATIVE := kernels/build.toml $(shell find kernels/native)
 PEERS := .venv-peers
+OPTIMUM := .venv-optimum
 TRITON := .venv-triton
 PYTEST := $(BIN)/python -m pytest
 # Programs from conda-forge that the slow tests run.
@@ -59,10 +60,11 @@ lint: $(INSTALLED)
 	find benchmarks kernels tests \( -name '*.cpp' -o -name '*.h' \) \
 		-exec $(BIN)/clang-format --dry-run --Werror {} +
 
-# The zoo at its published sizes: about 3.5 GB. A file that is there is not exported again.
-zoo: $(PEERS)/.installed
+# The zoo at its published sizes: about 4.6 GB. A file that is there is not exported again.
+zoo: $(PEERS)/.installed $(OPTIMUM)/.installed
 	$(PEERS)/bin/python zoo/export.py build/zoo \
 		minilm vit smollm smollm_cache resnet50 mixtral preprocessed_resnet18
+	$(OPTIMUM)/bin/python zoo/publish.py build/zoo
 
 bench: $(INSTALLED) zoo
 	$(BIN)/python -m benchmarks.cpu --peers $(PEERS)/bin/python $(ARGS)
@@ -86,6 +88,11 @@ $(TOOLS_INSTALLED):
 $(TRITON)/.installed: benchmarks/serving/requirements.txt
 	$(PYTHON) -m venv $(TRITON)
 	$(TRITON)/bin/python -m pip install --quiet --requirement $<
+	@touch $@
+
+$(OPTIMUM)/.installed: zoo/requirements.txt
+	$(PYTHON) -m venv $(OPTIMUM)
+	$(OPTIMUM)/bin/python -m pip install --quiet --requirement $<
 	@touch $@
 
 $(PEERS)/.installed: benchmarks/requirements.txt

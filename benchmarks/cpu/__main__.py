@@ -37,6 +37,12 @@ def line(row: Row) -> str:
     return f"| {' | '.join([row.label, *times, *(f'{ratio:.2f}' for ratio in ratios)])} |"
 
 
+def summary(label: str, rows: list[Row]) -> str:
+    stock = geometric_mean(row.speedup(STOCK) for row in rows)
+    peer = geometric_mean(row.speedup(row.best_peer) for row in rows)
+    return f"{label}, {len(rows)} rows: {stock:.2f} x stock ORT, {peer:.2f} x the best peer."
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"of {', '.join(m.name for m in MODELS)}")
@@ -45,6 +51,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--report", type=Path, default="build/cpu.json")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw; needs --peers")
+    parser.add_argument("--processor", default="", help="its name, for the chart's title")
     given = parser.parse_args()
     if unknown := set(given.models) - {model.name for model in MODELS}:
         parser.error(f"no model is called {min(unknown)}")
@@ -61,12 +68,19 @@ def main() -> None:
             for row in race(model, Path(scratch), given.threads, given.rounds, given.peers):
                 print(line(row), flush=True)
                 rows.append(row)
-    if headline := [row for row in rows if row.headline]:
-        stock = geometric_mean(row.speedup(STOCK) for row in headline)
-        peer = geometric_mean(row.speedup(row.best_peer) for row in headline)
-        print(f"\nOver {len(headline)} rows: {stock:.2f} x stock ORT, {peer:.2f} x the best peer.")
+    print()
+    makers = dict.fromkeys(row.maker for row in rows if row.maker)
+    for maker in makers:
+        print(summary(maker, [row for row in rows if row.maker == maker]))
+    if len(makers) > 1:
+        print(summary("both", [row for row in rows if row.maker]))
 
-    report = {"target": target, "threads": given.threads, "fma_peak": peak}
+    report = {
+        "target": target,
+        "processor": given.processor,
+        "threads": given.threads,
+        "fma_peak": peak,
+    }
     given.report.parent.mkdir(parents=True, exist_ok=True)
     given.report.write_text(json.dumps(report | {"rows": [*map(asdict, rows)]}, indent=1))
     if given.chart and given.peers:

@@ -23,7 +23,6 @@ TUNED, OPENVINO = "ORT tuned", "OpenVINO"
 PEERS = (STOCK, TUNED, OPENVINO)
 TURN_SECONDS = 0.25
 REST_SECONDS = 0.06  # an idle pool spins for a while, and would slow the next contender
-TOLERANCE = 1e-4
 
 
 class Contender(Protocol):
@@ -33,7 +32,7 @@ class Contender(Protocol):
 @dataclass(frozen=True)
 class Row:
     label: str
-    headline: bool
+    maker: str | None
     best_ms: dict[str, float]
     median_ms: dict[str, float]
 
@@ -78,14 +77,14 @@ def built(source: Path, folder: Path, threads: int, tuning: Any = "measure") -> 
     return folder
 
 
-def _check(field: dict[str, Contender], feeds: Path, scratch: Path) -> None:
+def _check(field: dict[str, Contender], feeds: Path, scratch: Path, tolerance: float) -> None:
     outputs = {}
     for name, ask in field.items():
         ask(feeds=feeds, save=scratch / "output.npy")
         outputs[name] = np.load(scratch / "output.npy")
     for name, output in outputs.items():
         error = np.linalg.norm(output - outputs[STOCK]) / np.linalg.norm(outputs[STOCK])
-        if not error < TOLERANCE:
+        if not error < tolerance:
             raise SystemExit(f"{name} differs from stock ORT by {error:.1e}")
 
 
@@ -103,11 +102,18 @@ def race(
     if peers and model.family:
         entries[TUNED] = contender("tuned", source, threads, peers, model.family)
     with ExitStack() as stack:
-        field = {name: stack.enter_context(entry) for name, entry in entries.items()}
+        field = {}
+        for name, entry in entries.items():
+            try:
+                field[name] = stack.enter_context(entry)
+            except ChildProcessError as refusal:
+                if name not in (OPENVINO, TUNED):
+                    raise
+                print(refusal, file=sys.stderr)  # a peer that can't load the file sits it out
         for shape in model.shapes:
             feeds = scratch / "feeds.npz"
             np.savez(feeds, allow_pickle=False, **feeds_for(source, shape))
-            _check(field, feeds, scratch)
+            _check(field, feeds, scratch, model.tolerance)
             times: dict[str, list[float]] = {name: [] for name in field}
             for _ in range(rounds):
                 for name, ask in field.items():
@@ -115,7 +121,7 @@ def race(
                     times[name] += ask(feeds=feeds, seconds=TURN_SECONDS)["times"]
             yield Row(
                 f"{model.name} {'x'.join(map(str, shape))}",
-                model.headline,
+                model.maker,
                 {name: 1e3 * min(laps) for name, laps in times.items()},
                 {name: 1e3 * statistics.median(laps) for name, laps in times.items()},
             )

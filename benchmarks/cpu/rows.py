@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import onnx
@@ -40,7 +41,9 @@ class Model:
     locate: Callable[[Path], Path]  # given a scratch folder
     shapes: tuple[Shape, ...]  # of its first input; the others follow
     family: str | None = None  # for ORT's transformer optimizer: "its name for it,heads,width"
-    headline: bool = False  # it counts toward the geometric mean
+    # Who made the file. Those that have a maker count toward the geometric mean.
+    maker: Literal["public tools", "our exports"] | None = None
+    tolerance: float = 1e-4  # between the contenders' answers
 
 
 def _from_hub(_: Path) -> Path:
@@ -49,9 +52,9 @@ def _from_hub(_: Path) -> Path:
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
 
 
-def _exported(name: str) -> Callable[[Path], Path]:
+def _exported(name: str, form: str = "dynamo") -> Callable[[Path], Path]:
     def locate(_: Path) -> Path:
-        if not (path := ZOO / f"{name}.dynamo.onnx").exists():
+        if not (path := ZOO / f"{name}.{form}.onnx").exists():
             raise SystemExit(f"{path} is missing; `make zoo` exports it")
         return path
 
@@ -69,11 +72,20 @@ def written(text: str) -> Callable[[Path], Path]:
 SENTENCES = ((1, 16), (1, 128), (8, 128), (1, 512))
 PROMPTS = ((1, 16), (1, 128), (1, 1024))
 PICTURE = ((1, 3, 224, 224),)
+PASSAGES = ((1, 128), (8, 128))
+MINILM, SMOLLM = "bert,12,384", "gpt2,9,576"
 MODELS = (
-    Model("minilm-hub", _from_hub, SENTENCES, "bert,12,384", headline=True),
-    Model("minilm", _exported("minilm"), SENTENCES, "bert,12,384", headline=True),
-    Model("smollm2", _exported("smollm"), PROMPTS, "gpt2,9,576", headline=True),
-    Model("vit", _exported("vit"), PICTURE, "vit,12,768", headline=True),
+    Model("minilm-optimum", _exported("minilm", "optimum"), PASSAGES, MINILM, "public tools"),
+    Model("minilm-O2", _exported("minilm", "O2"), PASSAGES, None, "public tools"),
+    Model("minilm-fp16", _exported("minilm", "fp16"), PASSAGES, MINILM, "public tools", 1e-2),
+    Model("smollm2-optimum", _exported("smollm", "optimum"), PASSAGES, SMOLLM, "public tools"),
+    Model(
+        "whisper-merged", _exported("whisper_decoder", "optimum"), PASSAGES, None, "public tools"
+    ),
+    Model("minilm-hub", _from_hub, SENTENCES, MINILM, "public tools"),
+    Model("minilm", _exported("minilm"), SENTENCES, MINILM, "our exports"),
+    Model("smollm2", _exported("smollm"), PROMPTS, SMOLLM, "our exports"),
+    Model("vit", _exported("vit"), PICTURE, "vit,12,768", "our exports"),
     Model("resnet50", _exported("resnet50"), PICTURE),
     Model("mixtral", _exported("mixtral"), ((1, 128),), "gpt2,4,256"),
     Model("preprocessing", written(PREPROCESSING), ((1, 1080, 1920, 3),)),
@@ -82,10 +94,22 @@ MODELS = (
 
 
 def feeds_for(path: Path, shape: Shape) -> dict[str, Array]:
+    """The first step of a decoder: its cache is empty, and it attends to 30 s of speech."""
     rng, feeds = np.random.default_rng(0), {}
-    for port in onnx.load(path, load_external_data=False).graph.input:
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(port.type.tensor_type.elem_type)
-        filled = {"attention_mask": np.ones(shape), "token_type_ids": np.zeros(shape)}
-        random = rng.normal(size=shape) if dtype.kind == "f" else rng.integers(0, 256, shape)
+    ports = onnx.load(path, load_external_data=False).graph.input
+    axes = dict(zip((d.dim_param for d in ports[0].type.tensor_type.shape.dim), shape, strict=True))
+    axes |= {"past_sequence_length": 0, "past_decoder_sequence_length": 0}
+    axes |= {"encoder_sequence_length": 1500}
+    for port in ports:
+        tensor = port.type.tensor_type
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        own = [d.dim_value or axes.get(d.dim_param, shape[-1]) for d in tensor.shape.dim]
+        filled = {
+            "attention_mask": np.ones(own),
+            "token_type_ids": np.zeros(own),
+            "position_ids": np.arange(own[-1]) + np.zeros(own),
+            "use_cache_branch": np.zeros(own),
+        }
+        random = rng.normal(size=own) if dtype.kind == "f" else rng.integers(0, 256, own)
         feeds[port.name] = filled.get(port.name, random).astype(dtype)
     return feeds

@@ -24,7 +24,7 @@ from fuseline_planner.rewriting.branches import branch, find_flag
 from fuseline_planner.rewriting.source import Source, runnable
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Session
-from fuseline_planner.verification.judgement import judge
+from fuseline_planner.verification.judgement import judge_again
 from fuseline_planner.verification.reference import Reference, take_reference
 from fuseline_planner.verification.workbench import Workbench
 
@@ -112,7 +112,7 @@ def _defect(path: Path, plan: Plan, whole: Workbench, reference: Reference) -> F
     placement = replace(whole.placement, **plan.runtime.model_dump())
     try:
         session = Session(path, placement, our_kernels=True)
-        judgement = judge(session, reference, plan.verification.tolerance)
+        judgement = judge_again(whole, session, reference, plan.verification)
     except SessionFailure as failure:
         return Fallback.because("execution", f"the joined branches failed: {failure}")
     if judgement.verdict != "disagrees":

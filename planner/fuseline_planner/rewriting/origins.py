@@ -41,6 +41,10 @@ def mark_added(node: ir.Node) -> None:
     node.meta[_ADDED] = True
 
 
+def is_added(node: ir.Node) -> bool:
+    return _ADDED in node.meta
+
+
 def expansion_of(node: ir.Node | None) -> Expansion | None:
     return None if node is None else node.meta.get(_EXPANSION)
 
@@ -50,6 +54,6 @@ def uploaded(nodes: Iterable[ir.Node]) -> list[ir.Node]:
     origins = (
         expansion.node if (expansion := expansion_of(node)) else node
         for node in nodes
-        if _ADDED not in node.meta
+        if not is_added(node)
     )
     return list(dict.fromkeys(origins))

@@ -20,8 +20,9 @@ def can_widen(model: ir.Model) -> bool:
     held = any(v.dtype in HALVES and not isinstance(v.type, ir.TensorType) for v in ports)
     if held or model.functions or any(n.op_type == "BitCast" for n in model.graph.all_nodes()):
         return False
-    given = [*model.graph.inputs, *(v for graph in graphs for v in graph.initializers.values())]
-    return any(value.dtype in HALVES and not _is_only_cast(value) for value in given)
+    weights = (value for graph in graphs for value in graph.initializers.values())
+    computed_with = [*model.graph.inputs, *(w for w in weights if not _is_only_cast(w))]
+    return any(value.dtype in HALVES for value in computed_with)
 
 
 def widen(model: ir.Model) -> None:
@@ -62,7 +63,8 @@ def _widen_attributes(node: ir.Node) -> None:
         given = node.attributes.get(name)
         if given is not None and given.value in HALVES:
             node.attributes[name] = ir.AttrInt64(name, int(_FLOAT))
-    fill = node.attributes.get_tensor("value") if node.op_type == "ConstantOfShape" else None
+    is_constant = node.op_type in ("Constant", "ConstantOfShape")
+    fill = node.attributes.get_tensor("value") if is_constant else None
     if fill is not None and fill.dtype in HALVES:
         node.attributes["value"] = ir.AttrTensor("value", ir.tensor(fill.numpy().astype("f")))
 
@@ -91,7 +93,7 @@ def _widen_readers(value: ir.Value, graph: ir.Graph, names: Names) -> None:
         looks_up = is_table and (node.op_type, place) == ("Gather", 0)
         if looks_up and node.graph is not None and not rows.is_graph_output():
             _widen_readers(rows, node.graph, names)
-        elif node.op_type != "Cast":
+        elif node.op_type != "Cast" or value.const_value is None:
             readers.append((node, place))
     if not readers:
         return
