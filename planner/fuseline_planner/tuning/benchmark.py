@@ -32,9 +32,9 @@ from fuseline_planner.runtime.sessions import Feeds, Session
 from fuseline_planner.tuning.model import open_stock, small_and_large, time_pair
 from fuseline_planner.tuning.scales import LARGE
 from fuseline_planner.tuning.timing import PairedTimes, Times
-from fuseline_planner.verification.judgement import judge
+from fuseline_planner.verification.judgement import judge_again
 from fuseline_planner.verification.placement import placement_for
-from fuseline_planner.verification.reference import Reference, remeasured, take_reference
+from fuseline_planner.verification.reference import Reference, take_reference
 from fuseline_planner.verification.workbench import Workbench
 
 GivenShapes = Mapping[str, Sequence[int]]
@@ -98,14 +98,9 @@ class Benchmark:
     def _case(
         self, planned: Session, stock: Session, reference: Reference, plan: Plan
     ) -> BenchmarkCase:
-        """Judged with the build's noise floor, so that what it verified is not called wrong."""
-        request, check = reference.requests[0], plan.verification
-        floor = dict.fromkeys(request.outputs, check.noise_floor or 0)
-        reference = reference.under(plan.padding).with_floor(floor)
-        judgement, timing = judge(planned, reference, check.tolerance), None
-        if judgement.verdict == "disagrees":
-            reference = remeasured(self._bench, reference, judgement.suspects)
-            judgement = judge(planned, reference, check.tolerance)
+        request, timing = reference.requests[0], None
+        reference = reference.under(plan.padding)
+        judgement = judge_again(self._bench, planned, reference, plan.verification)
         if judgement.verdict in _ANSWERS:
             seconds = max(_TIMING_SECONDS, _RUNS * request.seconds)
             timing = case_timing(time_pair(planned, stock, request.feeds, seconds))

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 from typing import Self
 
 from fuseline_planner.bounds.explain import explain_sizes
@@ -14,7 +13,6 @@ from fuseline_planner.contract.errors import (
     InvalidSample,
     OutOfMemory,
     Terminated,
-    UnsupportedModel,
 )
 from fuseline_planner.partition.partitions import Partition
 from fuseline_planner.probes.model_inputs import shapes_of
@@ -22,7 +20,7 @@ from fuseline_planner.probes.requests import RequestGenerator, TimedRun, timed_r
 from fuseline_planner.probes.sizes import Scale
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.padding import zeroed
-from fuseline_planner.runtime.sessions import Feeds, Placement, Session
+from fuseline_planner.runtime.sessions import Feeds, Session
 from fuseline_planner.verification import noise_floor
 from fuseline_planner.verification.noise_floor import Floor, highest
 from fuseline_planner.verification.sensitivity import Sensitivity, sensitivity
@@ -67,18 +65,6 @@ class Reference:
             for group in self.groups
         ]
         return replace(self, groups=groups)
-
-
-def check_runnable(source: Path, placement: Placement, *, offline: bool) -> None:
-    """ONNX Runtime checks each node against its schema, so later stages need not."""
-    try:
-        Session(
-            source, replace(placement, provider="cpu" if offline else placement.provider).literal()
-        )
-    except SessionFailure as failure:
-        # Without the device the CPU provider stands in, and it lacks some of CUDA's operators.
-        if not (offline and "Could not find an implementation" in str(failure)):
-            raise UnsupportedModel(f"ONNX Runtime can't load the model: {failure}") from failure
 
 
 def take_reference(bench: Workbench, samples: Sequence[Feeds]) -> Reference:
