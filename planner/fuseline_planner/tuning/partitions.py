@@ -115,7 +115,7 @@ def _tune_call(
         cases.get(bucket_of(program, case.sizes) or 0, []).append(case)
     winners = {}
     for bucket, found in cases.items():
-        found += [] if found else filter(None, [verifier.case_in_bucket(program, bucket)])
+        found += [] if found else filter(None, [verifier.example_in_bucket(program, bucket)])
         timings = [_time(verifier, variants, case) for case in found]
         winners[bucket] = variants[winner(timings)].decision.candidates[index]
 
@@ -151,7 +151,7 @@ def merged(default: Candidate, winners: dict[int, Candidate]) -> Candidate:
 
 
 def _small_and_large(verifier: PartitionVerifier) -> dict[str, Example]:
-    small, large = map(verifier.case, (SMALL, LARGE[verifier.bench.policy.backend.kind]))
+    small, large = map(verifier.example, (SMALL, LARGE[verifier.bench.policy.backend.kind]))
     if small and large and shapes_of(small.feeds) == shapes_of(large.feeds):
         small = None
     return {name: case for name, case in (("small", small), ("large", large)) if case}

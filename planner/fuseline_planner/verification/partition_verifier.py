@@ -84,7 +84,7 @@ class PartitionVerifier:
         self._rng = np.random.default_rng(partition.id)
         self.source = bench.lower({}, partition)
         self._names = {value.name or "" for value in self.source.graph.inputs}
-        self._cases: dict[object, Example | None] = {}
+        self._examples: dict[object, Example | None] = {}
 
     def judge(self, decision: Decision) -> tuple[Decision, Session | None]:
         """The decision with its error, and the session that ran it; or the fallback in its place.
@@ -98,12 +98,12 @@ class PartitionVerifier:
             ), None
         try:
             model = self._lower(decision.candidates)
-            cases = self._covering(self.programs(decision.candidates))
-            if not cases:
+            examples = self._covering(self.programs(decision.candidates))
+            if not examples:
                 return decision, None
             with self.bench.journal.running(key):
                 session = self.bench.open(model, replace(self.bench.placement, tf32=False))
-            return self._compare(session, cases, decision), session
+            return self._compare(session, examples, decision), session
         except SupportError as refusal:
             return Decision.declined(refusal.code, str(refusal)), None
         except SessionFailure as failure:
@@ -128,20 +128,20 @@ class PartitionVerifier:
         calls = zip(self.partition.calls, candidates, strict=True)
         return [self._backend.build(call.problem, candidate) for call, candidate in calls]
 
-    def case(self, scale: Scale) -> Example | None:
+    def example(self, scale: Scale) -> Example | None:
         """Inputs near the scale that the source nodes can run, with their answer."""
         for sizes in islice(self._attempts(scale), _ATTEMPTS):
-            if case := self._case_at(sizes):
-                return case
+            if example := self._example_at(sizes):
+                return example
         return None
 
-    def case_in_bucket(self, program: Program, bucket: int) -> Example | None:
-        """The largest case that the bucket runs; for the last bucket, the smallest."""
+    def example_in_bucket(self, program: Program, bucket: int) -> Example | None:
+        """The largest example that the bucket runs; for the last bucket, the smallest."""
         is_last = bucket == len(program.buckets) - 1
         for scale in chain(*(map(reversed, _BY_ROWS) if is_last else _BY_ROWS)):
             sizes = next(self._attempts(scale), None)
             if sizes is not None and bucket_of(program, sizes) == bucket:
-                return self._case_at(sizes)
+                return self._example_at(sizes)
         return None
 
     def _attempts(self, scale: Scale) -> Iterator[Sizes]:
@@ -153,7 +153,7 @@ class PartitionVerifier:
         names = {value.name or "" for value in model.graph.inputs}
         if not names <= self._names:
             self._names |= names
-            self._cases.clear()
+            self._examples.clear()
         return model
 
     @cached_property
@@ -166,27 +166,27 @@ class PartitionVerifier:
     def _covering(self, programs: Sequence[Program]) -> list[Example]:
         if (recorded := self._activations) is not None:
             names, is_whole = sorted(self._names), self._names <= recorded.keys()
-            real = self._example({}, {n: recorded[n] for n in names}) if is_whole else None
+            real = self._with_answer({}, {n: recorded[n] for n in names}) if is_whole else None
             return [real] if real else []
-        cases = [case for case in map(self.case, _SCALES) if case]
+        examples = [example for example in map(self.example, _SCALES) if example]
         for program in programs:
             for bucket in range(len(program.buckets)):
-                if all(bucket_of(program, case.sizes) != bucket for case in cases):
-                    cases += filter(None, [self.case_in_bucket(program, bucket)])
-        return list({repr(shapes_of(case.feeds)): case for case in cases}.values())
+                if all(bucket_of(program, example.sizes) != bucket for example in examples):
+                    examples += filter(None, [self.example_in_bucket(program, bucket)])
+        return list({repr(shapes_of(example.feeds)): example for example in examples}.values())
 
-    def _case_at(self, sizes: Sizes) -> Example | None:
+    def _example_at(self, sizes: Sizes) -> Example | None:
         key = tuple(sizes.items())
-        if key not in self._cases:
-            self._cases[key] = self._draw(sizes)
-        return self._cases[key]
+        if key not in self._examples:
+            self._examples[key] = self._draw(sizes)
+        return self._examples[key]
 
     def _draw(self, sizes: Sizes) -> Example | None:
         values = [self.bench.values[name] for name in sorted(self._names)]
         feeds = partition_inputs(self.bench.graph, self.partition, values, sizes, self._rng)
-        return None if feeds is None else self._example(sizes, feeds)
+        return None if feeds is None else self._with_answer(sizes, feeds)
 
-    def _example(self, sizes: Sizes, feeds: Feeds) -> Example | None:
+    def _with_answer(self, sizes: Sizes, feeds: Feeds) -> Example | None:
         expected = self._expect(feeds)
         if expected is None or not any(map(np.size, expected.values())):
             return None
@@ -200,23 +200,23 @@ class PartitionVerifier:
         except (SessionFailure, OutOfMemory):
             return None
 
-    def _compare(self, session: Session, cases: list[Example], decision: Decision) -> Decision:
+    def _compare(self, session: Session, examples: list[Example], decision: Decision) -> Decision:
         graph, nodes = self.bench.graph, self.partition.nodes
         rounds = rounding(graph, nodes, self._backend, decision.precision)
         allowed = rounds.of_partition(self.bench.policy.options.tolerance)
         redraws = _REDRAWS if any(is_discontinuous(graph, node) for node in nodes) else 0
 
-        def measure(case: Example) -> _Comparison:
+        def measure(example: Example) -> _Comparison:
             with self.bench.journal.running(self.key(decision.candidates)):
-                actual = session.run(feeds_for(session, case.feeds))
-            return self._against_source(actual, case, allowed, rounds.ulp)
+                actual = session.run(feeds_for(session, example.feeds))
+            return self._against_source(actual, example, allowed, rounds.ulp)
 
         agreed, refusals = [], []
-        for case in cases:
+        for example in examples:
             try:
-                found = measure(case)
+                found = measure(example)
                 for _ in range(redraws):
-                    if found.verdict in ("differs", "unsure") and (again := self._redraw(case)):
+                    if found.verdict in ("differs", "unsure") and (again := self._redraw(example)):
                         found = measure(again)
             except OutOfMemory:
                 continue
@@ -228,7 +228,7 @@ class PartitionVerifier:
             if found.verdict == "agrees":
                 agreed.append(found.error)
             elif found.verdict != "unsure":
-                shapes = [list(array.shape) for array in case.feeds.values()]
+                shapes = [list(array.shape) for array in example.feeds.values()]
                 inputs = "inputs" if self._activations is None else "a real run's activations"
                 return Decision.declined(
                     "accuracy" if found.error <= rounds.of_partition() else "mismatch",
@@ -241,23 +241,23 @@ class PartitionVerifier:
         self.has_compared = True
         return replace(decision, error=max(*agreed, decision.error or 0))
 
-    def _redraw(self, case: Example) -> Example | None:
+    def _redraw(self, example: Example) -> Example | None:
         """Near enough to show the same defect, and far enough to break a tie."""
-        return self._example(case.sizes, nudged(case.feeds, self._rng, _REDRAW_SHARE))
+        return self._with_answer(example.sizes, nudged(example.feeds, self._rng, _REDRAW_SHARE))
 
     def _against_source(
-        self, actual: Outputs, case: Example, allowed: float, ulp: float
+        self, actual: Outputs, example: Example, allowed: float, ulp: float
     ) -> _Comparison:
-        errors = output_errors(actual, case.expected)
+        errors = output_errors(actual, example.expected)
         past = {name: error for name, error in errors.items() if error > allowed}
         if not past:
             return _Comparison("agrees", max(errors.values()))
         for name in past:
-            if stray := non_finite(actual.get(name)) - non_finite(case.expected[name]):
+            if stray := non_finite(actual.get(name)) - non_finite(example.expected[name]):
                 reason = f"the kernel gives {min(stray)}, and its source nodes do not"
                 return _Comparison("not finite", UNRELATED, reason)
-        moved = self._expect(nudged(case.feeds, self._rng, ulp)) or case.expected
-        floors = output_errors(moved, case.expected)
+        moved = self._expect(nudged(example.feeds, self._rng, ulp)) or example.expected
+        floors = output_errors(moved, example.expected)
         for name, error in past.items():
             if error > (limit := bound(allowed, floors[name])):
                 reason = f"the kernel is {describe_error(error)} its source nodes"

@@ -66,17 +66,37 @@ def test_attention_that_ignores_its_masks_is_caught_in_its_own_partition(tmp_pat
     assert blamed == {"attention"}
 
 
-def test_a_kernel_that_nothing_can_show_to_be_right_does_not_serve_and_alerts_nobody(tmp_path):
-    class Detuned(CpuBackend):
-        def build(self, problem, candidate):
-            first, *others = problem.steps
-            first = replace(first, arguments=(first.arguments[0], 1.1e7))
-            return super().build(replace(problem, steps=(first, *others)), candidate)
+class OffByAFactor(CpuBackend):
+    """Its elementwise kernels take their first constant to be larger than it is."""
 
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def build(self, problem, candidate):
+        first, *others = problem.steps
+        operand, constant = first.arguments
+        first = replace(first, arguments=(operand, constant * self.factor))
+        return super().build(replace(problem, steps=(first, *others)), candidate)
+
+
+def test_a_kernel_that_nothing_can_show_to_be_right_does_not_serve_and_alerts_nobody(tmp_path):
     # One ulp in x changes the result completely, so no error is past four times the floor.
     net = Net()
     model = net.model(net.Sin(net.input("x", "rows", 64) * 1e7))
-    assert outcomes(Workshop(tmp_path, model).build(backend=Detuned()).plan) == ["unavailable"]
+    plan = Workshop(tmp_path, model).build(backend=OffByAFactor(1.1)).plan
+    assert outcomes(plan) == ["unavailable"]
+
+
+def test_a_near_tie_inside_a_kernel_on_a_real_runs_activations_alerts_nobody(tmp_path):
+    net = Net()
+    scaled = net.input("x", "rows", 4) * 1.5
+    model = net.model(net.Where(net.Less(scaled, 0.75 * (1 + 1e-6)), scaled, 100.0))
+    sample = {"x": np.float32([[0.5, 0.1, 0.2, 0.3]])}
+    plan = Workshop(tmp_path, model).build(backend=OffByAFactor(1 + 2e-6), samples=[sample]).plan
+    assert outcomes(plan) == ["applied"]
+    assert "near tie" in plan.verification.note
+    assert "each kernel was checked alone, on the activations" in plan.verification.note
 
 
 def test_missing_only_the_clients_tighter_tolerance_alerts_nobody(tmp_path):
