@@ -13,7 +13,7 @@ from fuseline_kernels import library_path
 EDITION = 1
 
 _PACKAGE = Path(__file__).parent
-_Entry = TypeVar("_Entry", "Library", "InstructionSet", "Kernel")
+_Entry = TypeVar("_Entry", "Library", "InstructionSet", "KernelEntry")
 
 
 class ManifestError(ValueError):
@@ -36,7 +36,7 @@ class InstructionSet:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelEntry:
     backend: Literal["cpu", "cuda"]
     sources: tuple[str, ...]
     dependencies: tuple[str, ...] = ()  # the files that it shares with other kernels
@@ -49,7 +49,7 @@ class Kernel:
 class Manifest:
     library: Library
     instruction_sets: Mapping[str, InstructionSet]
-    kernels: Mapping[str, Kernel]
+    kernels: Mapping[str, KernelEntry]
 
 
 def _refuse_unknown(table: object, known: set[str], where: str) -> dict[str, Any]:
@@ -90,7 +90,7 @@ def parse(text: str) -> Manifest:
     return Manifest(
         _entry(Library, document.get("library"), "library"),
         section(InstructionSet, "instruction_sets"),
-        section(Kernel, "kernels"),
+        section(KernelEntry, "kernels"),
     )
 
 

@@ -19,7 +19,7 @@ struct Operator : CustomOp {
   std::unique_ptr<Launcher> (*make_launcher)(const Program&, const OrtKernelInfo*);
 };
 
-struct Kernel {
+struct LoadedNode {
   Program program;
   std::unique_ptr<Launcher> launcher;
 };
@@ -64,7 +64,7 @@ Program read_program(const OrtKernelInfo* info) {
 OrtStatus* create(const OrtCustomOp* op, const OrtApi*, const OrtKernelInfo* info, void** out) {
   *out = nullptr;
   return status_of([&] {
-    auto kernel = std::make_unique<Kernel>();
+    auto kernel = std::make_unique<LoadedNode>();
     kernel->program = read_program(info);
     size_t inputs, outputs;
     check(KernelInfo_GetInputCount(info, &inputs));
@@ -77,7 +77,7 @@ OrtStatus* create(const OrtCustomOp* op, const OrtApi*, const OrtKernelInfo* inf
 }
 
 OrtStatus* compute(void* state, OrtKernelContext* context) {
-  const auto& kernel = *static_cast<const Kernel*>(state);
+  const auto& kernel = *static_cast<const LoadedNode*>(state);
   return status_of([&] { kernel.launcher->run(Invocation(kernel.program, context)); });
 }
 
@@ -97,7 +97,7 @@ CustomOp variadic() {
       op.GetVariadicOutputHomogeneity = [](const OrtCustomOp*) { return 0; };
   op.CreateKernelV2 = create;
   op.KernelComputeV2 = compute;
-  op.KernelDestroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
+  op.KernelDestroy = [](void* kernel) { delete static_cast<LoadedNode*>(kernel); };
   return op;
 }
 

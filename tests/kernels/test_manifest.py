@@ -14,7 +14,7 @@ KERNEL = SMALLEST + '[kernels.k]\nbackend = "cuda"\nsources = ["k.py"]\n'
 
 def test_a_kernel_is_read_with_defaults_for_what_it_leaves_out():
     kernel = manifest.parse(KERNEL + "capabilities = [80, 90]").kernels["k"]
-    assert kernel == manifest.Kernel("cuda", ("k.py",), capabilities=(80, 90))
+    assert kernel == manifest.KernelEntry("cuda", ("k.py",), capabilities=(80, 90))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,5 @@
 from fuseline_kernels.cpu.kernel import (
-    Kernel,
+    CpuKernel,
     require_at_most,
     require_dense_rows,
     require_type,
@@ -55,4 +55,4 @@ def _launches(problem: Attention) -> Bucket:
     return Bucket((Launch("attention", arguments),))
 
 
-KERNEL = Kernel("cpu_attention", _launches)
+KERNEL = CpuKernel("cpu_attention", _launches)

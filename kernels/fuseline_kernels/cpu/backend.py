@@ -19,7 +19,7 @@ from fuseline_kernels.cpu import (
     rotary,
     routing,
 )
-from fuseline_kernels.cpu.kernel import Kernel
+from fuseline_kernels.cpu.kernel import CpuKernel
 from fuseline_kernels.extents import Extent
 from fuseline_kernels.problems.attention import Attention
 from fuseline_kernels.problems.elementwise import Elementwise
@@ -33,7 +33,7 @@ from fuseline_kernels.program import Program
 from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import Array, Tensor
 
-_KERNELS: dict[type[Problem], Kernel[Any]] = {
+_KERNELS: dict[type[Problem], CpuKernel[Any]] = {
     Attention: attention.KERNEL,
     Elementwise: elementwise.KERNEL,
     Experts: experts.KERNEL,
@@ -56,7 +56,7 @@ def instruction_sets() -> tuple[str, ...]:
     return tuple(names().decode().split(", "))
 
 
-def _kernel(problem: Problem) -> Kernel[Any]:
+def _kernel(problem: Problem) -> CpuKernel[Any]:
     kernel = _KERNELS.get(type(problem))
     if kernel is None or kernel.name not in manifest.load().kernels:
         raise Unavailable(f"There is no CPU kernel for {type(problem).__name__.lower()}.")

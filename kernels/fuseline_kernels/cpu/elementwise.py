@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import count
 
 from fuseline_kernels.cpu.kernel import (
-    Kernel,
+    CpuKernel,
     require_at_most,
     require_type,
     shape_arguments,
@@ -79,4 +79,4 @@ def _launches(problem: Elementwise) -> Bucket:
     return Bucket((Launch("elementwise", tuple(arguments)),))
 
 
-KERNEL = Kernel("cpu_elementwise", _launches)
+KERNEL = CpuKernel("cpu_elementwise", _launches)

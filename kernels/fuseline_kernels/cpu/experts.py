@@ -1,6 +1,6 @@
 from fuseline_kernels.cpu.kernel import (
     FLOAT_BYTES,
-    Kernel,
+    CpuKernel,
     activation_number,
     packed_at,
     require_type,
@@ -57,4 +57,4 @@ def _pack(problem: Experts, weights: Weights, packed: Array) -> None:
         pack_matrices([(weights["down"][e], None)], outward[e])
 
 
-KERNEL = Kernel("cpu_experts", _launches, _packed_size, _pack)
+KERNEL = CpuKernel("cpu_experts", _launches, _packed_size, _pack)

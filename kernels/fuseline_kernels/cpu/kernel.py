@@ -18,7 +18,7 @@ P = TypeVar("P", bound=Problem)
 
 
 @dataclass(frozen=True)
-class Kernel(Generic[P]):
+class CpuKernel(Generic[P]):
     name: str  # in build.toml
     launches: Callable[[P], Bucket]  # raises a SupportError for what the kernel can't do
     # The kernel's weights are packed into one flat array of this many floats.
@@ -53,7 +53,7 @@ def packed_at(offset: int) -> Pointer:
 
 
 def shape_arguments(shape: Shape) -> tuple[Extent, ...]:
-    """What `Call::shape` reads."""
+    """What `CpuCall::shape` reads."""
     require_at_most(len(shape), MAX_RANK, "batch axes")
     return (len(shape), *shape)
 
@@ -61,7 +61,7 @@ def shape_arguments(shape: Shape) -> tuple[Extent, ...]:
 def view_arguments(
     problem: Problem, view: View, *types: str, space: Literal["input", "output"] = "input"
 ) -> tuple[Argument, ...]:
-    """What `Call::view` reads. The tensor must have one of the types, by default float32."""
+    """What `CpuCall::view` reads. The tensor must have one of the types, by default float32."""
     tensor = (problem.inputs if space == "input" else problem.outputs)[view.slot]
     require_type([tensor], *(types or ["float32"]))
     return (Pointer(space, view.slot, view.offset * tensor.dtype.itemsize), *view.strides)

@@ -1,7 +1,7 @@
 from itertools import accumulate, chain
 
 from fuseline_kernels.cpu.kernel import (
-    Kernel,
+    CpuKernel,
     activation_number,
     packed_at,
     require_dense_rows,
@@ -53,4 +53,4 @@ def _pack(problem: Linear, weights: Weights, packed: Array) -> None:
         pack_matrices(group, packed[offset:])
 
 
-KERNEL = Kernel("cpu_linear", _launches, lambda problem: _offsets(problem)[-1], _pack)
+KERNEL = CpuKernel("cpu_linear", _launches, lambda problem: _offsets(problem)[-1], _pack)

@@ -1,4 +1,4 @@
-from fuseline_kernels.cpu.kernel import Kernel, packed_at, require_type
+from fuseline_kernels.cpu.kernel import CpuKernel, packed_at, require_type
 from fuseline_kernels.problems.norm import Norm
 from fuseline_kernels.problems.problem import Weights
 from fuseline_kernels.program import Bucket, Launch, Pointer
@@ -29,4 +29,4 @@ def _pack(problem: Norm, weights: Weights, packed: Array) -> None:
         packed[problem.width :] = weights["bias"]
 
 
-KERNEL = Kernel("cpu_norm", _launches, lambda norm: norm.width * (1 + norm.has_bias), _pack)
+KERNEL = CpuKernel("cpu_norm", _launches, lambda norm: norm.width * (1 + norm.has_bias), _pack)

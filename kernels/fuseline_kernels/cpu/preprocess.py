@@ -1,6 +1,6 @@
 from typing import get_args
 
-from fuseline_kernels.cpu.kernel import Kernel, packed_at, require_at_most, view_arguments
+from fuseline_kernels.cpu.kernel import CpuKernel, packed_at, require_at_most, view_arguments
 from fuseline_kernels.problems.problem import Weights
 from fuseline_kernels.problems.vision import Coordinates, Preprocess
 from fuseline_kernels.program import Bucket, Launch
@@ -33,4 +33,4 @@ def _pack(problem: Preprocess, weights: Weights, packed: Array) -> None:
     packed.reshape(2, -1)[...] = weights["scale"], weights["shift"]
 
 
-KERNEL = Kernel("cpu_preprocess", _launches, lambda problem: 2 * len(problem.channels), _pack)
+KERNEL = CpuKernel("cpu_preprocess", _launches, lambda problem: 2 * len(problem.channels), _pack)

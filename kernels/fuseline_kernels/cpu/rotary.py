@@ -1,4 +1,9 @@
-from fuseline_kernels.cpu.kernel import Kernel, require_dense_rows, shape_arguments, view_arguments
+from fuseline_kernels.cpu.kernel import (
+    CpuKernel,
+    require_dense_rows,
+    shape_arguments,
+    view_arguments,
+)
 from fuseline_kernels.problems.rotary import Rotary
 from fuseline_kernels.program import Bucket, Launch
 from fuseline_kernels.tensors import View
@@ -24,4 +29,4 @@ def _launches(problem: Rotary) -> Bucket:
     return Bucket((Launch("rotary", arguments),))
 
 
-KERNEL = Kernel("cpu_rotary", _launches)
+KERNEL = CpuKernel("cpu_rotary", _launches)

@@ -1,6 +1,6 @@
 from fuseline_kernels.cpu.kernel import (
     FLOAT_BYTES,
-    Kernel,
+    CpuKernel,
     activation_number,
     packed_at,
     require_type,
@@ -29,4 +29,6 @@ def _pack(problem: Routing, weights: Weights, packed: Array) -> None:
     pack_matrices([(weights["weight"], weights.get("bias"))], packed)
 
 
-KERNEL = Kernel("cpu_routing", _launches, lambda each: matrix_size(each.depth, each.experts), _pack)
+KERNEL = CpuKernel(
+    "cpu_routing", _launches, lambda each: matrix_size(each.depth, each.experts), _pack
+)

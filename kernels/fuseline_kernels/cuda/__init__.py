@@ -1,5 +1,5 @@
 """The CUDA back end.
 
-`recipes` decide what to launch for a problem, `kernels` hold the Triton source, and `compiler`
+`templates` decide what to launch for a problem, `kernels` hold the Triton source, and `compiler`
 turns one into cubins for the other. Only the compiler's child processes import Triton.
 """

@@ -1,4 +1,4 @@
-"""Turns a problem's recipe and its cubins into a program."""
+"""Turns a problem's template and its cubins into a program."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -9,16 +9,16 @@ from fuseline_kernels.backend import Backend, Candidate, Precision
 from fuseline_kernels.cuda.compiler import Compiler, require_triton
 from fuseline_kernels.cuda.device import Card, Driver, describe
 from fuseline_kernels.cuda.limits import architecture
-from fuseline_kernels.cuda.recipes.attention import AttentionRecipe
-from fuseline_kernels.cuda.recipes.convolution import ConvolutionRecipe
-from fuseline_kernels.cuda.recipes.elementwise import ElementwiseRecipe
-from fuseline_kernels.cuda.recipes.experts import ExpertsRecipe, RoutingRecipe
-from fuseline_kernels.cuda.recipes.linear import LinearRecipe
-from fuseline_kernels.cuda.recipes.norm import NormRecipe
-from fuseline_kernels.cuda.recipes.recipe import Recipe, Schedule
-from fuseline_kernels.cuda.recipes.rotary import RotaryRecipe
-from fuseline_kernels.cuda.recipes.vision import PreprocessRecipe
 from fuseline_kernels.cuda.specialization import Specialization
+from fuseline_kernels.cuda.templates.attention import AttentionTemplate
+from fuseline_kernels.cuda.templates.convolution import ConvolutionTemplate
+from fuseline_kernels.cuda.templates.elementwise import ElementwiseTemplate
+from fuseline_kernels.cuda.templates.experts import ExpertsTemplate, RoutingTemplate
+from fuseline_kernels.cuda.templates.linear import LinearTemplate
+from fuseline_kernels.cuda.templates.norm import NormTemplate
+from fuseline_kernels.cuda.templates.rotary import RotaryTemplate
+from fuseline_kernels.cuda.templates.template import KernelTemplate, Schedule
+from fuseline_kernels.cuda.templates.vision import PreprocessTemplate
 from fuseline_kernels.extents import Extent, Guard, maximum, symbols
 from fuseline_kernels.problems.attention import Attention
 from fuseline_kernels.problems.convolution import Convolution
@@ -33,16 +33,16 @@ from fuseline_kernels.program import Bucket, Pointer, Program
 from fuseline_kernels.support import Execution, SupportError, Unavailable
 from fuseline_kernels.tensors import Array
 
-RECIPES: dict[type[Problem], type[Recipe[Any]]] = {
-    Attention: AttentionRecipe,
-    Convolution: ConvolutionRecipe,
-    Elementwise: ElementwiseRecipe,
-    Experts: ExpertsRecipe,
-    Linear: LinearRecipe,
-    Norm: NormRecipe,
-    Preprocess: PreprocessRecipe,
-    Rotary: RotaryRecipe,
-    Routing: RoutingRecipe,
+RECIPES: dict[type[Problem], type[KernelTemplate[Any]]] = {
+    Attention: AttentionTemplate,
+    Convolution: ConvolutionTemplate,
+    Elementwise: ElementwiseTemplate,
+    Experts: ExpertsTemplate,
+    Linear: LinearTemplate,
+    Norm: NormTemplate,
+    Preprocess: PreprocessTemplate,
+    Rotary: RotaryTemplate,
+    Routing: RoutingTemplate,
 }
 
 # A specialization names its architecture, so all back ends of a process can share their cubins.
@@ -70,13 +70,13 @@ class CudaBackend(Backend):
         self.mode = mode
         self.device = device
 
-    def _recipe(self, problem: Problem, precision: Precision) -> Recipe[Any]:
+    def _template(self, problem: Problem, precision: Precision) -> KernelTemplate[Any]:
         if type(problem) not in RECIPES:
             raise Unavailable(f"there is no CUDA kernel for {type(problem).__name__}")
         return RECIPES[type(problem)](problem, precision, self.limits)
 
     def _schedules(self, problem: Problem, candidate: Candidate) -> list[Schedule]:
-        return self._recipe(problem, candidate.precision).schedules(candidate)
+        return self._template(problem, candidate.precision).schedules(candidate)
 
     def _sources(self, work: Iterable[tuple[Problem, Candidate]]) -> Iterator[Specialization]:
         for problem, candidate in work:
@@ -88,13 +88,13 @@ class CudaBackend(Backend):
     def candidates(self, problem: Problem, precision: Precision) -> tuple[Candidate, ...]:
         architecture(self.limits.capability)
         require_triton()
-        recipe = self._recipe(problem, precision)
-        candidates = recipe.candidates()
-        _guards(recipe.schedules(candidates[0]))
+        template = self._template(problem, precision)
+        candidates = template.candidates()
+        _guards(template.schedules(candidates[0]))
         return candidates
 
     def bucket_limits(self, problem: Problem) -> tuple[int | None, ...]:
-        return self._recipe(problem, "auto").bucket_limits()
+        return self._template(problem, "auto").bucket_limits()
 
     def workspace_bytes(self, problem: Problem, candidate: Candidate) -> Extent:
         needs = [
@@ -113,17 +113,17 @@ class CudaBackend(Backend):
         _COMPILER.preload(code)
 
     def build(self, problem: Problem, candidate: Candidate) -> Program:
-        recipe = self._recipe(problem, candidate.precision)
-        schedules = recipe.schedules(candidate)
+        template = self._template(problem, candidate.precision)
+        schedules = template.schedules(candidate)
         guards = _guards(schedules)
         self.prepare([(problem, candidate)])
         return Program(
             backend="cuda",
-            inputs=recipe.inputs,
-            outputs=recipe.outputs,
-            weights=recipe.weights,
+            inputs=template.inputs,
+            outputs=template.outputs,
+            weights=template.weights,
             buckets=tuple(map(self._bucket, schedules)),
-            rows=recipe.rows,
+            rows=template.rows,
             guards=guards,
         )
 
@@ -137,7 +137,9 @@ class CudaBackend(Backend):
                     f" {self.name} has {self.limits.shared_bytes}"
                 )
             if cubin.scratch_bytes > call.block_scratch_bytes:
-                raise Execution(f"{cubin.source.entry} needs more scratch than its recipe gives it")
+                raise Execution(
+                    f"{cubin.source.entry} needs more scratch than its template gives it"
+                )
             scratch = None
             if cubin.scratch_bytes:
                 scratch = Pointer("workspace", len(workspace))
@@ -146,7 +148,7 @@ class CudaBackend(Backend):
         return Bucket(tuple(launches), tuple(workspace), schedule.max_rows)
 
     def pack(self, problem: Problem, candidate: Candidate, weights: Weights) -> tuple[Array, ...]:
-        return self._recipe(problem, candidate.precision).pack(weights)
+        return self._template(problem, candidate.precision).pack(weights)
 
 
 def open_device(index: int = 0, *, staged: bool = False) -> Backend:

@@ -64,26 +64,29 @@ class Real:
     value: float
 
 
-Runtime: TypeAlias = Address | Count | Offset | Real
+LaunchArgument: TypeAlias = Address | Count | Offset | Real
 # Plain values are compiled in. A mapping reaches the kernel as a named tuple.
-Value: TypeAlias = "Runtime | int | float | str | tuple[Value, ...] | Mapping[str, Value] | None"
+TritonArgument: TypeAlias = (
+    "LaunchArgument | int | float | str | tuple[TritonArgument, ...]"
+    " | Mapping[str, TritonArgument] | None"
+)
 
 
-def count(extent: Extent) -> Value:
+def count(extent: Extent) -> TritonArgument:
     """Compiled in where it is known."""
     if isinstance(extent, int) and abs(extent) <= limits.COUNT:
         return extent
     return Count(extent, aligned=True)
 
 
-def offset(extent: Extent) -> Value:
+def offset(extent: Extent) -> TritonArgument:
     """Compiled in where it is known."""
     if isinstance(extent, int) and abs(extent) <= limits.COUNT:
         return extent
     return Offset(extent)
 
 
-def _passed(value: Runtime) -> tuple[str, int, Argument]:
+def _passed(value: LaunchArgument) -> tuple[str, int, Argument]:
     """The parameter's type, what divides it, and the argument."""
     match value:
         case Address(pointer, dtype):
@@ -96,8 +99,8 @@ def _passed(value: Runtime) -> tuple[str, int, Argument]:
             return "fp32", 1, float(number)
 
 
-def _runtime(value: Value) -> Iterator[Runtime]:
-    if isinstance(value, Runtime):
+def _runtime(value: TritonArgument) -> Iterator[LaunchArgument]:
+    if isinstance(value, LaunchArgument):
         yield value
     elif isinstance(value, tuple | Mapping):
         for item in value.values() if isinstance(value, Mapping) else value:
@@ -105,10 +108,10 @@ def _runtime(value: Value) -> Iterator[Runtime]:
 
 
 @dataclass(frozen=True)
-class Call:
+class TritonCall:
     function: str  # "module.name" in the kernels package
     grid: tuple[Extent, ...]
-    arguments: Mapping[str, Value]  # in the order of the function's parameters
+    arguments: Mapping[str, TritonArgument]  # in the order of the function's parameters
     warps: int = 4
     stages: int = 1
     descriptors: int = 0  # how many TMA descriptors each block makes

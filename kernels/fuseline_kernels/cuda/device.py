@@ -4,7 +4,7 @@ import ctypes
 import os
 from dataclasses import dataclass
 
-from fuseline_kernels.cuda.limits import Limits
+from fuseline_kernels.cuda.limits import DeviceLimits
 from fuseline_kernels.support import Unavailable
 
 # Names the driver's library where the loader would not find it. The launcher reads it too.
@@ -57,7 +57,7 @@ class Driver:
 @dataclass(frozen=True)
 class Card:
     model: str
-    limits: Limits
+    limits: DeviceLimits
 
 
 def describe(driver: Driver, index: int) -> Card:
@@ -69,4 +69,6 @@ def describe(driver: Driver, index: int) -> Card:
         driver.integer("cuDeviceGetAttribute", attribute, device)
         for attribute in (_MAJOR, _MINOR, _SHARED_BYTES, _MULTIPROCESSORS)
     )
-    return Card(model.value.decode(), Limits(10 * major + minor, shared_bytes, multiprocessors))
+    return Card(
+        model.value.decode(), DeviceLimits(10 * major + minor, shared_bytes, multiprocessors)
+    )

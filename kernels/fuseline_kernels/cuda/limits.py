@@ -10,7 +10,7 @@ COUNT = 2**31 - 2**16
 
 
 @dataclass(frozen=True)
-class Limits:
+class DeviceLimits:
     capability: int
     shared_bytes: int  # for one block, after opting in
     multiprocessors: int
@@ -24,17 +24,17 @@ class Limits:
 ARCHITECTURES = {
     limits.capability: limits
     for limits in (
-        Limits(80, 163 * 1024, 108),
-        Limits(86, 99 * 1024, 72),
-        Limits(89, 99 * 1024, 58),
-        Limits(90, 227 * 1024, 132),
-        Limits(100, 227 * 1024, 148),
-        Limits(120, 99 * 1024, 170),
+        DeviceLimits(80, 163 * 1024, 108),
+        DeviceLimits(86, 99 * 1024, 72),
+        DeviceLimits(89, 99 * 1024, 58),
+        DeviceLimits(90, 227 * 1024, 132),
+        DeviceLimits(100, 227 * 1024, 148),
+        DeviceLimits(120, 99 * 1024, 170),
     )
 }
 
 
-def architecture(capability: int) -> Limits:
+def architecture(capability: int) -> DeviceLimits:
     if capability not in ARCHITECTURES:
         known = ", ".join(f"sm_{known}" for known in ARCHITECTURES)
         raise Unavailable(f"there are no kernels for sm_{capability}, only for {known}")

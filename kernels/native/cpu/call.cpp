@@ -23,52 +23,52 @@ int64_t times(int64_t a, int64_t b) {
 
 }  // namespace
 
-Call::Call(const Invocation& invocation, const Launch& launch, char* const* workspace)
+CpuCall::CpuCall(const Invocation& invocation, const Launch& launch, char* const* workspace)
     : invocation_(invocation), launch_(launch), workspace_(workspace) {}
 
-void Call::malformed() const {
+void CpuCall::malformed() const {
   throw KernelError("argument " + std::to_string(next_ - 1) + " of " + launch_.entry +
                     " is missing, of the wrong kind or out of bounds");
 }
 
-const Argument& Call::next() {
+const Argument& CpuCall::next() {
   if (next_++ >= launch_.arguments.size()) malformed();
   return launch_.arguments[next_ - 1];
 }
 
-int64_t Call::integer() {
+int64_t CpuCall::integer() {
   const Argument& argument = next();
   if (argument.kind != Argument::kInteger) malformed();
   return invocation_[argument.extent];
 }
 
-int64_t Call::size(int64_t limit) {
+int64_t CpuCall::size(int64_t limit) {
   const int64_t value = integer();
   if (value < 0 || value > limit) malformed();
   return value;
 }
 
-float Call::real() {
+float CpuCall::real() {
   const Argument& argument = next();
   if (argument.kind != Argument::kReal) malformed();
   return argument.real;
 }
 
-Shape Call::shape() {
+Shape CpuCall::shape() {
   Shape shape{int(size(kMaxRank)), {}, 1};
   for (int axis = 0; axis < shape.rank; ++axis)
     shape.count = times(shape.count, shape.sizes[axis] = size());
   return shape;
 }
 
-bool Call::absent() {
+bool CpuCall::absent() {
   if (next().kind == Argument::kNull) return true;
   --next_;
   return false;
 }
 
 // Also says how many items of the buffer lie before the pointer, and how many from it on.
-char* Call::pointer(int64_t item_bytes, int64_t& before, int64_t& after) {
+char* CpuCall::pointer(int64_t item_bytes, int64_t& before, int64_t& after) {
   const Argument& argument = next();
   Buffer buffer{};
   if (argument.kind == Argument::kInput)
@@ -87,18 +87,18 @@ char* Call::pointer(int64_t item_bytes, int64_t& before, int64_t& after) {
   return inside ? buffer.data + offset : buffer.data;
 }
 
-void* Call::dense(int64_t item_bytes, int64_t a, int64_t b, int64_t c) {
+void* CpuCall::dense(int64_t item_bytes, int64_t a, int64_t b, int64_t c) {
   int64_t before, after;
   char* data = pointer(item_bytes, before, after);
   if (times(times(a, b), c) > after) malformed();
   return data;
 }
 
-float* Call::floats(int64_t a, int64_t b, int64_t c) {
+float* CpuCall::floats(int64_t a, int64_t b, int64_t c) {
   return static_cast<float*>(dense(sizeof(float), a, b, c));
 }
 
-View Call::view(int64_t item_bytes, const Shape& batch, int64_t rows, int64_t columns) {
+View CpuCall::view(int64_t item_bytes, const Shape& batch, int64_t rows, int64_t columns) {
   int64_t before, after;
   View view{pointer(item_bytes, before, after), {}, 0, 0};
   const bool empty = batch.count == 0 || rows == 0 || columns == 0;
@@ -115,13 +115,13 @@ View Call::view(int64_t item_bytes, const Shape& batch, int64_t rows, int64_t co
   return view;
 }
 
-View Call::matrices(const Shape& batch, int64_t rows, int64_t columns) {
+View CpuCall::matrices(const Shape& batch, int64_t rows, int64_t columns) {
   const View found = view(sizeof(float), batch, rows, columns);
   if (found.column_stride != 1 && batch.count > 0 && rows > 0 && columns > 1) malformed();
   return found;
 }
 
-void Call::parallel(int64_t count, void (*task)(void*, size_t), void* state) const {
+void CpuCall::parallel(int64_t count, void (*task)(void*, size_t), void* state) const {
   if (count == 1) task(state, 0);
   if (count > 1)
     ort::check(ort::KernelContext_ParallelFor(invocation_.context, task, count, 0, state));

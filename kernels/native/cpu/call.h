@@ -31,9 +31,9 @@ struct View {
 };
 
 // Whatever is read is checked, so that a wrong program fails instead of touching foreign memory.
-class Call {
+class CpuCall {
  public:
-  Call(const Invocation& invocation, const Launch& launch, char* const* workspace);
+  CpuCall(const Invocation& invocation, const Launch& launch, char* const* workspace);
 
   int64_t integer();
   int64_t size(int64_t limit = INT64_MAX);  // an integer from 0 to `limit`
@@ -70,9 +70,9 @@ int64_t core_count();
 [[noreturn, gnu::format(printf, 1, 2)]] void refuse_request(const char* format, ...);
 void require(bool condition, const char* complaint);
 
-struct Kernel {
+struct EntryPoint {
   const char* entry;
-  void (*run)(Call&);
+  void (*run)(CpuCall&);
 };
 
 }  // namespace cpu

@@ -10,9 +10,9 @@
 namespace fuseline::cpu {
 
 // Each list ends with a null entry.
-#define FUSELINE_DECLARE(name)   \
-  namespace name {               \
-  extern const Kernel kernels[]; \
+#define FUSELINE_DECLARE(name)       \
+  namespace name {                   \
+  extern const EntryPoint kernels[]; \
   }
 FUSELINE_DECLARE(avx512)
 FUSELINE_DECLARE(avx2)
@@ -23,7 +23,7 @@ namespace {
 
 struct InstructionSet {
   std::string name;
-  const Kernel* kernels;
+  const EntryPoint* kernels;
 };
 
 // Those that this machine runs, the fastest first.
@@ -52,7 +52,7 @@ const std::string& instruction_set_names() {
   return names;
 }
 
-const Kernel* choose_kernels() {
+const EntryPoint* choose_kernels() {
   const char* forced = std::getenv("FUSELINE_CPU_ISA");
   for (const InstructionSet& set : instruction_sets())
     if (!forced || !*forced || set.name == forced) return set.kernels;
@@ -87,7 +87,7 @@ class CpuLauncher final : public Launcher {
       free = workspace.back() + size;
     }
     for (const Launch& launch : invocation.bucket->launches) {
-      Call call(invocation, launch, workspace.data());
+      CpuCall call(invocation, launch, workspace.data());
       find(launch.entry).run(call);
     }
   }
@@ -95,13 +95,13 @@ class CpuLauncher final : public Launcher {
  private:
   static constexpr size_t kLine = 64;
 
-  const Kernel& find(const std::string& entry) const {
-    for (const Kernel* kernel = kernels_; kernel->entry; ++kernel)
+  const EntryPoint& find(const std::string& entry) const {
+    for (const EntryPoint* kernel = kernels_; kernel->entry; ++kernel)
       if (entry == kernel->entry) return *kernel;
     throw KernelError("there is no CPU kernel named " + entry + "; plan the model again");
   }
 
-  const Kernel* kernels_;
+  const EntryPoint* kernels_;
 };
 
 }  // namespace

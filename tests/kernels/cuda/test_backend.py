@@ -10,10 +10,10 @@ import pytest
 
 from fuseline_kernels import manifest, targets
 from fuseline_kernels.cuda.backend import RECIPES, CudaBackend
-from fuseline_kernels.cuda.calls import Call
+from fuseline_kernels.cuda.calls import TritonCall
 from fuseline_kernels.cuda.compiler import Compiler
 from fuseline_kernels.cuda.device import DRIVER_VARIABLE, Card
-from fuseline_kernels.cuda.limits import ARCHITECTURES, Limits
+from fuseline_kernels.cuda.limits import ARCHITECTURES, DeviceLimits
 from fuseline_kernels.cuda.specialization import read_cubins
 from fuseline_kernels.extents import evaluate
 from fuseline_kernels.support import Execution, InvalidConfig, Unavailable, Vectorization
@@ -36,7 +36,7 @@ def test_the_manifest_lists_exactly_the_kernels_and_architectures():
     listed = {
         name: kernel for name, kernel in manifest.load().kernels.items() if kernel.backend == "cuda"
     }
-    assert listed.keys() == {recipe.kernel for recipe in RECIPES.values()}
+    assert listed.keys() == {template.kernel for template in RECIPES.values()}
     assert {kernel.capabilities for kernel in listed.values()} == {tuple(ARCHITECTURES)}
 
 
@@ -100,7 +100,7 @@ def test_a_refusal_is_typed_and_names_its_cause(offline, problem, error, message
 
 
 def test_a_card_with_too_little_shared_memory_is_unavailable():
-    backend = CudaBackend(Card("small", Limits(90, 16 * 1024, 4)), "offline")
+    backend = CudaBackend(Card("small", DeviceLimits(90, 16 * 1024, 4)), "offline")
     with pytest.raises(Unavailable, match="shared memory"):
         backend.candidates(cases.attention(256), "auto")
 
@@ -187,7 +187,7 @@ def test_a_compile_error_or_a_dead_compiler_costs_only_that_kernel(offline):
     (good,) = read_cubins(offline.export_code(work))
     compiler = Compiler()
     with pytest.raises(Execution, match="norm did not compile for sm_90: TypeError: it takes"):
-        compiler.cubin(Call("norm.norm", (1,), {"y": 1}).specialization(90))
+        compiler.cubin(TritonCall("norm.norm", (1,), {"y": 1}).specialization(90))
     child = compiler._idle.get()
     child.process.kill()
     compiler._idle.put(child)

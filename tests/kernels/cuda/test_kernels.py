@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fuseline_kernels import targets
-from fuseline_kernels.cuda.recipes.recipe import FLOATS, retyped
+from fuseline_kernels.cuda.templates.template import FLOATS, retyped
 from fuseline_kernels.problems.attention import Bias, Hide
 from fuseline_kernels.problems.functions import FUNCTIONS
 from fuseline_kernels.tensors import Tensor, View

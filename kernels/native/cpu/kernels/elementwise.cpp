@@ -72,7 +72,7 @@ struct Operand {
   bool boolean;
 };
 
-Operand read_operand(Call& call, const Shape& shape) {
+Operand read_operand(CpuCall& call, const Shape& shape) {
   const bool boolean = call.size(1);
   Operand operand{shape, call.view(boolean ? 1 : sizeof(float), shape, 1, 1), 1, boolean};
   View& view = operand.view;
@@ -147,7 +147,7 @@ struct Chain {
 
 }  // namespace
 
-void elementwise(Call& call) {
+void elementwise(CpuCall& call) {
   const Shape shape = call.shape();
   Chain chain;
   chain.operand_count = call.size(kMaxRegisters);

@@ -20,7 +20,7 @@ void sort_by_expert(const int64_t* indices, int64_t choices, int64_t experts, in
 }
 
 // `first` is the first expert's projection; the others' weights follow its own.
-void project_groups(const Call& call, const Projection& first, const float* x, int64_t experts,
+void project_groups(const CpuCall& call, const Projection& first, const float* x, int64_t experts,
                     const int64_t* starts) {
   const int64_t strips = first.strips();
   if (strips == 0) return;
@@ -41,7 +41,7 @@ void project_groups(const Call& call, const Projection& first, const float* x, i
 
 }  // namespace
 
-void experts(Call& call) {
+void experts(CpuCall& call) {
   const int64_t rows = call.size(), depth = call.size(INT32_MAX), hidden = call.size(INT32_MAX);
   const int64_t width = call.size(INT32_MAX), experts = call.size(INT32_MAX), chosen = call.size();
   Projection inward{depth, hidden, nullptr, Activation(call.size(kSilu)), true, nullptr, nullptr};

@@ -4,7 +4,7 @@
 
 namespace fuseline::cpu::FUSELINE_ISA {
 
-void linear(Call& call) {
+void linear(CpuCall& call) {
   constexpr int kMaxOutputs = 16;
   const int64_t rows = call.size(), depth = call.size(INT32_MAX);
   const View x = call.matrices({0, {}, 1}, rows, depth);

@@ -54,7 +54,7 @@ void normalise(const Norm norm, const float* x, const float* residual, float* su
 
 }  // namespace
 
-void norm(Call& call) {
+void norm(CpuCall& call) {
   const int64_t rows = call.size(), width = call.size();
   const Norm norm{width, call.size(1) == 1, call.real(), call.floats(width),
                   call.absent() ? nullptr : call.floats(width)};

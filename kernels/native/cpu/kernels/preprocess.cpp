@@ -36,7 +36,7 @@ struct Axis {
   }
 };
 
-Axis read_axis(Call& call, Coordinates coordinates) {
+Axis read_axis(CpuCall& call, Coordinates coordinates) {
   Axis axis{call.size(), call.size(), 0, coordinates};
   axis.scale = call.absent() ? double(axis.size) / most(axis.source, 1) : call.real();
   if (coordinates == kUnresized ? axis.source != axis.size : axis.source == 0 && axis.size > 0)
@@ -77,7 +77,7 @@ void convert(const T* pixels, int64_t stride, const Line line) {
 }
 
 template <class T>
-void preprocess_as(Call& call) {
+void preprocess_as(CpuCall& call) {
   const int64_t batch = call.size(), count = call.size(kMaxChannels);
   int64_t channels[kMaxChannels], planes = 0;
   for (int64_t c = 0; c < count; ++c)
@@ -116,7 +116,7 @@ void preprocess_as(Call& call) {
 
 }  // namespace
 
-void preprocess(Call& call) {
+void preprocess(CpuCall& call) {
   const bool bytes = call.size(1);
   (bytes ? preprocess_as<uint8_t> : preprocess_as<float>)(call);
 }

@@ -47,7 +47,7 @@ void turn_neighbours(const float* x, Table cos, Table sin, int64_t pairs, float*
 
 }  // namespace
 
-void rotary(Call& call) {
+void rotary(CpuCall& call) {
   const Shape batch = call.shape();
   const int64_t size = call.size(), pairs = call.size(size / 2);
   const auto turn = call.size(1) ? turn_neighbours : turn_halves;

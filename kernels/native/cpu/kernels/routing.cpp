@@ -34,7 +34,7 @@ void route(float* logits, int64_t experts, int64_t chosen, bool renormalised, fl
 
 }  // namespace
 
-void routing(Call& call) {
+void routing(CpuCall& call) {
   const int64_t rows = call.size(), experts = call.size(), chosen = call.size(experts);
   const bool renormalised = call.size(1);
   float* logits = call.floats(rows, experts);

@@ -3,12 +3,12 @@
 
 namespace fuseline::cpu::FUSELINE_ISA {
 
-#define FUSELINE_KERNEL(name) void name(Call&);
+#define FUSELINE_KERNEL(name) void name(CpuCall&);
 #include "kernels.inc"
 #undef FUSELINE_KERNEL
 
-extern const Kernel kernels[];
-const Kernel kernels[] = {
+extern const EntryPoint kernels[];
+const EntryPoint kernels[] = {
 #define FUSELINE_KERNEL(name) {#name, name},
 #include "kernels.inc"
     {nullptr, nullptr}};

@@ -6,13 +6,13 @@
 namespace fuseline::cpu::FUSELINE_ISA {
 
 template <class Task>
-void parallel(const Call& call, int64_t count, Task task) {
+void parallel(const CpuCall& call, int64_t count, Task task) {
   call.parallel(count, [](void* state, size_t i) { (*static_cast<Task*>(state))(i); }, &task);
 }
 
 // Calls `task(first, end)` over `count` items, each of which costs about `floats` loads.
 template <class Task>
-void parallel_ranges(const Call& call, int64_t count, int64_t floats, Task task) {
+void parallel_ranges(const CpuCall& call, int64_t count, int64_t floats, Task task) {
   // Waking the pool costs 1 to 3 us, which is about what this many floats take.
   constexpr int64_t kGrain = 8192;
   const int64_t step = most(ceil_div(kGrain, most(floats, 1)), ceil_div(count, 8 * core_count()));

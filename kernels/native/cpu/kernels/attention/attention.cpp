@@ -11,7 +11,7 @@ struct Sequences {
   const int64_t* starts;  // null where all the queries are one sequence
 };
 
-Sequences read_sequences(Call& call, int64_t queries, int64_t keys) {
+Sequences read_sequences(CpuCall& call, int64_t queries, int64_t keys) {
   if (call.absent()) return {1, queries, nullptr};
   const int64_t count = call.size(INT32_MAX), longest = call.size(INT32_MAX);
   const auto* starts = static_cast<const int64_t*>(call.dense(sizeof(int64_t), count + 1));
@@ -35,7 +35,7 @@ void narrow(Head& head, Range rows) {
 
 }  // namespace
 
-void attention(Call& call) {
+void attention(CpuCall& call) {
   const Shape batch = call.shape();
   const int64_t queries = call.size();
   Head shared{};

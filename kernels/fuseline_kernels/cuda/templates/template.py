@@ -1,4 +1,4 @@
-"""What all recipes have in common."""
+"""What all templates have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 
 from fuseline_kernels.backend import Candidate, Precision
-from fuseline_kernels.cuda.calls import ELEMENTS, Address, Call
-from fuseline_kernels.cuda.limits import Limits
+from fuseline_kernels.cuda.calls import ELEMENTS, Address, TritonCall
+from fuseline_kernels.cuda.limits import DeviceLimits
 from fuseline_kernels.extents import Extent, product
 from fuseline_kernels.problems.problem import Problem, Weights
 from fuseline_kernels.program import Pointer
@@ -20,7 +20,7 @@ from fuseline_kernels.tensors import Array, DType, Tensor, View
 P = TypeVar("P", bound=Problem)
 Config: TypeAlias = dict[str, int]
 # How a product is computed: on tensor cores from halves or from rounded fp32, or by plain FMAs.
-Arithmetic: TypeAlias = Literal["half", "tf32", "exact"]
+ProductMode: TypeAlias = Literal["half", "tf32", "exact"]
 
 FP32: DType = np.dtype(np.float32)
 FLOATS: dict[str, DType] = {
@@ -58,7 +58,7 @@ class Schedule:
     """The calls of one bucket, and the workspace that they share."""
 
     max_rows: int | None
-    calls: list[Call] = field(default_factory=list)
+    calls: list[TritonCall] = field(default_factory=list)
     buffers: list[Extent] = field(default_factory=list)
 
     def allocate(self, dtype: DType, *shape: Extent) -> Address:
@@ -66,13 +66,13 @@ class Schedule:
         return Address(Pointer("workspace", len(self.buffers) - 1), dtype)
 
 
-class Recipe(ABC, Generic[P]):
+class KernelTemplate(ABC, Generic[P]):
     """One problem at one precision on one architecture."""
 
     kernel: ClassVar[str]  # its name in build.toml
     row_limits: ClassVar[tuple[int, ...]] = ()  # where the best configuration changes
 
-    def __init__(self, problem: P, precision: Precision, limits: Limits) -> None:
+    def __init__(self, problem: P, precision: Precision, limits: DeviceLimits) -> None:
         for tensor in (*problem.inputs, *problem.outputs):
             if tensor.dtype.name not in ELEMENTS:
                 raise Unavailable(f"there is no CUDA kernel for {tensor.dtype.name} tensors")
@@ -91,7 +91,7 @@ class Recipe(ABC, Generic[P]):
         """What suits this many rows, or very many, the default first."""
 
     @abstractmethod
-    def calls(self, config: Config, schedule: Schedule) -> Iterator[Call]: ...
+    def calls(self, config: Config, schedule: Schedule) -> Iterator[TritonCall]: ...
 
     def pack(self, weights: Weights) -> tuple[Array, ...]:
         return ()
@@ -103,7 +103,7 @@ class Recipe(ABC, Generic[P]):
             raise Unavailable(f"{self.kernel} takes no {foreign.pop().name} tensors")
         return FLOATS.get(self.precision, own.pop() if len(own) == 1 else FP32)
 
-    def arithmetic(self, dtype: DType) -> Arithmetic:
+    def arithmetic(self, dtype: DType) -> ProductMode:
         if dtype != FP32:
             return "half"
         return "tf32" if self.precision == "auto" else "exact"

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fuseline_kernels.cuda.calls import Address, Call, Count, Real, Value, offset
-from fuseline_kernels.cuda.recipes.axes import Axes
-from fuseline_kernels.cuda.recipes.recipe import (
+from fuseline_kernels.cuda.calls import Address, Count, Real, TritonArgument, TritonCall, offset
+from fuseline_kernels.cuda.templates.axes import Axes
+from fuseline_kernels.cuda.templates.template import (
     Config,
-    Recipe,
+    KernelTemplate,
     Schedule,
     power_of_two,
     require_dense_rows,
@@ -40,7 +40,7 @@ def _tensor_of(mask: Bias | Hide) -> View | None:
     return mask.values if isinstance(mask, Bias) else mask.keep
 
 
-class AttentionRecipe(Recipe[Attention]):
+class AttentionTemplate(KernelTemplate[Attention]):
     kernel = "cuda_attention"
     row_limits = (16,)
 
@@ -84,7 +84,7 @@ class AttentionRecipe(Recipe[Attention]):
                     break
         return configs
 
-    def _strides(self, axes: Axes, view: View) -> tuple[Value, ...]:
+    def _strides(self, axes: Axes, view: View) -> tuple[TritonArgument, ...]:
         return axes.strides(self._from_any_row(view))
 
     def _from_any_row(self, view: View) -> View:
@@ -95,7 +95,7 @@ class AttentionRecipe(Recipe[Attention]):
         step = by_row + by_column if view in self.mask_views else by_row
         return replace(view, strides=(step, *view.strides))
 
-    def _masks(self, axes: Axes) -> Iterator[dict[str, Value]]:
+    def _masks(self, axes: Axes) -> Iterator[dict[str, TritonArgument]]:
         masks = self.problem.masks
         for position, mask in enumerate(masks):
             view = _tensor_of(mask)
@@ -118,11 +118,11 @@ class AttentionRecipe(Recipe[Attention]):
                 "KILLS": kills and (by_key or causal is not None),
             }
 
-    def calls(self, config: Config, schedule: Schedule) -> Iterator[Call]:
+    def calls(self, config: Config, schedule: Schedule) -> Iterator[TritonCall]:
         problem = self.problem
         views = [problem.q, problem.k, problem.v, problem.out, *self.mask_views]
         batch, heads = problem.batch, product(problem.batch)
-        sequences: Value = None
+        sequences: TritonArgument = None
         if packed := problem.sequences:
             batch = (problem.queries, *batch)
             sequences = {
@@ -133,14 +133,14 @@ class AttentionRecipe(Recipe[Attention]):
             heads *= packed.count
         axes = Axes(batch, [*map(self._from_any_row, views)])
 
-        def matrix(view: View, data: Address) -> Value:
+        def matrix(view: View, data: Address) -> TritonArgument:
             strides = self._strides(axes, view)
             return {"data": data, "batch": strides, "row": offset(view.strides[-2])}
 
         # The exponentials are in base 2. Scores are converted before the masks, which is free,
         # only if no mask's rounding could tell.
         early = all(isinstance(mask, Hide) and mask.fill <= _ABSORBING for mask in problem.masks)
-        arguments: dict[str, Value] = {
+        arguments: dict[str, TritonArgument] = {
             name: matrix(view, self.input(view.slot, view.offset))
             for name, view in {"q": problem.q, "k": problem.k, "v": problem.v}.items()
         }
@@ -172,4 +172,4 @@ class AttentionRecipe(Recipe[Attention]):
             },
         }
         grid = (heads * ceil_div(self.rows, config["block_m"]),)
-        yield Call("attention.attention", grid, arguments, config["warps"], config["stages"])
+        yield TritonCall("attention.attention", grid, arguments, config["warps"], config["stages"])

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fuseline_kernels.cuda.calls import Value, count, offset
+from fuseline_kernels.cuda.calls import TritonArgument, count, offset
 from fuseline_kernels.extents import Extent, Shape
 from fuseline_kernels.tensors import View
 
@@ -25,8 +25,8 @@ class Axes:
             self.shape.append(size)
 
     @property
-    def sizes(self) -> tuple[Value, ...]:
+    def sizes(self) -> tuple[TritonArgument, ...]:
         return tuple(map(count, self.shape))
 
-    def strides(self, view: View) -> tuple[Value, ...]:
+    def strides(self, view: View) -> tuple[TritonArgument, ...]:
         return tuple(offset(view.strides[axis]) for axis in self._kept)

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fuseline_kernels.cuda.calls import Address, Call, Count, Value, aligned
-from fuseline_kernels.cuda.recipes import products
-from fuseline_kernels.cuda.recipes.recipe import (
+from fuseline_kernels.cuda.calls import Address, Count, TritonArgument, TritonCall, aligned
+from fuseline_kernels.cuda.templates import products
+from fuseline_kernels.cuda.templates.template import (
     FP32,
     Config,
-    Recipe,
+    KernelTemplate,
     Schedule,
     power_of_two,
     retyped,
@@ -29,7 +29,7 @@ def _require_few(experts: int) -> None:
         raise Unavailable(f"{experts} experts are past the kernel's limit of {_MOST_EXPERTS}")
 
 
-class RoutingRecipe(Recipe[Routing]):
+class RoutingTemplate(KernelTemplate[Routing]):
     """Tensors keep their types at every precision: a rounded logit can pick another expert."""
 
     kernel = "cuda_routing"
@@ -52,9 +52,9 @@ class RoutingRecipe(Recipe[Routing]):
             {"block_k": min(512 * warps // self.block, depth), "warps": warps} for warps in (8, 4)
         ]
 
-    def calls(self, config: Config, schedule: Schedule) -> Iterator[Call]:
+    def calls(self, config: Config, schedule: Schedule) -> Iterator[TritonCall]:
         problem = self.problem
-        arguments: dict[str, Value] = {
+        arguments: dict[str, TritonArgument] = {
             "x": self.input(0),
             "weights": self.weight(0),
             "bias": self.weight(1),
@@ -67,10 +67,10 @@ class RoutingRecipe(Recipe[Routing]):
             "EXPERT_BLOCK": self.block,
             "K": config["block_k"],
         }
-        yield Call("experts.route", (self.rows,), arguments, config["warps"])
+        yield TritonCall("experts.route", (self.rows,), arguments, config["warps"])
 
 
-class ExpertsRecipe(Recipe[Experts]):
+class ExpertsTemplate(KernelTemplate[Experts]):
     """A *pair* is one row's choice of one expert."""
 
     kernel = "cuda_experts"
@@ -115,20 +115,20 @@ class ExpertsRecipe(Recipe[Experts]):
             else products.TILE_OF_SCALAR_LOADS,
         )
 
-    def calls(self, config: Config, schedule: Schedule) -> Iterator[Call]:
+    def calls(self, config: Config, schedule: Schedule) -> Iterator[TritonCall]:
         problem = self.problem
         order = schedule.allocate(_INT32, self.pairs)
         spans = schedule.allocate(_INT32, problem.experts, 2)
         hidden = schedule.allocate(self.dtype, self.pairs, problem.hidden)
         results = schedule.allocate(FP32, self.pairs, problem.width)
-        sorting: dict[str, Value] = {"order": order, "spans": spans}
+        sorting: dict[str, TritonArgument] = {"order": order, "spans": spans}
         # Every expert that has a pair may end on a tile with a single one.
         used = minimum(self.pairs, problem.experts)
         row_tiles = used + floor_div(self.pairs - used, config["block_m"])
 
-        def product(stage: int, x: Address, depth: int, out: Address) -> Call:
+        def product(stage: int, x: Address, depth: int, out: Address) -> TritonCall:
             _, columns, pitch = self.shapes[stage]
-            arguments: dict[str, Value] = {
+            arguments: dict[str, TritonArgument] = {
                 "x": x,
                 "weights": self.weight(stage),
                 "out": out,
@@ -144,14 +144,18 @@ class ExpertsRecipe(Recipe[Experts]):
             }
             grid = (row_tiles * -(-columns // config["block_n"]),)
             warps, stages = config["warps"], config["stages"]
-            return Call("experts.expert_product", grid, arguments, warps, stages, config["tma"])
+            return TritonCall(
+                "experts.expert_product", grid, arguments, warps, stages, config["tma"]
+            )
 
-        indices: dict[str, Value] = {"indices": self.input(2), "pairs": Count(self.pairs)}
-        yield Call("experts.sort_pairs", (problem.experts,), indices | sorting | {"BLOCK": 1024})
+        indices: dict[str, TritonArgument] = {"indices": self.input(2), "pairs": Count(self.pairs)}
+        yield TritonCall(
+            "experts.sort_pairs", (problem.experts,), indices | sorting | {"BLOCK": 1024}
+        )
         yield product(0, self.input(0), problem.depth, hidden)
         yield product(1, hidden, problem.hidden, results)
         block = min(power_of_two(problem.width), 1024)
-        combining: dict[str, Value] = {
+        combining: dict[str, TritonArgument] = {
             "results": results,
             "shares": self.input(1),
             "indices": self.input(2),
@@ -161,4 +165,4 @@ class ExpertsRecipe(Recipe[Experts]):
             "CHOSEN": problem.chosen,
             "BLOCK": block,
         }
-        yield Call("experts.combine", (self.rows, ceil_div(problem.width, block)), combining)
+        yield TritonCall("experts.combine", (self.rows, ceil_div(problem.width, block)), combining)

@@ -5,12 +5,12 @@ from itertools import accumulate
 
 import numpy as np
 
-from fuseline_kernels.cuda.calls import Call, Count, Offset, Value, aligned
-from fuseline_kernels.cuda.recipes import products
-from fuseline_kernels.cuda.recipes.recipe import (
+from fuseline_kernels.cuda.calls import Count, Offset, TritonArgument, TritonCall, aligned
+from fuseline_kernels.cuda.templates import products
+from fuseline_kernels.cuda.templates.template import (
     FP32,
     Config,
-    Recipe,
+    KernelTemplate,
     Schedule,
     require_dense_rows,
     retyped,
@@ -24,7 +24,7 @@ _LEAST_SPLIT_DEPTH = 512  # a shorter run saves less than the second launch cost
 _MOST_SPLITS = 8  # with this least depth, none of them is ever left without a step
 
 
-class LinearRecipe(Recipe[Linear]):
+class LinearTemplate(KernelTemplate[Linear]):
     kernel = "cuda_linear"
     row_limits = (16, 128, 1024)
 
@@ -77,12 +77,12 @@ class LinearRecipe(Recipe[Linear]):
         apart = never_negative(x.strides[0] - self.problem.depth)
         return apart and aligned(self.dtype, x.offset, x.strides[0])
 
-    def calls(self, config: Config, schedule: Schedule) -> Iterator[Call]:
+    def calls(self, config: Config, schedule: Schedule) -> Iterator[TritonCall]:
         problem, splits = self.problem, config["splits"]
         spans = (self.columns,) if problem.gated else problem.widths
         starts = list(accumulate(spans, initial=0))
         tiles = list(accumulate((-(-span // config["block_n"]) for span in spans), initial=0))
-        outputs: tuple[Value, ...] = tuple(
+        outputs: tuple[TritonArgument, ...] = tuple(
             {
                 "data": self.output(i),
                 "width": Count(problem.widths[i], aligned=True),
@@ -95,7 +95,7 @@ class LinearRecipe(Recipe[Linear]):
         if splits > 1:
             rows = minimum(self.rows, schedule.max_rows) if schedule.max_rows else self.rows
             partials = schedule.allocate(FP32, splits, rows, tiles[-1] * config["block_n"])
-        shared: dict[str, Value] = {
+        shared: dict[str, TritonArgument] = {
             "partials": partials,
             "outputs": outputs,
             "rows": Count(self.rows),
@@ -109,7 +109,7 @@ class LinearRecipe(Recipe[Linear]):
             "tile": products.tile_constants(config, self.arithmetic(self.dtype), self.limits),
         }
         x_by_tma = bool(config["tma"]) and self._x_suits_tma()
-        operands: dict[str, Value] = {
+        operands: dict[str, TritonArgument] = {
             "x": self.input(problem.x.slot, problem.x.offset),
             "stride": Offset(problem.x.strides[0]),
             "depth": Count(problem.depth, aligned=True),
@@ -120,7 +120,7 @@ class LinearRecipe(Recipe[Linear]):
             "RAGGED": problem.depth % config["block_k"] != 0,
         }
         blocks = ceil_div(self.rows, config["block_m"]) * tiles[-1]
-        yield Call(
+        yield TritonCall(
             "linear.linear",
             (blocks, splits),
             operands | shared,
@@ -129,4 +129,4 @@ class LinearRecipe(Recipe[Linear]):
             descriptors=config["tma"] + x_by_tma,
         )
         if splits > 1:
-            yield Call("linear.join_splits", (blocks,), {"splits": Count(splits)} | shared)
+            yield TritonCall("linear.join_splits", (blocks,), {"splits": Count(splits)} | shared)

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fuseline_kernels.cuda.calls import Call, Count, Value, aligned
-from fuseline_kernels.cuda.recipes import products
-from fuseline_kernels.cuda.recipes.recipe import (
+from fuseline_kernels.cuda.calls import Count, TritonArgument, TritonCall, aligned
+from fuseline_kernels.cuda.templates import products
+from fuseline_kernels.cuda.templates.template import (
     FP32,
     Config,
-    Recipe,
+    KernelTemplate,
     Schedule,
     channels_last,
     power_of_two,
@@ -24,7 +24,7 @@ from fuseline_kernels.tensors import Array, Tensor
 _CHANNEL_STEP = 32
 
 
-class ConvolutionRecipe(Recipe[Convolution]):
+class ConvolutionTemplate(KernelTemplate[Convolution]):
     kernel = "cuda_convolution"
     row_limits = (4096,)
 
@@ -66,10 +66,10 @@ class ConvolutionRecipe(Recipe[Convolution]):
             else products.TILE_OF_SCALAR_LOADS,
         )
 
-    def calls(self, config: Config, schedule: Schedule) -> Iterator[Call]:
+    def calls(self, config: Config, schedule: Schedule) -> Iterator[TritonCall]:
         problem = self.problem
         # Sizes are parameters, so that the many layers of a network share a few cubins.
-        arguments: dict[str, Value] = {
+        arguments: dict[str, TritonArgument] = {
             "x": self.input(0),
             "weights": self.weight(0),
             "bias": self.weight(1),
@@ -96,7 +96,7 @@ class ConvolutionRecipe(Recipe[Convolution]):
             "tile": products.tile_constants(config, self.arithmetic(self.dtype), self.limits),
         }
         blocks = ceil_div(self.rows, config["block_m"]) * -(-problem.filters // config["block_n"])
-        yield Call(
+        yield TritonCall(
             "convolution.convolution",
             (blocks,),
             arguments,

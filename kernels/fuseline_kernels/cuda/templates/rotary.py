@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from fuseline_kernels.cuda.calls import Call, Count, Value, offset
-from fuseline_kernels.cuda.recipes.axes import Axes
-from fuseline_kernels.cuda.recipes.recipe import (
+from fuseline_kernels.cuda.calls import Count, TritonArgument, TritonCall, offset
+from fuseline_kernels.cuda.templates.axes import Axes
+from fuseline_kernels.cuda.templates.template import (
     Config,
-    Recipe,
+    KernelTemplate,
     Schedule,
     power_of_two,
     require_dense_rows,
@@ -20,7 +20,7 @@ from fuseline_kernels.tensors import View
 _WIDEST_HEAD = 2048
 
 
-class RotaryRecipe(Recipe[Rotary]):
+class RotaryTemplate(KernelTemplate[Rotary]):
     kernel = "cuda_rotary"
 
     def declare(self) -> None:
@@ -38,12 +38,12 @@ class RotaryRecipe(Recipe[Rotary]):
         head = power_of_two(self.problem.head_size)
         return [{"block_rows": max(64 * 32 * n // head, 1), "warps": 4 * n} for n in (1, 2)]
 
-    def calls(self, config: Config, schedule: Schedule) -> Iterator[Call]:
+    def calls(self, config: Config, schedule: Schedule) -> Iterator[TritonCall]:
         problem = self.problem
         x, out = problem.x, problem.out
         axes = Axes(problem.batch, [x, problem.cos, problem.sin, out])
 
-        def table(view: View) -> Value:
+        def table(view: View) -> TritonArgument:
             return {
                 "data": self.input(view.slot, view.offset),
                 "batch": axes.strides(view),
@@ -52,7 +52,7 @@ class RotaryRecipe(Recipe[Rotary]):
             }
 
         rest = problem.head_size - 2 * problem.pairs
-        arguments: dict[str, Value] = {
+        arguments: dict[str, TritonArgument] = {
             "x": {"data": self.input(x.slot, x.offset), "batch": axes.strides(x)},
             "cos": table(problem.cos),
             "sin": table(problem.sin),
@@ -67,4 +67,4 @@ class RotaryRecipe(Recipe[Rotary]):
             "REST_BLOCK": power_of_two(rest),
         }
         grid = (ceil_div(self.rows, config["block_rows"]),)
-        yield Call("rotary.rotary", grid, arguments, config["warps"])
+        yield TritonCall("rotary.rotary", grid, arguments, config["warps"])

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fuseline_kernels.cuda.calls import Value
-from fuseline_kernels.cuda.limits import Limits
-from fuseline_kernels.cuda.recipes.recipe import Arithmetic, Config
+from fuseline_kernels.cuda.calls import TritonArgument
+from fuseline_kernels.cuda.limits import DeviceLimits
+from fuseline_kernels.cuda.templates.template import Config, ProductMode
 from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import Array, DType
 
@@ -35,7 +35,7 @@ def round_to_tf32(values: Array) -> None:
     np.bitwise_and(bits, 0xFFFFE000, out=bits, where=finite)
 
 
-def pack_matrix(packed: Array, matrix: Array, arithmetic: Arithmetic) -> None:
+def pack_matrix(packed: Array, matrix: Array, arithmetic: ProductMode) -> None:
     """Writes a (depth, columns) matrix into zeroed rows, one for each column.
 
     TF32 tensor cores read no other order, and in this one a tile's edge needs no mask.
@@ -46,7 +46,9 @@ def pack_matrix(packed: Array, matrix: Array, arithmetic: Arithmetic) -> None:
         round_to_tf32(packed)
 
 
-def tile_constants(config: Config, arithmetic: Arithmetic, limits: Limits) -> Mapping[str, Value]:
+def tile_constants(
+    config: Config, arithmetic: ProductMode, limits: DeviceLimits
+) -> Mapping[str, TritonArgument]:
     return {
         "M": config["block_m"],
         "N": config["block_n"],
@@ -57,16 +59,16 @@ def tile_constants(config: Config, arithmetic: Arithmetic, limits: Limits) -> Ma
     }
 
 
-def _ladder(limits: Limits, arithmetic: Arithmetic) -> tuple[tuple[int, int, int], ...]:
+def _ladder(limits: DeviceLimits, arithmetic: ProductMode) -> tuple[tuple[int, int, int], ...]:
     if arithmetic == "exact":  # each thread holds its operands in registers too
         return _LADDER[:3]
     return _LADDER if arithmetic == "half" and limits.capability in (90, 100) else _LADDER[:-1]
 
 
 def tile_configs(
-    limits: Limits,
+    limits: DeviceLimits,
     dtype: DType,
-    arithmetic: Arithmetic,
+    arithmetic: ProductMode,
     rows: int | None,
     columns: int,
     *,

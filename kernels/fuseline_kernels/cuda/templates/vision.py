@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fuseline_kernels.cuda.calls import Call, Count, Real, Value, count, offset
-from fuseline_kernels.cuda.recipes.recipe import (
+from fuseline_kernels.cuda.calls import Count, Real, TritonArgument, TritonCall, count, offset
+from fuseline_kernels.cuda.templates.template import (
     FLOATS,
     FP32,
     Config,
-    Recipe,
+    KernelTemplate,
     Schedule,
     channels_last,
     retyped,
@@ -23,7 +23,7 @@ from fuseline_kernels.tensors import Array, Tensor, View
 _MOST_CHANNELS = 16  # the kernel unrolls them
 
 
-class PreprocessRecipe(Recipe[Preprocess]):
+class PreprocessTemplate(KernelTemplate[Preprocess]):
     kernel = "cuda_preprocess"
 
     def declare(self) -> None:
@@ -51,10 +51,10 @@ class PreprocessRecipe(Recipe[Preprocess]):
     def configs(self, rows: int | None) -> list[Config]:
         return [{"pixels": 256, "warps": 4}, {"pixels": 256, "warps": 8}]
 
-    def calls(self, config: Config, schedule: Schedule) -> Iterator[Call]:
+    def calls(self, config: Config, schedule: Schedule) -> Iterator[TritonCall]:
         problem, image = self.problem, self.problem.image
         pixels = problem.batch * product(problem.size)
-        arguments: dict[str, Value] = {
+        arguments: dict[str, TritonArgument] = {
             "image": self.input(image.slot, image.offset),
             "image_strides": tuple(map(offset, image.strides)),
             "out": self.output(0, self.out.offset),
@@ -74,4 +74,4 @@ class PreprocessRecipe(Recipe[Preprocess]):
             "BLOCK": config["pixels"],
         }
         grid = (ceil_div(pixels, config["pixels"]),)
-        yield Call("vision.preprocess", grid, arguments, config["warps"])
+        yield TritonCall("vision.preprocess", grid, arguments, config["warps"])

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fuseline_kernels.cuda.calls import Call, Count, Real, Value
-from fuseline_kernels.cuda.recipes.recipe import (
+from fuseline_kernels.cuda.calls import Count, Real, TritonArgument, TritonCall
+from fuseline_kernels.cuda.templates.template import (
     FP32,
     Config,
-    Recipe,
+    KernelTemplate,
     Schedule,
     power_of_two,
     retyped,
@@ -22,7 +22,7 @@ from fuseline_kernels.tensors import Array, Tensor
 _WIDEST = 16384
 
 
-class NormRecipe(Recipe[Norm]):
+class NormTemplate(KernelTemplate[Norm]):
     kernel = "cuda_norm"
 
     def declare(self) -> None:
@@ -55,10 +55,10 @@ class NormRecipe(Recipe[Norm]):
                 configs.append(config)
         return configs
 
-    def calls(self, config: Config, schedule: Schedule) -> Iterator[Call]:
+    def calls(self, config: Config, schedule: Schedule) -> Iterator[TritonCall]:
         problem = self.problem
         period = problem.residual_rows
-        arguments: dict[str, Value] = {
+        arguments: dict[str, TritonArgument] = {
             "x": self.input(0),
             "residual": None if period is None else self.input(1),
             "period": None if period is None or period == self.rows else Count(period),
@@ -74,4 +74,4 @@ class NormRecipe(Recipe[Norm]):
             "BLOCK": power_of_two(problem.width),
         }
         grid = (ceil_div(self.rows, config["block_rows"]),)
-        yield Call("norm.norm", grid, arguments, config["warps"])
+        yield TritonCall("norm.norm", grid, arguments, config["warps"])

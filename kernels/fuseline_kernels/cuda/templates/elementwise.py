@@ -2,9 +2,17 @@
 
 from collections.abc import Iterator
 
-from fuseline_kernels.cuda.calls import Call, Count, Offset, Real, Value, count, offset
-from fuseline_kernels.cuda.recipes.axes import Axes
-from fuseline_kernels.cuda.recipes.recipe import Config, Recipe, Schedule, power_of_two
+from fuseline_kernels.cuda.calls import (
+    Count,
+    Offset,
+    Real,
+    TritonArgument,
+    TritonCall,
+    count,
+    offset,
+)
+from fuseline_kernels.cuda.templates.axes import Axes
+from fuseline_kernels.cuda.templates.template import Config, KernelTemplate, Schedule, power_of_two
 from fuseline_kernels.extents import Extent, ceil_div, product
 from fuseline_kernels.problems.elementwise import Elementwise, Step
 from fuseline_kernels.problems.functions import FUNCTIONS
@@ -31,7 +39,7 @@ def _block_columns(columns: Extent, rows: Extent, elements: int) -> int:
     return block
 
 
-class ElementwiseRecipe(Recipe[Elementwise]):
+class ElementwiseTemplate(KernelTemplate[Elementwise]):
     """Tensors keep their types at every precision.
 
     What other engines leave to a chain is mostly masks, angles and the residual stream, and none
@@ -49,7 +57,7 @@ class ElementwiseRecipe(Recipe[Elementwise]):
         per_thread = 16 // min(tensor.dtype.itemsize for tensor in self.outputs)
         return [{"elements": 32 * warps * per_thread, "warps": warps} for warps in (4, 8)]
 
-    def calls(self, config: Config, schedule: Schedule) -> Iterator[Call]:
+    def calls(self, config: Config, schedule: Schedule) -> Iterator[TritonCall]:
         problem = self.problem
         axes = Axes(problem.shape, problem.operands)
         *outer, columns = axes.shape or [1]
@@ -63,7 +71,7 @@ class ElementwiseRecipe(Recipe[Elementwise]):
             return next(unused) if isinstance(argument, float) else len(constants) + argument
 
         block = _block_columns(columns, rows, config["elements"])
-        arguments: dict[str, Value] = {
+        arguments: dict[str, TritonArgument] = {
             "constants": tuple(map(Real, constants)),
             "operands": tuple(
                 {
@@ -92,4 +100,6 @@ class ElementwiseRecipe(Recipe[Elementwise]):
         }
         grid = (ceil_div(rows, config["elements"] // block) * ceil_div(columns, block),)
         # Each step rounds, as it does in the source: a floor or a comparison may come next.
-        yield Call("elementwise.elementwise", grid, arguments, config["warps"], contracts=False)
+        yield TritonCall(
+            "elementwise.elementwise", grid, arguments, config["warps"], contracts=False
+        )
