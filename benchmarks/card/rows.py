@@ -7,7 +7,6 @@ from typing import Literal
 import numpy as np
 
 from fuseline_kernels.backend import Backend, Candidate, Precision
-from fuseline_kernels.cuda.backend import RECIPES
 from fuseline_kernels.extents import evaluate
 from fuseline_kernels.problems.attention import Hide
 from fuseline_kernels.problems.problem import Problem
@@ -35,9 +34,9 @@ class Row:
 
     def candidates(self, backend: Backend, precision: Precision) -> list[Candidate]:
         """What tuning would choose among at these sizes, the default first."""
-        rows = RECIPES[type(self.problem)](self.problem, precision, backend.limits).rows
-        bucket = bisect_left(backend.bucket_limits(self.problem)[:-1], evaluate(rows, self.sizes))
         offered = backend.candidates(self.problem, precision)
+        template = backend.template(self.problem, offered[0])
+        bucket = bisect_left(template.bucket_limits()[:-1], evaluate(template.rows, self.sizes))
         return list(dict.fromkeys(everywhere(candidate, bucket) for candidate in offered))
 
 

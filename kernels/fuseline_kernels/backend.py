@@ -66,6 +66,6 @@ class Backend(ABC):
     def preload_code(self, code: bytes) -> None:  # noqa: B027
         """Take back what `export_code` gave, so that building the same work compiles nothing."""
 
-    def bucket_limits(self, problem: Problem) -> tuple[int | None, ...]:
-        """The row counts at which the problem's kernel may change its configuration."""
+    def bucket_limits(self, problem: Problem, candidate: Candidate) -> tuple[int | None, ...]:
+        """The row counts at which the candidate's kernel may change its configuration."""
         return (None,)

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 from fuseline_kernels import library_path
 
-EDITION = 1
+EDITION = 2
 
 _PACKAGE = Path(__file__).parent
 _Entry = TypeVar("_Entry", "Library", "InstructionSet", "KernelEntry")
@@ -38,11 +38,13 @@ class InstructionSet:
 @dataclass(frozen=True)
 class KernelEntry:
     backend: Literal["cpu", "cuda"]
+    problem: str  # the name of its class, in lower case
+    implementation: str  # the class that writes its launches, as "module:name"
     sources: tuple[str, ...]
     dependencies: tuple[str, ...] = ()  # the files that it shares with other kernels
     includes: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
-    capabilities: tuple[int, ...] = ()  # the CUDA architectures that it is for, such as 90
+    capabilities: tuple[int, ...] = ()  # its CUDA architectures, such as 90; none means all
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,9 @@ def _entry(kind: type[_Entry], table: object, where: str) -> _Entry:
         if key == "backend":
             if value not in ("cpu", "cuda"):
                 raise ManifestError(f"{where} has the unknown back end {value!r}")
+        elif key in ("problem", "implementation"):
+            if not isinstance(value, str):
+                raise ManifestError(f"{where}.{key} must be a string")
         elif isinstance(value, list) and all(isinstance(each, item) for each in value):
             values[key] = tuple(value)
         else:

@@ -16,6 +16,7 @@ from fuseline_kernels.problems.norm import Norm
 from fuseline_kernels.problems.problem import Problem
 from fuseline_kernels.problems.rotary import Rotary
 from fuseline_kernels.problems.vision import Coordinates, Preprocess
+from fuseline_kernels.problems.weight_formats import STORED_TYPES
 from fuseline_kernels.tensors import Tensor, View
 
 F32, BOOL, U8, I64 = map(np.dtype, (np.float32, np.bool_, np.uint8, np.int64))
@@ -36,10 +37,12 @@ class Case:
 
     def weights(self):
         random = np.random.default_rng(1)
-        return {
-            name: (random.standard_normal(shape) / np.sqrt(fan_in(shape))).astype(np.float32)
-            for name, shape in self.problem.weight_shapes().items()
-        }
+        stored = STORED_TYPES[getattr(self.problem, "weight_format", "fp32")]
+        weights = {}
+        for name, shape in self.problem.weight_shapes().items():
+            values = random.standard_normal(shape) / np.sqrt(fan_in(shape))
+            weights[name] = values.astype(stored if len(shape) > 1 else F32).astype(F32)
+        return weights
 
     def inputs(self, sizes):
         random, arrays = np.random.default_rng(2), []

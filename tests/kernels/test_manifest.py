@@ -8,13 +8,15 @@ import pytest
 import fuseline_kernels
 from fuseline_kernels import manifest
 
-SMALLEST = 'edition = 1\n[library]\nsources = ["a.cpp"]\n'
-KERNEL = SMALLEST + '[kernels.k]\nbackend = "cuda"\nsources = ["k.py"]\n'
+SMALLEST = 'edition = 2\n[library]\nsources = ["a.cpp"]\n'
+KERNEL = SMALLEST + (
+    '[kernels.k]\nbackend = "cuda"\nproblem = "norm"\nimplementation = "k:K"\nsources = ["k.py"]\n'
+)
 
 
 def test_a_kernel_is_read_with_defaults_for_what_it_leaves_out():
     kernel = manifest.parse(KERNEL + "capabilities = [80, 90]").kernels["k"]
-    assert kernel == manifest.KernelEntry("cuda", ("k.py",), capabilities=(80, 90))
+    assert kernel == manifest.KernelEntry("cuda", "norm", "k:K", ("k.py",), capabilities=(80, 90))
 
 
 @pytest.mark.parametrize(
@@ -23,11 +25,12 @@ def test_a_kernel_is_read_with_defaults_for_what_it_leaves_out():
         ("colour = 1\n" + SMALLEST, "build.toml has the unknown key 'colour'"),
         (SMALLEST + "flag = []", "library has the unknown key 'flag'"),
         (KERNEL + "flag = []", "kernels.k has the unknown key 'flag'"),
-        (SMALLEST.replace("1", "2"), "edition 2, but this release reads 1"),
+        (SMALLEST.replace("2", "3"), "edition 3, but this release reads 2"),
         (KERNEL.replace("cuda", "metal"), "unknown back end 'metal'"),
         (KERNEL + 'capabilities = ["90"]', "must be a list of int"),
-        (SMALLEST + '[kernels.k]\nbackend = "cpu"', "kernels.k lacks the key 'sources'"),
-        ("edition = 1", "library must be a table"),
+        (SMALLEST + '[kernels.k]\nbackend = "cpu"', "kernels.k lacks the key 'problem'"),
+        (KERNEL.replace('"norm"', "[]"), "kernels.k.problem must be a string"),
+        ("edition = 2", "library must be a table"),
     ],
 )
 def test_a_wrong_manifest_is_refused_with_the_place(text, complaint):

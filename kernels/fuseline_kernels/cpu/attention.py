@@ -29,30 +29,31 @@ def _sequences(problem: Attention) -> tuple[Argument, ...]:
     return (sequences.count, sequences.longest, Pointer("input", sequences.slot))
 
 
-def _launches(problem: Attention) -> Bucket:
-    require_at_most(max(problem.head_size, problem.value_size), MAX_HEAD_SIZE, "values in a head")
-    require_at_most(len(problem.masks), MAX_MASKS, "masks")
-    for view in (problem.q, problem.k):
-        require_dense_rows(view, problem.head_size)
-    for view in (problem.v, problem.out):
-        require_dense_rows(view, problem.value_size)
-    arguments = (
-        *shape_arguments(problem.batch),
-        problem.queries,
-        problem.keys,
-        problem.head_size,
-        problem.value_size,
-        float(problem.scale),
-        problem.zeroes_nan,
-        *view_arguments(problem, problem.q),
-        *view_arguments(problem, problem.k),
-        *view_arguments(problem, problem.v),
-        *view_arguments(problem, problem.out, space="output"),
-        len(problem.masks),
-        *(argument for mask in problem.masks for argument in _mask(problem, mask)),
-        *_sequences(problem),
-    )
-    return Bucket((Launch("attention", arguments),))
-
-
-KERNEL = CpuKernel("cpu_attention", _launches)
+class AttentionKernel(CpuKernel[Attention]):
+    def launches(self) -> Bucket:
+        problem = self.problem
+        require_at_most(
+            max(problem.head_size, problem.value_size), MAX_HEAD_SIZE, "values in a head"
+        )
+        require_at_most(len(problem.masks), MAX_MASKS, "masks")
+        for view in (problem.q, problem.k):
+            require_dense_rows(view, problem.head_size)
+        for view in (problem.v, problem.out):
+            require_dense_rows(view, problem.value_size)
+        arguments = (
+            *shape_arguments(problem.batch),
+            problem.queries,
+            problem.keys,
+            problem.head_size,
+            problem.value_size,
+            float(problem.scale),
+            problem.zeroes_nan,
+            *view_arguments(problem, problem.q),
+            *view_arguments(problem, problem.k),
+            *view_arguments(problem, problem.v),
+            *view_arguments(problem, problem.out, space="output"),
+            len(problem.masks),
+            *(argument for mask in problem.masks for argument in _mask(problem, mask)),
+            *_sequences(problem),
+        )
+        return Bucket((Launch("attention", arguments),))

@@ -7,42 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from fuseline_kernels import library_path, manifest
+from fuseline_kernels import library_path
 from fuseline_kernels.backend import Backend, Candidate, Precision
-from fuseline_kernels.cpu import (
-    attention,
-    elementwise,
-    experts,
-    linear,
-    norm,
-    preprocess,
-    rotary,
-    routing,
-)
 from fuseline_kernels.cpu.kernel import CpuKernel
 from fuseline_kernels.extents import Extent
-from fuseline_kernels.problems.attention import Attention
-from fuseline_kernels.problems.elementwise import Elementwise
-from fuseline_kernels.problems.experts import Experts, Routing
-from fuseline_kernels.problems.linear import Linear
-from fuseline_kernels.problems.norm import Norm
 from fuseline_kernels.problems.problem import Problem, Weights
-from fuseline_kernels.problems.rotary import Rotary
-from fuseline_kernels.problems.vision import Preprocess
 from fuseline_kernels.program import Program
+from fuseline_kernels.registry import Registry
 from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import Array, Tensor
 
-_KERNELS: dict[type[Problem], CpuKernel[Any]] = {
-    Attention: attention.KERNEL,
-    Elementwise: elementwise.KERNEL,
-    Experts: experts.KERNEL,
-    Linear: linear.KERNEL,
-    Norm: norm.KERNEL,
-    Preprocess: preprocess.KERNEL,
-    Rotary: rotary.KERNEL,
-    Routing: routing.KERNEL,
-}
+_REGISTRY = Registry[CpuKernel[Any]]("cpu")
 
 
 @cache
@@ -54,13 +29,6 @@ def instruction_sets() -> tuple[str, ...]:
         raise Unavailable(str(error)) from error
     names.restype = ctypes.c_char_p
     return tuple(names().decode().split(", "))
-
-
-def _kernel(problem: Problem) -> CpuKernel[Any]:
-    kernel = _KERNELS.get(type(problem))
-    if kernel is None or kernel.name not in manifest.load().kernels:
-        raise Unavailable(f"There is no CPU kernel for {type(problem).__name__.lower()}.")
-    return kernel
 
 
 class CpuBackend(Backend):
@@ -79,28 +47,34 @@ class CpuBackend(Backend):
     def candidates(self, problem: Problem, precision: Precision) -> tuple[Candidate, ...]:
         if precision not in ("auto", "fp32"):
             raise Unavailable(f"CPU kernels compute in fp32; {precision} needs a GPU.")
-        kernel = _kernel(problem)
-        kernel.launches(problem)
-        return (Candidate(kernel.name, precision),)
+
+        def offer(name: str, kernel: type[CpuKernel[Any]]) -> list[Candidate]:
+            kernel(problem, self.hardware).launches()
+            return [Candidate(name, precision)]
+
+        return _REGISTRY.candidates(problem, offer)
+
+    def _kernel(self, problem: Problem, candidate: Candidate) -> CpuKernel[Any]:
+        return _REGISTRY.kernel(problem, candidate)(problem, self.hardware)
 
     def workspace_bytes(self, problem: Problem, candidate: Candidate) -> Extent:
-        return sum(_kernel(problem).launches(problem).workspace)
+        return sum(self._kernel(problem, candidate).launches().workspace)
 
     def build(self, problem: Problem, candidate: Candidate) -> Program:
-        kernel = _kernel(problem)
-        packed = Tensor(np.dtype(np.float32), (kernel.packed_size(problem),))
+        kernel = self._kernel(problem, candidate)
+        packed = Tensor(np.dtype(np.float32), (kernel.packed_size(),))
         return Program(
             backend="cpu",
             inputs=problem.inputs,
             outputs=problem.outputs,
             weights=(packed,) if problem.weight_shapes() else (),
-            buckets=(kernel.launches(problem),),
+            buckets=(kernel.launches(),),
         )
 
     def pack(self, problem: Problem, candidate: Candidate, weights: Weights) -> tuple[Array, ...]:
         if not problem.weight_shapes():
             return ()
-        kernel = _kernel(problem)
-        packed = np.zeros(kernel.packed_size(problem), np.float32)
-        kernel.pack(problem, weights, packed)
+        kernel = self._kernel(problem, candidate)
+        packed = np.zeros(kernel.packed_size(), np.float32)
+        kernel.pack(weights, packed)
         return (packed,)

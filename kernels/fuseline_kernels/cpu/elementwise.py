@@ -50,33 +50,32 @@ def _rewrite(problem: Elementwise) -> tuple[list[Step], dict[int, int]]:
     return steps, outputs
 
 
-def _launches(problem: Elementwise) -> Bucket:
-    require_type(problem.outputs, "float32")
-    steps, outputs = _rewrite(problem)
-    require_at_most(len(steps), MAX_STEPS, "steps")
-    first = len(problem.operands)
-    # Values go by their repr, which tells register 1 from the constant 1.0, and 0.0 from -0.0.
-    constants = {repr(x): x for step in steps for x in step.arguments if not isinstance(x, int)}
-    places = {name: i for i, name in enumerate([*map(repr, range(first)), *constants])}
-    last_use = {repr(x): i for i, step in enumerate(steps) for x in step.arguments}
+class ElementwiseKernel(CpuKernel[Elementwise]):
+    def launches(self) -> Bucket:
+        problem = self.problem
+        require_type(problem.outputs, "float32")
+        steps, outputs = _rewrite(problem)
+        require_at_most(len(steps), MAX_STEPS, "steps")
+        first = len(problem.operands)
+        # Values go by their repr, which tells register 1 from the constant 1.0, and 0.0 from -0.0.
+        constants = {repr(x): x for step in steps for x in step.arguments if not isinstance(x, int)}
+        places = {name: i for i, name in enumerate([*map(repr, range(first)), *constants])}
+        last_use = {repr(x): i for i, step in enumerate(steps) for x in step.arguments}
 
-    code: list[Argument] = []
-    busy_until = dict.fromkeys(places.values(), len(steps))
-    for i, step in enumerate(steps):
-        sources = [places[repr(x)] for x in step.arguments]
-        result = next(place for place in count() if busy_until.get(place, i) <= i)
-        places[repr(first + i)] = result
-        busy_until[result] = last_use.get(repr(first + i), i)
-        output = Pointer("output", outputs[first + i]) if first + i in outputs else None
-        code += [list(FUNCTIONS).index(step.function), *(sources * 3)[:3], result, output]
-    require_at_most(len(busy_until), MAX_REGISTERS, "operands, constants and live values")
+        code: list[Argument] = []
+        busy_until = dict.fromkeys(places.values(), len(steps))
+        for i, step in enumerate(steps):
+            sources = [places[repr(x)] for x in step.arguments]
+            result = next(place for place in count() if busy_until.get(place, i) <= i)
+            places[repr(first + i)] = result
+            busy_until[result] = last_use.get(repr(first + i), i)
+            output = Pointer("output", outputs[first + i]) if first + i in outputs else None
+            code += [list(FUNCTIONS).index(step.function), *(sources * 3)[:3], result, output]
+        require_at_most(len(busy_until), MAX_REGISTERS, "operands, constants and live values")
 
-    arguments: list[Argument] = [*shape_arguments(problem.shape), first]
-    for view in problem.operands:
-        arguments.append(problem.inputs[view.slot].dtype.name == "bool")
-        arguments += [*view_arguments(problem, view, "float32", "bool"), 0, 0]
-    arguments += [len(constants), *map(float, constants.values()), len(steps), *code]
-    return Bucket((Launch("elementwise", tuple(arguments)),))
-
-
-KERNEL = CpuKernel("cpu_elementwise", _launches)
+        arguments: list[Argument] = [*shape_arguments(problem.shape), first]
+        for view in problem.operands:
+            arguments.append(problem.inputs[view.slot].dtype.name == "bool")
+            arguments += [*view_arguments(problem, view, "float32", "bool"), 0, 0]
+        arguments += [len(constants), *map(float, constants.values()), len(steps), *code]
+        return Bucket((Launch("elementwise", tuple(arguments)),))

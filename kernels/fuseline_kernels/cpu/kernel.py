@@ -1,7 +1,7 @@
 """What the back end needs from each kernel, and the arguments that kernels have in common."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Generic, Literal, TypeVar, get_args
 
 from fuseline_kernels.extents import Extent, Shape
@@ -17,13 +17,22 @@ FLOAT_BYTES = 4
 P = TypeVar("P", bound=Problem)
 
 
-@dataclass(frozen=True)
-class CpuKernel(Generic[P]):
-    name: str  # in build.toml
-    launches: Callable[[P], Bucket]  # raises a SupportError for what the kernel can't do
-    # The kernel's weights are packed into one flat array of this many floats.
-    packed_size: Callable[[P], int] = lambda problem: 0
-    pack: Callable[[P, Weights, Array], None] = lambda problem, weights, packed: None
+class CpuKernel(ABC, Generic[P]):
+    """One problem on one instruction set."""
+
+    def __init__(self, problem: P, instruction_set: str) -> None:
+        self.problem, self.instruction_set = problem, instruction_set
+
+    @abstractmethod
+    def launches(self) -> Bucket:
+        """Raises a `SupportError` for what the kernel can't do."""
+
+    def packed_size(self) -> int:
+        """The weights are packed into one flat array, with the room of this many floats."""
+        return 0
+
+    def pack(self, weights: Weights, packed: Array) -> None:
+        """Fills the array, which starts as zeros."""
 
 
 def require_type(tensors: Iterable[Tensor], *names: str) -> None:

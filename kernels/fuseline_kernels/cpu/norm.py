@@ -5,28 +5,30 @@ from fuseline_kernels.program import Bucket, Launch, Pointer
 from fuseline_kernels.tensors import Array
 
 
-def _launches(problem: Norm) -> Bucket:
-    require_type([*problem.inputs, *problem.outputs], "float32")
-    arguments = (
-        problem.rows,
-        problem.width,
-        problem.centred,
-        float(problem.epsilon),
-        packed_at(0),
-        packed_at(problem.width) if problem.has_bias else None,
-        Pointer("input", 0),
-        problem.residual_rows or 0,
-        None if problem.residual_rows is None else Pointer("input", 1),
-        Pointer("output", 0),
-        Pointer("output", 1) if problem.saves_sum else None,
-    )
-    return Bucket((Launch("norm", arguments),))
+class NormKernel(CpuKernel[Norm]):
+    def launches(self) -> Bucket:
+        problem = self.problem
+        require_type([*problem.inputs, *problem.outputs], "float32")
+        arguments = (
+            problem.rows,
+            problem.width,
+            problem.centred,
+            float(problem.epsilon),
+            packed_at(0),
+            packed_at(problem.width) if problem.has_bias else None,
+            Pointer("input", 0),
+            problem.residual_rows or 0,
+            None if problem.residual_rows is None else Pointer("input", 1),
+            Pointer("output", 0),
+            Pointer("output", 1) if problem.saves_sum else None,
+        )
+        return Bucket((Launch("norm", arguments),))
 
+    def packed_size(self) -> int:
+        return self.problem.width * (1 + self.problem.has_bias)
 
-def _pack(problem: Norm, weights: Weights, packed: Array) -> None:
-    packed[: problem.width] = weights["scale"]
-    if problem.has_bias:
-        packed[problem.width :] = weights["bias"]
-
-
-KERNEL = CpuKernel("cpu_norm", _launches, lambda norm: norm.width * (1 + norm.has_bias), _pack)
+    def pack(self, weights: Weights, packed: Array) -> None:
+        problem = self.problem
+        packed[: problem.width] = weights["scale"]
+        if problem.has_bias:
+            packed[problem.width :] = weights["bias"]

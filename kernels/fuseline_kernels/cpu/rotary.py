@@ -13,20 +13,19 @@ def _as_one_row(view: View) -> View:
     return View(view.slot, (*view.strides[:-1], 0, 1), view.offset)
 
 
-def _launches(problem: Rotary) -> Bucket:
-    for view in (problem.x, problem.out):
-        require_dense_rows(view, problem.head_size)
-    arguments = (
-        *shape_arguments(problem.batch),
-        problem.head_size,
-        problem.pairs,
-        problem.interleaved,
-        *view_arguments(problem, _as_one_row(problem.x)),
-        *view_arguments(problem, _as_one_row(problem.out), space="output"),
-        *view_arguments(problem, problem.cos),
-        *view_arguments(problem, problem.sin),
-    )
-    return Bucket((Launch("rotary", arguments),))
-
-
-KERNEL = CpuKernel("cpu_rotary", _launches)
+class RotaryKernel(CpuKernel[Rotary]):
+    def launches(self) -> Bucket:
+        problem = self.problem
+        for view in (problem.x, problem.out):
+            require_dense_rows(view, problem.head_size)
+        arguments = (
+            *shape_arguments(problem.batch),
+            problem.head_size,
+            problem.pairs,
+            problem.interleaved,
+            *view_arguments(problem, _as_one_row(problem.x)),
+            *view_arguments(problem, _as_one_row(problem.out), space="output"),
+            *view_arguments(problem, problem.cos),
+            *view_arguments(problem, problem.sin),
+        )
+        return Bucket((Launch("rotary", arguments),))

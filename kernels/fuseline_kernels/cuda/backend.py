@@ -1,4 +1,4 @@
-"""Turns a problem's template and its cubins into a program."""
+"""Turns a kernel's template and its cubins into a program."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -10,40 +10,13 @@ from fuseline_kernels.cuda.compiler import Compiler, require_triton
 from fuseline_kernels.cuda.device import Card, Driver, describe
 from fuseline_kernels.cuda.limits import architecture
 from fuseline_kernels.cuda.specialization import Specialization
-from fuseline_kernels.cuda.templates.attention import AttentionTemplate
-from fuseline_kernels.cuda.templates.convolution import ConvolutionTemplate
-from fuseline_kernels.cuda.templates.elementwise import ElementwiseTemplate
-from fuseline_kernels.cuda.templates.experts import ExpertsTemplate, RoutingTemplate
-from fuseline_kernels.cuda.templates.linear import LinearTemplate
-from fuseline_kernels.cuda.templates.norm import NormTemplate
-from fuseline_kernels.cuda.templates.rotary import RotaryTemplate
 from fuseline_kernels.cuda.templates.template import KernelTemplate, Schedule
-from fuseline_kernels.cuda.templates.vision import PreprocessTemplate
 from fuseline_kernels.extents import Extent, Guard, maximum, symbols
-from fuseline_kernels.problems.attention import Attention
-from fuseline_kernels.problems.convolution import Convolution
-from fuseline_kernels.problems.elementwise import Elementwise
-from fuseline_kernels.problems.experts import Experts, Routing
-from fuseline_kernels.problems.linear import Linear
-from fuseline_kernels.problems.norm import Norm
 from fuseline_kernels.problems.problem import Problem, Weights
-from fuseline_kernels.problems.rotary import Rotary
-from fuseline_kernels.problems.vision import Preprocess
 from fuseline_kernels.program import Bucket, Pointer, Program
+from fuseline_kernels.registry import Registry
 from fuseline_kernels.support import Execution, SupportError, Unavailable
 from fuseline_kernels.tensors import Array
-
-RECIPES: dict[type[Problem], type[KernelTemplate[Any]]] = {
-    Attention: AttentionTemplate,
-    Convolution: ConvolutionTemplate,
-    Elementwise: ElementwiseTemplate,
-    Experts: ExpertsTemplate,
-    Linear: LinearTemplate,
-    Norm: NormTemplate,
-    Preprocess: PreprocessTemplate,
-    Rotary: RotaryTemplate,
-    Routing: RoutingTemplate,
-}
 
 # A specialization names its architecture, so all back ends of a process can share their cubins.
 _COMPILER = Compiler()
@@ -69,14 +42,14 @@ class CudaBackend(Backend):
         self.hardware = card.model
         self.mode = mode
         self.device = device
+        self._registry = Registry[KernelTemplate[Any]]("cuda", card.limits.capability)
 
-    def _template(self, problem: Problem, precision: Precision) -> KernelTemplate[Any]:
-        if type(problem) not in RECIPES:
-            raise Unavailable(f"there is no CUDA kernel for {type(problem).__name__}")
-        return RECIPES[type(problem)](problem, precision, self.limits)
+    def template(self, problem: Problem, candidate: Candidate) -> KernelTemplate[Any]:
+        kernel = self._registry.kernel(problem, candidate)
+        return kernel(candidate.kernel, problem, candidate.precision, self.limits)
 
     def _schedules(self, problem: Problem, candidate: Candidate) -> list[Schedule]:
-        return self._template(problem, candidate.precision).schedules(candidate)
+        return self.template(problem, candidate).schedules(candidate)
 
     def _sources(self, work: Iterable[tuple[Problem, Candidate]]) -> Iterator[Specialization]:
         for problem, candidate in work:
@@ -88,13 +61,17 @@ class CudaBackend(Backend):
     def candidates(self, problem: Problem, precision: Precision) -> tuple[Candidate, ...]:
         architecture(self.limits.capability)
         require_triton()
-        template = self._template(problem, precision)
-        candidates = template.candidates()
-        _guards(template.schedules(candidates[0]))
-        return candidates
 
-    def bucket_limits(self, problem: Problem) -> tuple[int | None, ...]:
-        return self._template(problem, "auto").bucket_limits()
+        def offer(name: str, kernel: type[KernelTemplate[Any]]) -> tuple[Candidate, ...]:
+            template = kernel(name, problem, precision, self.limits)
+            candidates = template.candidates()
+            _guards(template.schedules(candidates[0]))
+            return candidates
+
+        return self._registry.candidates(problem, offer)
+
+    def bucket_limits(self, problem: Problem, candidate: Candidate) -> tuple[int | None, ...]:
+        return self.template(problem, candidate).bucket_limits()
 
     def workspace_bytes(self, problem: Problem, candidate: Candidate) -> Extent:
         needs = [
@@ -113,7 +90,7 @@ class CudaBackend(Backend):
         _COMPILER.preload(code)
 
     def build(self, problem: Problem, candidate: Candidate) -> Program:
-        template = self._template(problem, candidate.precision)
+        template = self.template(problem, candidate)
         schedules = template.schedules(candidate)
         guards = _guards(schedules)
         self.prepare([(problem, candidate)])
@@ -148,7 +125,7 @@ class CudaBackend(Backend):
         return Bucket(tuple(launches), tuple(workspace), schedule.max_rows)
 
     def pack(self, problem: Problem, candidate: Candidate, weights: Weights) -> tuple[Array, ...]:
-        return self._template(problem, candidate.precision).pack(weights)
+        return self.template(problem, candidate).pack(weights)
 
 
 def open_device(index: int = 0, *, staged: bool = False) -> Backend:

@@ -98,6 +98,10 @@ float* CpuCall::floats(int64_t a, int64_t b, int64_t c) {
   return static_cast<float*>(dense(sizeof(float), a, b, c));
 }
 
+const char* CpuCall::bytes(int64_t a, int64_t b, int64_t c) {
+  return static_cast<const char*>(dense(1, a, b, c));
+}
+
 View CpuCall::view(int64_t item_bytes, const Shape& batch, int64_t rows, int64_t columns) {
   int64_t before, after;
   View view{pointer(item_bytes, before, after), {}, 0, 0};

@@ -44,6 +44,7 @@ class CpuCall {
   // A pointer to a * b * c dense items.
   void* dense(int64_t item_bytes, int64_t a, int64_t b = 1, int64_t c = 1);
   float* floats(int64_t a, int64_t b = 1, int64_t c = 1);
+  const char* bytes(int64_t a, int64_t b = 1, int64_t c = 1);
   // A pointer, then its strides over (*batch, rows, columns).
   View view(int64_t item_bytes, const Shape& batch, int64_t rows, int64_t columns);
   // Likewise, for floats whose rows are dense.

@@ -3,6 +3,10 @@
 
 #include <cstdlib>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "cpu/call.h"
 #include "ort/scratch.h"
 #include "program/errors.h"
@@ -26,6 +30,14 @@ struct InstructionSet {
   const EntryPoint* kernels;
 };
 
+#if defined(__x86_64__)
+// Older compilers' __builtin_cpu_supports does not know this flag.
+bool has_f16c() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+}
+#endif
+
 // Those that this machine runs, the fastest first.
 std::vector<InstructionSet> instruction_sets() {
   std::vector<InstructionSet> sets;
@@ -33,7 +45,7 @@ std::vector<InstructionSet> instruction_sets() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
     sets.push_back({"avx512", avx512::kernels});
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c())
     sets.push_back({"avx2", avx2::kernels});
 #elif defined(__aarch64__)
   sets.push_back({"neon", neon::kernels});

@@ -108,7 +108,8 @@ def _tune_call(
     if len(variants) == 1:
         return current
     # A program joins buckets that have one configuration, but each may have its own winner.
-    buckets = tuple(Bucket((), max_rows=limit) for limit in policy.backend.bucket_limits(problem))
+    limits = policy.backend.bucket_limits(problem, default)
+    buckets = tuple(Bucket((), max_rows=limit) for limit in limits)
     program = replace(verifier.programs(held)[index], buckets=buckets)
     cases: dict[int, list[Example]] = {bucket: [] for bucket in range(len(program.buckets))}
     for case in _small_and_large(verifier).values():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from fuseline_kernels import manifest, targets
-from fuseline_kernels.cuda.backend import RECIPES, CudaBackend
+from fuseline_kernels.cuda.backend import CudaBackend
 from fuseline_kernels.cuda.calls import TritonCall
 from fuseline_kernels.cuda.compiler import Compiler
 from fuseline_kernels.cuda.device import DRIVER_VARIABLE, Card
@@ -32,11 +32,10 @@ def offline():
     return targets.select("sm_90")
 
 
-def test_the_manifest_lists_exactly_the_kernels_and_architectures():
+def test_the_manifest_lists_every_architecture_for_each_kernel():
     listed = {
         name: kernel for name, kernel in manifest.load().kernels.items() if kernel.backend == "cuda"
     }
-    assert listed.keys() == {template.kernel for template in RECIPES.values()}
     assert {kernel.capabilities for kernel in listed.values()} == {tuple(ARCHITECTURES)}
 
 
@@ -118,7 +117,7 @@ def test_each_problem_has_a_handful_of_distinct_candidates(offline, precision):
     for case in CASES.values():
         candidates = offline.candidates(case.problem, precision)
         assert 1 <= len(set(candidates)) == len(candidates) <= 5, case
-        buckets = len(offline.bucket_limits(case.problem))
+        buckets = len(offline.bucket_limits(case.problem, candidates[0]))
         assert {len(candidate.configs) for candidate in candidates} == {buckets}
 
 

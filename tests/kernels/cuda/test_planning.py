@@ -85,7 +85,7 @@ def test_each_bucket_is_tuned_and_the_choice_is_cached_with_its_code(
     default, rival, *_ = backend.candidates(problem, "auto")
     assert default.configs[0] == default.configs[1]  # so they are one bucket of its program
     assert decision.candidates[0].configs == (default.configs[0], *rival.configs[1:])
-    limits = backend.bucket_limits(problem)
+    limits = backend.bucket_limits(problem, default)
     assert set(np.searchsorted(limits[:-1], raced)) == set(range(len(limits)))
 
     built = (workshop.output / "model.onnx").read_bytes()

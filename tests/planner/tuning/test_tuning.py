@@ -57,7 +57,7 @@ class Bucketed(CpuBackend):
         offers = [(1, 400), (400, 1), (0, 0)] if is_middle(problem) else [(1, 1)]
         return tuple(replace(default, configs=tuple((("runs", n),) for n in o)) for o in offers)
 
-    def bucket_limits(self, problem):
+    def bucket_limits(self, problem, candidate):
         return (64, None)
 
     def build(self, problem, candidate):

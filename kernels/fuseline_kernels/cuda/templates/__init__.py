@@ -1,1 +1,1 @@
-"""For each kind of problem: its tensors' formats, its configurations and its launches."""
+"""A template for each kernel: its tensors' formats, its configurations and its launches."""

@@ -41,7 +41,6 @@ def _tensor_of(mask: Bias | Hide) -> View | None:
 
 
 class AttentionTemplate(KernelTemplate[Attention]):
-    kernel = "cuda_attention"
     row_limits = (16,)
 
     def declare(self) -> None:

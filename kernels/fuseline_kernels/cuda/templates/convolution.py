@@ -25,7 +25,6 @@ _CHANNEL_STEP = 32
 
 
 class ConvolutionTemplate(KernelTemplate[Convolution]):
-    kernel = "cuda_convolution"
     row_limits = (4096,)
 
     def declare(self) -> None:

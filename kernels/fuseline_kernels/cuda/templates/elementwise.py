@@ -46,8 +46,6 @@ class ElementwiseTemplate(KernelTemplate[Elementwise]):
     of those survives a half type.
     """
 
-    kernel = "cuda_elementwise"
-
     def declare(self) -> None:
         for step in self.problem.steps:
             if step.function not in FUNCTIONS:

@@ -32,8 +32,6 @@ def _require_few(experts: int) -> None:
 class RoutingTemplate(KernelTemplate[Routing]):
     """Tensors keep their types at every precision: a rounded logit can pick another expert."""
 
-    kernel = "cuda_routing"
-
     def declare(self) -> None:
         problem = self.problem
         _require_few(problem.experts)
@@ -73,7 +71,6 @@ class RoutingTemplate(KernelTemplate[Routing]):
 class ExpertsTemplate(KernelTemplate[Experts]):
     """A *pair* is one row's choice of one expert."""
 
-    kernel = "cuda_experts"
     row_limits = (32, 512)
 
     def declare(self) -> None:

@@ -25,7 +25,6 @@ _MOST_SPLITS = 8  # with this least depth, none of them is ever left without a s
 
 
 class LinearTemplate(KernelTemplate[Linear]):
-    kernel = "cuda_linear"
     row_limits = (16, 128, 1024)
 
     def declare(self) -> None:

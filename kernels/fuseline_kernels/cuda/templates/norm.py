@@ -23,8 +23,6 @@ _WIDEST = 16384
 
 
 class NormTemplate(KernelTemplate[Norm]):
-    kernel = "cuda_norm"
-
     def declare(self) -> None:
         problem = self.problem
         if problem.width > _WIDEST:

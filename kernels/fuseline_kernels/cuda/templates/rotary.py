@@ -21,8 +21,6 @@ _WIDEST_HEAD = 2048
 
 
 class RotaryTemplate(KernelTemplate[Rotary]):
-    kernel = "cuda_rotary"
-
     def declare(self) -> None:
         problem = self.problem
         if problem.head_size > _WIDEST_HEAD:

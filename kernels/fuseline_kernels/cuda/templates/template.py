@@ -1,4 +1,4 @@
-"""What all templates have in common."""
+"""What all kernel templates have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -67,15 +67,15 @@ class Schedule:
 
 
 class KernelTemplate(ABC, Generic[P]):
-    """One problem at one precision on one architecture."""
+    """A kernel for one problem, at one precision, on one architecture."""
 
-    kernel: ClassVar[str]  # its name in build.toml
     row_limits: ClassVar[tuple[int, ...]] = ()  # where the best configuration changes
 
-    def __init__(self, problem: P, precision: Precision, limits: DeviceLimits) -> None:
+    def __init__(self, kernel: str, problem: P, precision: Precision, limits: DeviceLimits) -> None:
         for tensor in (*problem.inputs, *problem.outputs):
             if tensor.dtype.name not in ELEMENTS:
                 raise Unavailable(f"there is no CUDA kernel for {tensor.dtype.name} tensors")
+        self.kernel = kernel  # its name in build.toml
         self.problem, self.precision, self.limits = problem, precision, limits
         self.inputs, self.outputs = problem.inputs, problem.outputs
         self.weights: tuple[Tensor, ...] = ()
@@ -146,7 +146,7 @@ class KernelTemplate(ABC, Generic[P]):
 
     def schedules(self, candidate: Candidate) -> list[Schedule]:
         limits, configs = self.bucket_limits(), [dict(config) for config in candidate.configs]
-        if candidate.kernel != self.kernel or len(configs) != len(limits):
+        if len(configs) != len(limits):
             raise InvalidConfig(f"the problem needs {self.kernel} in {len(limits)} configurations")
         known = [config for each in self._choices() for config in each]
         schedules = []

@@ -24,8 +24,6 @@ _MOST_CHANNELS = 16  # the kernel unrolls them
 
 
 class PreprocessTemplate(KernelTemplate[Preprocess]):
-    kernel = "cuda_preprocess"
-
     def declare(self) -> None:
         problem = self.problem
         channels, (height, width) = len(problem.channels), problem.size

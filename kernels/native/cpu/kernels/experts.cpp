@@ -2,6 +2,11 @@
 #include "cpu/kernels/projection.h"
 #include "cpu/kernels/tasks.h"
 
+// An AVX-512 machine runs this on weights that were packed for AVX2.
+namespace fuseline::cpu::avx2 {
+void experts(CpuCall& call);
+}
+
 namespace fuseline::cpu::FUSELINE_ISA {
 namespace {
 
@@ -33,7 +38,7 @@ void project_groups(const CpuCall& call, const Projection& first, const float* x
     int64_t e = 0, block = task / strips;
     for (; block >= blocks(e); ++e) block -= blocks(e);
     Projection expert = first;
-    expert.weights += e * (first.depth + 1) * first.packed_width();
+    expert.weights += e * first.column_bytes() * first.packed_width();
     const int64_t row = starts[e] + block * step;
     expert.run(x, first.depth, row, least(step, starts[e + 1] - row), task % strips);
   });
@@ -42,12 +47,17 @@ void project_groups(const CpuCall& call, const Projection& first, const float* x
 }  // namespace
 
 void experts(CpuCall& call) {
+#if defined(__AVX512F__)
+  if (CpuCall peek = call; !read_layout(peek).has_whole_vectors()) return avx2::experts(call);
+#endif
+  const StripLayout layout = read_layout(call);
   const int64_t rows = call.size(), depth = call.size(INT32_MAX), hidden = call.size(INT32_MAX);
   const int64_t width = call.size(INT32_MAX), experts = call.size(INT32_MAX), chosen = call.size();
-  Projection inward{depth, hidden, nullptr, Activation(call.size(kSilu)), true, nullptr, nullptr};
-  Projection outward{hidden, width, nullptr, kIdentity, false, nullptr, nullptr};
-  inward.weights = call.floats(experts, depth + 1, inward.packed_width());
-  outward.weights = call.floats(experts, hidden + 1, outward.packed_width());
+  const auto activation = Activation(call.size(kSilu));
+  Projection inward{depth, hidden, layout, nullptr, activation, true, nullptr, nullptr};
+  Projection outward{hidden, width, layout, nullptr, kIdentity, false, nullptr, nullptr};
+  inward.weights = call.bytes(experts, inward.column_bytes(), inward.packed_width());
+  outward.weights = call.bytes(experts, outward.column_bytes(), outward.packed_width());
   const float* x = call.floats(rows, depth);
   const float* shares = call.floats(rows, chosen);
   const auto* indices = static_cast<int64_t*>(call.dense(sizeof(int64_t), rows, chosen));

@@ -10,43 +10,93 @@ constexpr int64_t kDepthBlock = 384;
 constexpr int64_t kFewRows = 32, kShortDepthBlock = 128;
 // 400 KB of rows. Half and twice as many were 5 to 10% slower at a depth of 3072.
 constexpr int64_t kBlockFloats = 100'000, kMinRows = 64;
+// Widening a strip once costs 2% at 128 rows on Zen 3, and 25% at 16. Doing it in each tile is free
+// for fp16 there, but on other processors it takes turns with the multiplies.
+constexpr int64_t kRowsToWiden = 48;
+
+template <WeightFormat kFormat>
+void widen(const char* weights, int64_t count, float* panel) {
+#pragma GCC unroll 4
+  for (int64_t v = 0; v < count / kLanes; ++v)
+    store(panel + v * kLanes, load_weights<kFormat>(weights, v));
+}
+
+// Widens `b` once for all the tiles. Not inline, so that only its callers pay for the stack.
+[[gnu::noinline]] void multiply_widened(Product product) {
+  alignas(kLineBytes) float panel[kDepthBlock * kStrip];
+  const auto convert = product.b_format == kFp16 ? widen<kFp16> : widen<kBf16>;
+  convert(static_cast<const char*>(product.b), product.depth * product.b_stride, panel);
+  product.b = panel, product.b_format = kFp32;
+  multiply(product);
+}
 
 // Multiplies a block of rows by one strip, while the weights that follow it are fetched.
-void multiply_strip(const float* x, int64_t x_stride, int64_t rows, int64_t depth,
-                    const float* strip, int64_t columns, float* sums, float* result,
+void multiply_strip(const Projection& p, const float* x, int64_t x_stride, int64_t rows,
+                    const char* strip, int64_t columns, float* sums, float* result,
                     int64_t result_stride) {
-  const int64_t blocks =
-                    most(1, ceil_div(depth, rows <= kFewRows ? kShortDepthBlock : kDepthBlock)),
-                step = ceil_div(depth, blocks);
+  const int64_t longest = rows <= kFewRows ? kShortDepthBlock : kDepthBlock;
+  const int64_t blocks = most(1, ceil_div(p.depth, longest)), step = ceil_div(p.depth, blocks);
+  const int64_t row_bytes = columns * weight_bytes(p.layout.format);
+  const auto* bias = reinterpret_cast<const float*>(strip);
+  const char* weights = strip + columns * sizeof(float);
   for (int64_t block = 0; block < blocks; ++block) {
-    const int64_t first = block * step, count = least(step, depth - first);
-    const float* weights = strip + (1 + first) * columns;
+    const int64_t first = block * step, count = least(step, p.depth - first);
+    const char* next = weights + count * row_bytes;
     const bool last = block == blocks - 1;
-    multiply({rows, count, columns, x + first, x_stride, 1, weights, columns,
-              block ? sums : nullptr, last ? result : sums, last ? result_stride : kStrip,
-              last ? strip : nullptr, reinterpret_cast<uintptr_t>(weights + count * columns),
-              step * columns * 4});
+    const Product product{rows,
+                          count,
+                          columns,
+                          x + first,
+                          x_stride,
+                          1,
+                          weights,
+                          columns,
+                          block ? sums : nullptr,
+                          last ? result : sums,
+                          last ? result_stride : columns,
+                          last ? bias : nullptr,
+                          reinterpret_cast<uintptr_t>(next),
+                          step * row_bytes,
+                          p.layout.format};
+    if (p.layout.format != kFp32 && rows >= kRowsToWiden)
+      multiply_widened(product);
+    else
+      multiply(product);
+    weights = next;
   }
 }
 
 struct Block {
-  int64_t rows, columns;
+  int64_t rows, columns, stride;
   const float* sums;
   const float* factors;  // the second product of a gated projection, or null
   float* out;
   int64_t out_stride;
 };
 
+template <Vec (*activate)(Vec), bool kGated>
+void activate_rows(const Block block) {
+  constexpr int kGroup = 3;  // their chains of multiplies overlap: 2% of a GELU layer on Zen 3
+  for (int64_t row = 0; row < block.rows; ++row) {
+    const auto value = [&](int64_t column) __attribute__((always_inline)) {
+      const int64_t at = row * block.stride + column;
+      const Vec activated = activate(load(block.sums + at));
+      return kGated ? activated * load(block.factors + at) : activated;
+    };
+    float* out = block.out + row * block.out_stride;
+    int64_t column = 0;
+    for (; column + kGroup * kLanes <= block.columns; column += kGroup * kLanes) {
+      const Vec group[kGroup] = {value(column), value(column + kLanes), value(column + 2 * kLanes)};
+      for (int v = 0; v < kGroup; ++v) store(out + column + v * kLanes, group[v]);
+    }
+    for (; column < block.columns; column += kLanes)
+      store(out + column, value(column), block.columns - column);
+  }
+}
+
 template <Vec (*activate)(Vec)>
 void epilogue(const Block block) {
-  for (int64_t row = 0; row < block.rows; ++row) {
-    float* out = block.out + row * block.out_stride;
-    for (int64_t column = 0; column < block.columns; column += kLanes) {
-      Vec value = activate(load(block.sums + row * kStrip + column));
-      if (block.factors) value *= load(block.factors + row * kStrip + column);
-      store(out + column, value, block.columns - column);
-    }
-  }
+  (block.factors ? activate_rows<activate, true> : activate_rows<activate, false>)(block);
 }
 
 constexpr void (*kEpilogues[])(Block) = {epilogue<identity>, epilogue<relu>, epilogue<gelu>,
@@ -54,24 +104,32 @@ constexpr void (*kEpilogues[])(Block) = {epilogue<identity>, epilogue<relu>, epi
 
 }  // namespace
 
+StripLayout read_layout(CpuCall& call) {
+  const StripLayout layout{call.size(), WeightFormat(call.size(kBf16))};
+  require(layout.strip == kStrip || layout.strip == kStrip / 2, "strips are 24 or 48 wide");
+  return layout;
+}
+
 void Projection::run(const float* x, int64_t x_stride, int64_t first_row, int64_t rows,
                      int64_t strip) const {
   alignas(kLineBytes) float sums[kMaxBlockRows * kStrip], factors[kMaxBlockRows * kStrip];
-  const int64_t first_column = strip * kStrip, corner = first_row * width + first_column;
-  const int64_t columns = least(kStrip, width - first_column), padded = round_up(columns, kPadding);
-  const float* packed = weights + (depth + 1) * first_column * (gated ? 2 : 1);
+  const int64_t first_column = strip * layout.strip, corner = first_row * width + first_column;
+  const int64_t columns = least(layout.strip, width - first_column),
+                padded = round_up(columns, layout.padding());
+  const char* packed = weights + column_bytes() * first_column * (gated ? 2 : 1);
   x += first_row * x_stride;
 
   if (activation == kIdentity && !gated && !preactivation && columns == padded)
-    return multiply_strip(x, x_stride, rows, depth, packed, padded, sums, out + corner, width);
+    return multiply_strip(*this, x, x_stride, rows, packed, padded, sums, out + corner, width);
 
-  multiply_strip(x, x_stride, rows, depth, packed, padded, sums, sums, kStrip);
+  multiply_strip(*this, x, x_stride, rows, packed, padded, sums, sums, padded);
   if (gated)
-    multiply_strip(x, x_stride, rows, depth, packed + (depth + 1) * padded, padded, factors,
-                   factors, kStrip);
+    multiply_strip(*this, x, x_stride, rows, packed + column_bytes() * padded, padded, factors,
+                   factors, padded);
   if (preactivation)
-    epilogue<identity>({rows, columns, sums, nullptr, preactivation + corner, width});
-  kEpilogues[activation]({rows, columns, sums, gated ? factors : nullptr, out + corner, width});
+    epilogue<identity>({rows, columns, padded, sums, nullptr, preactivation + corner, width});
+  kEpilogues[activation](
+      {rows, columns, padded, sums, gated ? factors : nullptr, out + corner, width});
 }
 
 int64_t block_rows(int64_t rows, int64_t depth, int64_t strips) {

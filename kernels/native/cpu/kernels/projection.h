@@ -6,23 +6,34 @@
 
 namespace fuseline::cpu::FUSELINE_ISA {
 
-// Weights are packed alike for all instruction sets (see cpu/packing.py): strips of kStrip columns,
-// one after another, each a row of biases and then `depth` rows. The last strip is padded only to a
-// multiple of kPadding. A gated projection has two matrices, whose strips alternate.
-constexpr int kPadding = 16;
+// How weights are packed (see cpu/packing.py): in strips, one after another, each a row of fp32
+// biases and then `depth` rows in the weights' format. A gated projection has two matrices, whose
+// strips alternate.
+struct StripLayout {
+  int64_t strip;  // its columns: the kBestStrip of the machine that planned the model
+  WeightFormat format;
+
+  // The last strip is padded only to a multiple of this.
+  int64_t padding() const { return strip / 3; }
+  bool has_whole_vectors() const { return padding() % kLanes == 0; }
+};
+
+StripLayout read_layout(CpuCall& call);
 
 constexpr int64_t kMaxBlockRows = 256;
 
 struct Projection {
   int64_t depth, width;
-  const float* weights;
+  StripLayout layout;
+  const char* weights;
   Activation activation;
   bool gated;
   float* out;            // dense rows of `width`
   float* preactivation;  // likewise, or null
 
-  int64_t strips() const { return ceil_div(width, kStrip); }
-  int64_t packed_width() const { return round_up(width, kPadding) * (gated ? 2 : 1); }
+  int64_t strips() const { return ceil_div(width, layout.strip); }
+  int64_t packed_width() const { return round_up(width, layout.padding()) * (gated ? 2 : 1); }
+  int64_t column_bytes() const { return sizeof(float) + depth * weight_bytes(layout.format); }
 
   // Computes one strip of up to kMaxBlockRows rows of the output, from the same rows of `x`.
   void run(const float* x, int64_t x_stride, int64_t first_row, int64_t rows, int64_t strip) const;

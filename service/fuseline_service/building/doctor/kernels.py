@@ -65,9 +65,11 @@ class Trial:
 def trials(backend: Backend, precisions: Sequence[Precision]) -> Iterator[Trial]:
     for name, kernel in manifest.load().kernels.items():
         if kernel.backend == backend.kind:
-            problem = PROBLEMS[name.partition("_")[2]]
+            problem = PROBLEMS[kernel.problem]
             for precision in precisions:
-                default = backend.candidates(problem, precision)[0]
+                offered = backend.candidates(problem, precision)
+                if not (default := next((each for each in offered if each.kernel == name), None)):
+                    continue  # it is for other architectures or precisions
                 # The tiles for the most rows are those that use the card's newest instructions.
                 largest = replace(default, configs=default.configs[-1:] * len(default.configs))
                 yield Trial(f"{name}.{precision}", backend, problem, largest)

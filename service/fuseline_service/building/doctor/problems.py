@@ -1,4 +1,4 @@
-"""One problem for each kernel, at sizes that are no multiple of a tile."""
+"""One problem of each kind, at sizes that are no multiple of a tile."""
 
 import numpy as np
 
@@ -28,7 +28,7 @@ _X = _floats(_ROWS, _WIDTH)
 _ROUTES = (_floats(_ROWS, 2), Tensor(np.dtype(np.int64), (_ROWS, 2)))
 _HEADS = [View(slot, (_HEAD, _WIDTH, 1)) for slot in range(3)]
 
-# By the kernel's name without its back end's.
+# By the names that build.toml gives them.
 PROBLEMS: dict[str, Problem] = {
     "linear": Linear(
         inputs=(_X,),

@@ -33,6 +33,14 @@ void narrow(Head& head, Range rows) {
                                 [](auto* values) { return reinterpret_cast<const char*>(values); });
 }
 
+// One of the blocks that cover the queries; those past the last are empty.
+Range query_block(int64_t queries, int64_t index) {
+  if (queries == 0) return {0, 0};
+  const EvenSplit vectors = split_evenly(ceil_div(queries, kLanes), kBestStrip / kLanes);
+  const int64_t first = (index * vectors.size + least(index, vectors.larger)) * kLanes;
+  return {first, least((vectors.size + (index < vectors.larger)) * kLanes, queries - first)};
+}
+
 }  // namespace
 
 void attention(CpuCall& call) {
@@ -67,14 +75,13 @@ void attention(CpuCall& call) {
   }
 
   const Sequences sequences = read_sequences(call, queries, shared.keys);
-  const int64_t blocks = ceil_div(sequences.longest, kStrip);
+  const int64_t blocks = ceil_div(sequences.longest, kBestStrip);
   parallel(call, sequences.count * batch.count * blocks, [&](int64_t task) {
     const int64_t* start =
         sequences.starts ? sequences.starts + task / blocks / batch.count : nullptr;
     const Range rows = start ? Range{start[0], start[1] - start[0]} : Range{0, queries};
     // Under a causal mask the last blocks take longest, so they start first.
-    const int64_t first = (blocks - 1 - task % blocks) * kStrip;
-    const int64_t count = least(kStrip, rows.count - first);
+    const auto [first, count] = query_block(rows.count, blocks - 1 - task % blocks);
     if (count <= 0) return;
 
     const Cursor at(batch, task / blocks % batch.count);

@@ -10,7 +10,7 @@ namespace fuseline::cpu::FUSELINE_ISA {
 namespace {
 
 constexpr int kTileKeys = 128;  // 3% faster than 64 or 96, on Zen 4; 256 spills from L1
-constexpr int kVectors = kStrip / kLanes;
+constexpr int kVectors = kBestStrip / kLanes;
 
 using Line = Vec[kVectors];  // one value for each query
 
@@ -48,20 +48,20 @@ class BlockSoftmax {
     // The output, and the queries of the block that this thread is likely to get next.
     for (int64_t row = queries.first; row < queries.first + queries.count; ++row) {
       prefetch_head(head.out, row, head.out_stride, head.value_size);
-      if (row >= kStrip) prefetch_head(head.q, row - kStrip, head.q_stride, head.head_size);
+      if (row >= kBestStrip) prefetch_head(head.q, row - kBestStrip, head.q_stride, head.head_size);
     }
     for (int v = 0; v < kVectors; ++v) peak_[v] = splat(-kInfinity), total_[v] = Vec{};
   }
 
   void absorb(Range keys, unsigned active_masks) {
     multiply({keys.count, head_.head_size, queries_.count, head_.k + keys.first * head_.k_stride,
-              head_.k_stride, 1, floats(q_), kStrip, nullptr, floats(scores_), kStrip});
+              head_.k_stride, 1, floats(q_), kBestStrip, nullptr, floats(scores_), kBestStrip});
     for (int i = 0; i < head_.mask_count; ++i)
       if (active_masks >> i & 1) apply_mask(head_.masks[i], keys);
     for (int v = 0; v < vectors_; ++v) exponentiate(v, keys);
     multiply({head_.value_size, keys.count, queries_.count, head_.v + keys.first * head_.v_stride,
-              1, head_.v_stride, floats(scores_), kStrip, started_ ? floats(out_) : nullptr,
-              floats(out_), kStrip});
+              1, head_.v_stride, floats(scores_), kBestStrip, started_ ? floats(out_) : nullptr,
+              floats(out_), kBestStrip});
     started_ = true;
   }
 

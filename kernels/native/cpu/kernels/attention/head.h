@@ -45,7 +45,7 @@ Masking survey_masks(const Head& head, Range queries, Range keys);
 // A bound on the magnitude of the tile's scores before the masks, from those of Q and K.
 float score_bound(const Head& head, Range queries, Range keys);
 
-// Each computes the output of some queries: up to kStrip of them, or one.
+// Each computes the output of some queries: up to kBestStrip of them, or one.
 void attend_block(const Head& head, Range queries);
 void attend_row(const Head& head, int64_t query);
 
