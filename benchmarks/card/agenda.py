@@ -8,8 +8,8 @@ from benchmarks.card import checks, models, timing
 from benchmarks.card.jobs import Phase
 from benchmarks.card.machine import Machine
 from benchmarks.card.rows import ROWS
-from tests.kernels.cuda.cases import CASES
-from tests.kernels.cuda.exports import FIXTURES, VARIED
+from benchmarks.conformance.cuda_cases import CASES
+from benchmarks.conformance.exports import FIXTURES, VARIED
 
 
 def _cases_in_turn() -> list[str]:

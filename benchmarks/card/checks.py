@@ -9,16 +9,19 @@ from pathlib import Path
 from benchmarks.card.jobs import Result
 from benchmarks.card.machine import Machine
 from benchmarks.card.rows import ROWS
+from benchmarks.conformance.cases import Case
+from benchmarks.conformance.cuda_accuracy import check, everywhere, load_in_ort
+from benchmarks.conformance.cuda_cases import CASES
+from benchmarks.conformance.cuda_host import Node
+from benchmarks.conformance.exports import FIXTURES, feeds_for
 from fuseline_kernels.backend import Candidate, Precision
 from fuseline_kernels.program import Program
 from fuseline_kernels.tensors import Array
+from fuseline_planner.contract.options import Options
 from fuseline_planner.contract.plan import Plan
-from tests.kernels.cases import Case
-from tests.kernels.cuda.cases import CASES
-from tests.kernels.cuda.checking import check, everywhere, load_in_ort
-from tests.kernels.cuda.exports import FIXTURES, feeds_for
-from tests.kernels.cuda.host import Node
-from tests.planner.building import Workshop, outcomes
+from fuseline_planner.pipeline.build import build
+from fuseline_planner.runtime.sessions import Placement, Session
+from fuseline_planner.verification.compare import output_errors
 
 
 def _under_test_host(machine: Machine, case: Case, candidate: Candidate) -> None:
@@ -50,27 +53,37 @@ def tiles(machine: Machine, name: str, precision: Precision) -> Result:
     return {"configurations": [dict(candidate.configs[0]) for candidate in candidates]}
 
 
-def require_no_defect(plan: Plan) -> None:
+def build_without_defect(machine: Machine, source: Path, folder: Path, options: Options) -> Plan:
     """Verification hides a wrong kernel behind a right answer, so the plan is what tells."""
+    plan = build(source, folder, backend=machine.backend(), options=options, threads=1).plan
     faults = {
         f"{part.engine}: {part.fallback.message}"
         for part in plan.partitions
         if part.fallback and part.fallback.code != "slower"
     }
     assert not faults, "; ".join(sorted(faults))
+    return plan
+
+
+def count_outcomes(plan: Plan) -> dict[str, int]:
+    recognised = (part for part in plan.partitions if part.engine != "portable")
+    return dict(Counter(part.fallback.code if part.fallback else part.state for part in recognised))
 
 
 def fixture(machine: Machine, name: str, precision: Precision) -> Result:
+    source, options = FIXTURES / f"{name}.onnx", Options(tuning="off", precision=precision)
+    feeds = feeds_for(source)
     with tempfile.TemporaryDirectory() as folder:
-        workshop = Workshop(Path(folder), FIXTURES / f"{name}.onnx")
-        plan = workshop.build(backend=machine.backend(), precision=precision).plan
-        require_no_defect(plan)
-        error = float(workshop.error(feeds_for(workshop.source), device=machine.device))
+        plan = build_without_defect(machine, source, Path(folder), options)
+        placement = Placement.of(plan, threads=1, device=machine.device)
+        actual = Session(Path(folder, "model.onnx"), placement, our_kernels=True).run(feeds)
+    expected = Session(source, Placement(threads=1).literal()).run(feeds)
+    error = max(output_errors(actual, expected).values())
     tolerance = plan.verification.tolerance
     assert error <= tolerance, f"{error:.1e} from its source, and {tolerance:.1e} is allowed"
     return {
         "error": error,
         "tolerance": tolerance,
-        "partitions": dict(Counter(outcomes(plan))),
+        "partitions": count_outcomes(plan),
         "notes": sorted({part.note for part in plan.partitions if part.kernel and part.note}),
     }

@@ -6,15 +6,15 @@ from typing import Literal
 
 import numpy as np
 
+from benchmarks.conformance import cases
+from benchmarks.conformance.cases import B, Case, M, N
+from benchmarks.conformance.cuda_accuracy import everywhere
+from benchmarks.conformance.cuda_cases import convolution
+from benchmarks.conformance.real_sizes import REAL_SIZED
 from fuseline_kernels.backend import Backend, Candidate, Precision
 from fuseline_kernels.extents import evaluate
 from fuseline_kernels.problems.attention import Hide
 from fuseline_kernels.problems.problem import Problem
-from tests.kernels import cases
-from tests.kernels.cases import B, Case, M, N
-from tests.kernels.cuda.cases import convolution
-from tests.kernels.cuda.checking import everywhere
-from tests.kernels.cuda.machine_code import REAL_SIZED
 
 SMALL = {"b": 1, "n": 19, "m": 19}
 

@@ -14,11 +14,11 @@ import numpy as np
 from benchmarks.card.jobs import Result
 from benchmarks.card.machine import Machine
 from benchmarks.card.rows import ROWS, SMALL, Row
+from benchmarks.conformance.cuda_host import Node
 from fuseline_kernels.backend import Precision
 from fuseline_kernels.extents import evaluate, product
 from fuseline_kernels.tensors import Array, Sizes, Tensor
 from fuseline_planner.tuning.timing import time_interleaved
-from tests.kernels.cuda.host import Node
 
 Run = Callable[[], object]
 

@@ -3,11 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.conformance.harness import load
 from fuseline_kernels import operator
 from fuseline_kernels.extents import Guard, evaluate, floor_div, maximum, minimum, symbol
 from fuseline_kernels.program import Bucket, Launch, Program
 from fuseline_kernels.tensors import Tensor
-from tests.kernels.harness import load
 
 F32 = np.dtype(np.float32)
 N, M = symbol("n"), symbol("m")

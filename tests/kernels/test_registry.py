@@ -3,6 +3,7 @@ from pkgutil import resolve_name
 
 import pytest
 
+from benchmarks.conformance.cases import norm
 from fuseline_kernels import manifest, targets
 from fuseline_kernels.backend import Candidate
 from fuseline_kernels.cpu.kernel import CpuKernel
@@ -10,7 +11,6 @@ from fuseline_kernels.cpu.norm import NormKernel
 from fuseline_kernels.cuda.templates.template import KernelTemplate
 from fuseline_kernels.program import Bucket
 from fuseline_kernels.support import InvalidConfig, Unavailable, Vectorization
-from tests.kernels.cases import norm
 
 
 class EvenNorm(NormKernel):

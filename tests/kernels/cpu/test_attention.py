@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from benchmarks.conformance.accuracy import check, start
+from benchmarks.conformance.cases import BOOL, LOWEST, Case, M, N, attention, floats, lengths
 from fuseline_kernels.problems.attention import Bias, Hide
 from fuseline_kernels.tensors import Tensor, View
-from tests.kernels.accuracy import check, start
-from tests.kernels.cases import BOOL, LOWEST, Case, M, N, attention, floats, lengths
 
 SQUARE = View(3, (0, 0, 0, M, 1))
 

@@ -3,15 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fuseline_kernels import targets
-from fuseline_kernels.cpu.backend import instruction_sets
-from fuseline_kernels.extents import evaluate
-from fuseline_kernels.problems.convolution import Convolution
-from fuseline_kernels.program import Bucket, Launch, Pointer
-from fuseline_kernels.support import Unavailable, Vectorization
-from fuseline_kernels.tensors import Tensor, View
-from tests.kernels.accuracy import EPSILON, assert_within, start
-from tests.kernels.cases import (
+from benchmarks.conformance.accuracy import EPSILON, assert_within, start
+from benchmarks.conformance.cases import (
     Case,
     N,
     attention,
@@ -22,7 +15,14 @@ from tests.kernels.cases import (
     preprocess,
     routing,
 )
-from tests.kernels.harness import load
+from benchmarks.conformance.harness import load
+from fuseline_kernels import targets
+from fuseline_kernels.cpu.backend import instruction_sets
+from fuseline_kernels.extents import evaluate
+from fuseline_kernels.problems.convolution import Convolution
+from fuseline_kernels.program import Bucket, Launch, Pointer
+from fuseline_kernels.support import Unavailable, Vectorization
+from fuseline_kernels.tensors import Tensor, View
 
 IMAGE = floats(N, 1, 4, 4)
 

@@ -4,10 +4,10 @@ from itertools import product
 import numpy as np
 import pytest
 
+from benchmarks.conformance.accuracy import EPSILON, FUNCTION_ULPS, assert_within, start
+from benchmarks.conformance.cases import N, elementwise, floats
 from fuseline_kernels.problems.functions import FUNCTIONS
 from fuseline_kernels.tensors import View
-from tests.kernels.accuracy import EPSILON, FUNCTION_ULPS, assert_within, start
-from tests.kernels.cases import N, elementwise, floats
 
 SPECIAL = [0, -0.0, 1, -1, 0.5, 2, -3, 1e-42, 88.7, -103, 3e38, -3e38, np.inf, -np.inf, np.nan]
 

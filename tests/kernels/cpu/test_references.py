@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from benchmarks.conformance.accuracy import check, start
+from benchmarks.conformance.cases import CASES
 from fuseline_kernels import targets
-from tests.kernels.accuracy import check, start
-from tests.kernels.cases import CASES
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

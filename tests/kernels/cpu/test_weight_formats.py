@@ -3,12 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.conformance.accuracy import check, start
+from benchmarks.conformance.cases import CASES, Case, linear
 from fuseline_kernels import targets
 from fuseline_kernels.problems.experts import Experts
 from fuseline_kernels.problems.linear import Linear
 from fuseline_kernels.problems.weight_formats import STORED_TYPES
-from tests.kernels.accuracy import check, start
-from tests.kernels.cases import CASES, Case, linear
 
 PRODUCTS = [case for case in CASES if isinstance(case.problem, Linear | Experts)]
 

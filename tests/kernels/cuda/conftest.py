@@ -2,9 +2,9 @@ import os
 
 import pytest
 
+from benchmarks.conformance.cuda_host import Node
 from fuseline_kernels import targets
 from tests.kernels.cuda.fixtures import standin  # noqa: F401
-from tests.kernels.cuda.host import Node
 from tests.kernels.cuda.standin import BUILD
 
 # Compiling is most of these tests' time. Triton keys its cache by the source and its own version.

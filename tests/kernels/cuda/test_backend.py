@@ -8,6 +8,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.conformance import cases
+from benchmarks.conformance.cases import B, N, floats
+from benchmarks.conformance.cuda_accuracy import everywhere
+from benchmarks.conformance.cuda_cases import CASES
 from fuseline_kernels import manifest, targets
 from fuseline_kernels.cuda.backend import CudaBackend
 from fuseline_kernels.cuda.calls import TritonCall
@@ -18,10 +22,6 @@ from fuseline_kernels.cuda.specialization import read_cubins
 from fuseline_kernels.extents import evaluate
 from fuseline_kernels.support import Execution, InvalidConfig, Unavailable, Vectorization
 from fuseline_kernels.tensors import Tensor, View
-from tests.kernels import cases
-from tests.kernels.cases import B, N, floats
-from tests.kernels.cuda.cases import CASES
-from tests.kernels.cuda.checking import everywhere
 from tests.kernels.cuda.standin import CAPABILITIES, ROOT
 
 NORM = CASES["norm-rms"].problem

@@ -2,17 +2,25 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
 from functools import partial
 
+import numpy as np
+import onnx_ir as ir
 import pytest
 
 from benchmarks.card import jobs
+from benchmarks.card.networks import Network, decoder, encoder, residual_convolutions
 from benchmarks.card.rows import ROWS
 from benchmarks.card.timing import scores
+from fuseline_planner.loading.load import load_model
+from fuseline_planner.pipeline.recognition import recognise
 from tests.kernels.cuda.standin import ROOT
+
+_TRANSFORMER = {"qkv_projection", "attention", "residual_norm"}
 
 
 @pytest.mark.exhaustive
@@ -33,6 +41,26 @@ def test_on_the_standin_it_checks_and_rehearses_and_reports_no_time(standin, tmp
     assert 0 < fixture["error"] <= fixture["tolerance"]
     assert kernel.keys() == {"status", "job_seconds", "rehearsed", "sizes", "peer"}
     assert model.keys() == {"status", "job_seconds", "rehearsed", "partitions", "verification"}
+
+
+def test_no_benchmark_imports_from_the_tests():
+    sources = (ROOT / "benchmarks").rglob("*.py")
+    importing = re.compile(r"^\s*(from|import) tests\b", re.MULTILINE)
+    assert [path.name for path in sources if importing.search(path.read_text())] == []
+
+
+@pytest.mark.parametrize(
+    ("architecture", "shape", "engines"),
+    [
+        (encoder, (1, "seq", 64), {"linear_epilogue", *_TRANSFORMER}),
+        (decoder, (1, "seq", 64), {"linear_epilogue", "gated_ffn", *_TRANSFORMER}),
+        (residual_convolutions, (1, 64, 5, 5), {"convolution"}),
+    ],
+)
+def test_the_timed_networks_are_recognised(tmp_path, architecture, shape, engines):
+    ir.save(Network(np.float32, 64).model(architecture, 1, shape), path := tmp_path / "net.onnx")
+    partitions = recognise(load_model(path))[1].partitions
+    assert {part.engine for part in partitions} >= engines
 
 
 def test_a_crash_an_error_or_a_hang_costs_one_job_and_the_deadline_ends_the_rest():

@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.conformance import cases
+from benchmarks.conformance.cases import F32, M, floats
+from benchmarks.conformance.cuda_accuracy import check, everywhere
+from benchmarks.conformance.cuda_cases import CASES
+from benchmarks.conformance.cuda_host import OperatorError, Value, api
 from fuseline_kernels import targets
 from fuseline_kernels.problems.attention import Attention
 from fuseline_kernels.tensors import View
 from fuseline_planner.contract.options import Options
 from fuseline_planner.verification.placement import placement_for
-from tests.kernels import cases
-from tests.kernels.cases import F32, M, floats
-from tests.kernels.cuda.cases import CASES
-from tests.kernels.cuda.checking import check, everywhere
-from tests.kernels.cuda.host import OperatorError, Value, api
 
 pytestmark = pytest.mark.usefixtures("standin")
 

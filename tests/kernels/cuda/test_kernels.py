@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.conformance import cases
+from benchmarks.conformance.accuracy import EPSILON, FUNCTION_ULPS, assert_within
+from benchmarks.conformance.cases import BOOL, LOWEST, B, M, N, floats
+from benchmarks.conformance.cuda_accuracy import check, everywhere, load_in_ort
+from benchmarks.conformance.cuda_cases import CASES
 from fuseline_kernels import targets
 from fuseline_kernels.cuda.templates.template import FLOATS, retyped
 from fuseline_kernels.problems.attention import Bias, Hide
 from fuseline_kernels.problems.functions import FUNCTIONS
 from fuseline_kernels.tensors import Tensor, View
-from tests.kernels import cases
-from tests.kernels.accuracy import EPSILON, FUNCTION_ULPS, assert_within
-from tests.kernels.cases import BOOL, LOWEST, B, M, N, floats
-from tests.kernels.cuda.cases import CASES
-from tests.kernels.cuda.checking import check, everywhere, load_in_ort
 from tests.kernels.cuda.standin import CAPABILITIES
 
 ONE_OF_EACH = [

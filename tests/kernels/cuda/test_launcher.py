@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.conformance.cases import N
+from benchmarks.conformance.cuda_accuracy import check, load_in_ort
+from benchmarks.conformance.cuda_cases import CASES
 from fuseline_kernels import targets
 from fuseline_kernels.cuda.device import DRIVER_VARIABLE
 from fuseline_kernels.program import Pointer
-from tests.kernels.cases import N
-from tests.kernels.cuda.cases import CASES
-from tests.kernels.cuda.checking import check, load_in_ort
 from tests.kernels.cuda.standin.driver import Context, Module
 
 CASE = CASES["norm-rms"]

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.conformance.cuda_accuracy import everywhere
+from benchmarks.conformance.real_sizes import REAL_SIZED
 from fuseline_kernels import targets
 from fuseline_kernels.cuda.compiler import Compiler
 from fuseline_kernels.cuda.limits import ARCHITECTURES
 from fuseline_kernels.cuda.specialization import read_cubins
-from tests.kernels.cuda.checking import everywhere
 from tests.kernels.cuda.machine_code import (
-    REAL_SIZED,
     instructions,
     launches,
     listing,

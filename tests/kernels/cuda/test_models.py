@@ -2,8 +2,8 @@
 
 import pytest
 
+from benchmarks.conformance.exports import FIXTURES, VARIED, feeds_for
 from fuseline_kernels import targets
-from tests.kernels.cuda.exports import FIXTURES, VARIED, feeds_for
 from tests.kernels.cuda.standin import CAPABILITIES
 from tests.planner.building import Workshop, outcomes
 

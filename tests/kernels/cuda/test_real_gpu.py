@@ -7,13 +7,13 @@ import onnx
 import onnxruntime
 import pytest
 
+from benchmarks.conformance.cuda_accuracy import check, load_in_ort
+from benchmarks.conformance.cuda_cases import CASES
+from benchmarks.conformance.exports import FIXTURES, VARIED, feeds_for
 from fuseline_kernels import library_path, targets
 from fuseline_kernels.cuda.device import DRIVER_VARIABLE
 from fuseline_kernels.support import Unavailable
 from fuseline_planner.runtime.sessions import cuda_provider_problem
-from tests.kernels.cuda.cases import CASES
-from tests.kernels.cuda.checking import check, load_in_ort
-from tests.kernels.cuda.exports import FIXTURES, VARIED, feeds_for
 from tests.planner.building import Workshop, outcomes
 
 pytestmark = pytest.mark.slow

@@ -9,13 +9,13 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 import pytest
 
+from benchmarks.conformance.cuda_accuracy import everywhere
+from benchmarks.conformance.cuda_cases import CASES
 from fuseline_kernels import targets
 from fuseline_kernels.cuda.device import DRIVER_VARIABLE, Driver
 from fuseline_kernels.extents import evaluate
 from fuseline_kernels.program import Pointer
 from fuseline_kernels.support import Unavailable
-from tests.kernels.cuda.cases import CASES
-from tests.kernels.cuda.checking import everywhere
 from tests.kernels.cuda.standin import ROOT
 
 SIZES = {"n": 5}

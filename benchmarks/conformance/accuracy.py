@@ -5,6 +5,7 @@ from math import sqrt
 
 import numpy as np
 
+from benchmarks.conformance.harness import load
 from fuseline_kernels.extents import evaluate
 from fuseline_kernels.problems.attention import Attention
 from fuseline_kernels.problems.convolution import Convolution
@@ -12,7 +13,6 @@ from fuseline_kernels.problems.experts import Experts, Routing
 from fuseline_kernels.problems.linear import Linear
 from fuseline_kernels.problems.norm import Norm
 from fuseline_kernels.problems.vision import Preprocess
-from tests.kernels.harness import load
 
 EPSILON = float(np.finfo(np.float32).eps)
 FUNCTION_ULPS = 4  # what one vector exp, erf or division may be off by

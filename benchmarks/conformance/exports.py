@@ -1,13 +1,14 @@
 """The fixture models, and inputs for them."""
 
+from pathlib import Path
+
 import numpy as np
 
 from fuseline_kernels.extents import evaluate
 from fuseline_planner.graph.capture import capture
 from fuseline_planner.loading.load import load_model
-from tests.kernels.cuda.standin import ROOT
 
-FIXTURES = ROOT / "tests" / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "tests" / "fixtures"
 VARIED = ["minilm", "smollm_cache", "mixtral", "preprocessed_resnet18"]
 
 

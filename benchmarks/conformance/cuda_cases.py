@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from benchmarks.conformance import cases
+from benchmarks.conformance.cases import LOWEST, B, Case, M, N, floats, lengths, linear, rows
 from fuseline_kernels.extents import floor_div
 from fuseline_kernels.problems.attention import Hide
 from fuseline_kernels.problems.convolution import Convolution
-from tests.kernels import cases
-from tests.kernels.cases import LOWEST, B, Case, M, N, floats, lengths, linear, rows
 
 
 def convolution(channels, filters, window, residual=False, **options):

@@ -5,9 +5,9 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
+from benchmarks.conformance import accuracy, harness
 from fuseline_kernels.problems.attention import Attention
 from fuseline_kernels.problems.experts import Experts
-from tests.kernels import accuracy, harness
 
 # The type whose precision the operands of a product have. TF32's significand is fp16's.
 OPERANDS = {"fp32": np.float32, "auto": np.float16, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}

@@ -14,15 +14,15 @@ from concurrent.futures import ThreadPoolExecutor
 from ctypes import CFUNCTYPE, byref, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 from onnx import helper
 
 from fuseline_kernels import library_path, operator
 from fuseline_kernels.cuda.device import Driver
-from tests.kernels.cuda.standin import ROOT
 
-_DECLARATION = (ROOT / "kernels" / "native" / "ort" / "api.h").read_text()
+_DECLARATION = (Path(__file__).parents[2] / "kernels" / "native" / "ort" / "api.h").read_text()
 _NON_BLOCKING = 1
 
 
