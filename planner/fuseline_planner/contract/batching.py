@@ -9,13 +9,18 @@ class Batching(Record):
 
 
 class Padding(Record):
-    """It is shown that tokens which the mask hides do not reach the others."""
+    """What is shown about tokens that a mask hides. With no mask, it only gives the reason."""
 
-    mask: str  # the input, of shape [batch, tokens], that is 0 at padding
+    mask: str  # the input, of shape [batch, tokens], that is 0 at padding; "" if there is none
     inputs: tuple[str, ...]  # those whose axis 1 counts tokens
     outputs: dict[str, int]  # those that have an axis of tokens, and which it is
     skipped: bool  # masked tokens cost no work, and the outputs are 0 there
     # Zeros may be appended to a request's tokens, if its mask holds 0 and 1 and starts each row
-    # with 1. Its answer is then the first tokens of the longer one.
+    # with 1. Its answer is then the longer one, less as many tokens at the end.
     extensible: bool
     note: str
+    reason: str | None = None  # why texts of different lengths can't share a batch
+    # An input and its axis that count the tokens in a key-value cache. The mask has an entry for
+    # each of those, before those of the new tokens.
+    past: tuple[str, int] | None = None
+    full_masks_only: bool = False  # only a request whose mask is all 1 may be extended

@@ -11,9 +11,10 @@ import numpy as np
 from fuseline_kernels.extents import Extent, exact_div, never_negative
 from fuseline_planner.graph import ramps
 from fuseline_planner.graph.layout import Layout, merged
-from fuseline_planner.graph.values import Operation, Value
+from fuseline_planner.graph.values import FLOATS, Operation, Value
 
 MOST_CONNECTIVES = 16  # And, Or and Not that are read through; what is behind them stays dense
+_COMPARABLE = frozenset(map(np.dtype, (bool, np.int32, np.int64, np.float32)))  # by ORT's Equal
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,38 @@ def _as_kept(value: Value, holds: bool) -> Value | None:
     return value if holds else value.rebased(value.root.derive("Not"))
 
 
+def _is_exact(cast: Value, operand: Value) -> bool:
+    """Whether a cast gives 0 just for 0, and 1 just for 1."""
+    if operand.dtype in FLOATS:
+        return cast.dtype in FLOATS and cast.dtype.itemsize > operand.dtype.itemsize
+    return cast.dtype in FLOATS or cast.dtype.itemsize > operand.dtype.itemsize
+
+
+def _before_expansion(condition: Value, holds: bool, parts: list[Operation]) -> Value | None:
+    """The keys that are kept, read from a mask before it was repeated for every query.
+
+    transformers expands the mask first, and then converts it: `(1 - mask.float()).bool()`.
+    """
+    x, number = condition, 0  # the condition is x != number
+    passed: list[Operation] = []
+    while (operation := x.root.producer) and (operands := _operands(x, "cast", "sub")):
+        if operation.kind == "sub" and number == 0 and operands[0].scalar == 1:
+            number = 1
+        elif operation.kind == "sub" or not (x is condition or _is_exact(x, operands[0])):
+            break
+        x = operands[-1]
+        passed.append(operation)
+    if x.root.size == condition.root.size or x.dtype not in _COMPARABLE or x.root.source is None:
+        return None
+    if x.dtype == bool:
+        keep = _as_kept(x, holds == (number == 0))
+    else:
+        equal = x.rebased(x.root.equal_to(number))
+        keep = equal and _as_kept(equal, not holds)
+    parts += passed if keep else []
+    return keep
+
+
 def visibility(condition: Value, holds: bool, fill: float, replaces: bool) -> Visibility | None:
     """Reads a boolean mask under which a key is seen where `condition` is `holds`."""
     parts: list[Operation] = []
@@ -109,7 +142,7 @@ def visibility(condition: Value, holds: bool, fill: float, replaces: bool) -> Vi
         parts += filter(None, [value.root.producer])
     if len(unread) > 1:  # a kernel reads one tensor, so it gets the whole mask
         unread, parts, causal_offset = [(condition, holds)], [], None
-    keep = _as_kept(*unread[0]) if unread else None
+    keep = (_before_expansion(*unread[0], parts) or _as_kept(*unread[0])) if unread else None
     if unread and keep is None:
         return None
     return Visibility(keep, causal_offset, fill, replaces, tuple(parts))
@@ -121,11 +154,14 @@ def additive(mask: Value) -> Visibility | None:
     if operands is None or where is None:
         return None
     condition, if_true, if_false = operands[0], operands[1].scalar, operands[2].scalar
+    tested = _operands(condition, "cast")
+    if tested and tested[0].same_elements(operands[2]):  # x.masked_fill(x.bool(), fill)
+        if_false = 0
     if if_true is None or if_false is None or 0 not in (if_true, if_false):
         return None
     fill = if_true or if_false
     # In fp16, adding the lowest number leaves nothing of a score, as it does in fp32.
-    swamps = mask.dtype == np.float16 and fill == np.finfo(np.float16).min
+    swamps = mask.dtype == np.float16 and fill == float(np.finfo(np.float16).min)
     found = visibility(condition, if_true == 0, fill, swamps)
     return found and Visibility(
         found.keep, found.causal_offset, fill, swamps, (where, *found.parts)

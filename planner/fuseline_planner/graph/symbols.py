@@ -144,13 +144,23 @@ class Symbols:
         solved = dict(self.replacements)
         for guard in self.assumptions:
             left, right = substitute(guard.left, solved), substitute(guard.right, solved)
+            is_equality = guard.relation == "==" or self._spans_cache(left, right)
             for bare, other in ((right, left), (left, right)):
                 name = symbol_name(bare)
-                if guard.relation == "==" and name and name not in symbols(other):
+                if is_equality and name and name not in symbols(other):
                     solved = {key: substitute(old, {name: other}) for key, old in solved.items()}
                     solved[name] = other
                     break
         return solved
+
+    def _spans_cache(self, used: Extent, length: Extent) -> bool:
+        """Whether these are `past + tokens` and the length of the mask that is cut down to that.
+
+        The model would take a longer mask too, but no one sends one.
+        """
+        source, axis = self.witnesses.get(symbol_name(length) or "", (None, 0))
+        is_mask = source is not None and axis == 1 and len(source.shape or ()) == 2
+        return is_mask and len(symbols(used)) == 2 and used == sum(map(symbol, symbols(used)))
 
     def forget(self, assumptions: dict[Guard, None], witnesses: int) -> None:
         """Returns to an earlier state, when a rule gives up."""

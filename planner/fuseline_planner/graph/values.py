@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias, final
 
@@ -15,7 +15,7 @@ from fuseline_kernels.tensors import Array, DType, Tensor
 from fuseline_planner.graph.layout import Layout
 
 # Turns the layout of a view's base into the view's own, if strides can express it.
-Step: TypeAlias = Callable[[Layout], Layout | None]
+ViewStep: TypeAlias = Callable[[Layout], Layout | None]
 
 UNKNOWN: DType = np.dtype(np.void)
 FLOATS = frozenset(
@@ -52,7 +52,7 @@ class Value:
     layout: Layout  # over the root
     ranked: bool = True  # if not, nothing is known of the shape, and `layout` is void
     base: Value | None = None
-    step: Step | None = None
+    step: ViewStep | None = None
     # The rest describes a root.
     producer: Operation | None = None
     load: Callable[[], Array] | None = None  # the elements, where no request changes them
@@ -88,11 +88,11 @@ class Value:
 
     # Views
 
-    def view(self, step: Step, source: Derived | None = None) -> Value | None:
+    def view(self, step: ViewStep, source: Derived | None = None) -> Value | None:
         layout = step(self.layout)
         return layout and Value(source, self.dtype, layout, base=self, step=step)
 
-    def _always(self, step: Step, source: Derived | None = None) -> Value:
+    def _always(self, step: ViewStep, source: Derived | None = None) -> Value:
         view = self.view(step, source)
         assert view is not None
         return view
@@ -129,6 +129,17 @@ class Value:
         recipe = Derived(op_type, sources, attributes) if len(sources) == len(given) else None
         layout = Layout.dense(self.shape if shape is None else shape)
         return Value(recipe, self.dtype, layout, derived_from=(self, *others))
+
+    @cached_property
+    def _comparisons(self) -> dict[int, Value]:
+        return {}
+
+    def equal_to(self, number: int) -> Value:
+        """A derived root of booleans. All who ask get the same one, so it is computed once."""
+        if number not in self._comparisons:
+            equal = self.derive("Equal", np.array(number, self.dtype))
+            self._comparisons[number] = replace(equal, dtype=np.dtype(bool))
+        return self._comparisons[number]
 
     def lineage(self) -> list[Value]:
         """The views that lead here, from the root down to this one."""

@@ -5,6 +5,7 @@ As in an Einsum, such axes share a label. Along an axis with no label, the opera
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -60,6 +61,21 @@ def _in_rows(operands: Sequence[Value], result: Value, *rest: Value, width: Any 
     return AxisMap([*map(by_row, operands), *map(labelled, rest)], [by_row(result)])
 
 
+def _broadcast(operands: Sequence[Value], result: Value) -> AxisMap:
+    def from_the_right(value: Value) -> Labelled:
+        return labelled(value, range(-len(value.shape), 0))
+
+    return AxisMap([*map(from_the_right, operands)], [from_the_right(result)])
+
+
+def _reshaped(x: Value, result: Value) -> AxisMap | None:
+    if x.size == result.size:
+        return _in_rows([x], result) if x.size != 0 else None
+    # The sizes can't be shown to be equal, but they are if it runs. Leading axes that agree stay.
+    agree = takewhile(lambda pair: pair[0] == pair[1], zip(x.shape, result.shape, strict=False))
+    return _alike([x], [result], range(len([*agree])))
+
+
 def reduction(x: Value, result: Value, axes: Collection[int], *rest: Value) -> AxisMap:
     labels = _but(x, axes)
     kept = labels if len(result.shape) == len(labels) else [n for n in labels if n is not None]
@@ -106,9 +122,10 @@ def _first_axis(operation: Operation) -> AxisMap:
 
 def _resize(operation: Operation) -> AxisMap | None:
     crops = operation.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    return (
-        None if crops or operation.attributes["scales"].get(0, 1) != 1 else _first_axis(operation)
-    )
+    keeps_rows = operation.result.shape[0] == operation.inputs[0].shape[0]
+    if crops or not keeps_rows or operation.attributes["scales"].get(0, 1) != 1:
+        return None
+    return _first_axis(operation)
 
 
 def _along(axes: Callable[[Operation], Collection[int]], count: int | None = 1) -> "Rule":
@@ -154,7 +171,7 @@ _LAYERS = """AveragePool ConvInteger ConvTranspose DepthToSpace DequantizeLinear
     GlobalLpPool GlobalMaxPool GroupNormalization InstanceNormalization LRN LpPool MatMulInteger
     MaxPool QLinearConv QLinearMatMul QuantizeLinear SpaceToDepth"""
 _CLASSICAL = """Imputer LinearClassifier LinearRegressor Normalizer SVMClassifier SVMRegressor
-    Scaler TreeEnsembleClassifier TreeEnsembleRegressor"""
+    Scaler TreeEnsembleClassifier TreeEnsembleRegressor ZipMap"""
 _SAME_ORDER = {*_POINTWISE.split(), "Flatten", "Reshape", "Squeeze", "Unsqueeze"}
 _ROW_BY_ROW = {*_LAYERS.split(), *_CLASSICAL.split()}
 _RECURRENT = {"GRU", "LSTM", "RNN"}
@@ -195,10 +212,18 @@ def _opaque(graph: SemanticGraph, operation: Operation) -> AxisMap | None:
     if node.domain not in ("", "ai.onnx.ml") or not (inputs and inputs[0] and results):
         return None
     x, *rest = filter(None, inputs)
+    if node.op_type == "ArrayFeatureExtractor":
+        if len(x.shape) < 2:  # a list, such as the classes' labels
+            return _in_rows(rest, results[0], x)
+        return _alike([x], results, _but(x, [-1]), *rest)
     if not x.ranked:
         return None
     if node.op_type in _SAME_ORDER:
-        return _in_rows([x], results[0]) if x.size == results[0].size != 0 else None
+        return _reshaped(x, results[0])
+    if node.op_type in pointwise.RULES and node.op_type != "CastLike":
+        # Before opset 7, an attribute could say along which axis the second operand lies.
+        is_plain = "axis" not in node.attributes and all(value.ranked for value in rest)
+        return _broadcast([x, *rest], results[0]) if is_plain else None
     if node.op_type in _ROW_BY_ROW:
         # MaxPool's second result counts its indices through the whole batch.
         kept = results[:1] if node.op_type == "MaxPool" else results
@@ -221,12 +246,22 @@ def _opaque(graph: SemanticGraph, operation: Operation) -> AxisMap | None:
     return _alike([x], results, _but(x, axes), *rest)
 
 
+def is_pointwise(operation: Operation) -> bool:
+    """Whether each element of its result is computed from that element of each operand."""
+    if operation.kind in _RULES or operation.kind == "opaque":
+        return False
+    return operation.kind in _ACTIVATIONS or operation.nodes[0].op_type in pointwise.RULES
+
+
 def axis_map(graph: SemanticGraph, operation: Operation) -> AxisMap | None:
-    """None for an operation that we can't see through."""
+    """None where that is not known."""
     if rule := _RULES.get(operation.kind):
         return rule(operation)
     if operation.kind == "opaque":
         return _opaque(graph, operation)
-    if operation.kind in _ACTIVATIONS or operation.nodes[0].op_type in pointwise.RULES:
+    if not is_pointwise(operation):
+        return None
+    if all(operand.size == operation.result.size for operand in operation.inputs):
         return _in_rows(operation.inputs, operation.result)
-    return None
+    # Some extents are only assumed to be equal, as an image's are after it was halved and doubled.
+    return _broadcast(operation.inputs, operation.result)

@@ -26,9 +26,18 @@ class MaskEvaluator:
     stride: Extent  # of the tokens in question, in the views that are read
     given: float
     learned: float | None = None  # what stands for a bias from a table of weights
+    # The token in question is the first of its row if `given` is 1, and was appended if it is 0.
+    at_ends: bool = False
     evaluated: set[Value] = field(default_factory=set)  # the roots whose number was found
+    _numbers: dict[tuple[Value, Layout], float | None] = field(default_factory=dict)
 
     def number(self, value: Value, depth: int = 0) -> float | None:
+        # A tensor that is read twice at each of many levels has exponentially many paths.
+        if (key := (value.root, value.layout)) not in self._numbers:
+            self._numbers[key] = self._evaluate(value, depth)
+        return self._numbers[key]
+
+    def _evaluate(self, value: Value, depth: int) -> float | None:
         if value.scalar is not None:
             return value.scalar
         if self._is_mask(value):
@@ -45,6 +54,8 @@ class MaskEvaluator:
         if len(operands) != len(given):
             return None
         numbers = [self.number(operand, depth + 1) for operand in operands]
+        if self.at_ends and kind in ("less", "less_equal") and self._is_before_end(kind, *operands):
+            return self.given
         if None in numbers and kind in ("less", "less_equal", "equal"):
             numbers = _gap(*operands)
         if (result := _applied(kind, numbers)) is None:
@@ -64,12 +75,32 @@ class MaskEvaluator:
             return number
         return 0 if number else mask.fill
 
+    def _is_before_end(self, kind: str, position: Value, count: Value) -> bool:
+        """Whether this compares a token's position with the sum of its row of the mask."""
+        ramp = ramps.ramp_of(position)
+        found = ramp and split(ramp, self.mask.shape[1], self.stride)
+        if not found or found[0] != 1 or _level(found[1]) != int(kind == "less_equal"):
+            return False
+        total = count.root.producer
+        while total and total.kind == "cast" and _holds_any_length(total.result):
+            total = total.inputs[0].root.producer
+        if not total or total.kind != "sum_over" or not _holds_any_length(total.result):
+            return False
+        (x,) = total.inputs
+        if x.shape != self.mask.shape or total.attributes["axes"] != [1]:
+            return False
+        return all(MaskEvaluator(self.mask, 1, given).number(x) == given for given in (0, 1))
+
     def _is_mask(self, value: Value) -> bool:
         tokens = self.mask.shape[1]
         found = split(value.layout, tokens, self.stride) if value.root is self.mask else None
         if found is None or (found[0], found[1].offset) != (1, 0):
             return False
         return all(exact_div(factor.stride, tokens) is not None for factor in found[1].flat)
+
+
+def _holds_any_length(value: Value) -> bool:
+    return value.dtype.kind == "i" and value.dtype.itemsize >= 4
 
 
 def origin(value: Value) -> Value:
@@ -92,9 +123,12 @@ def _formula(root: Value) -> tuple[str, Sequence[Value]]:
 
 def _diagonal(value: Value) -> Value | None:
     """Of a view over (batch, queries, keys), the elements where a query is its own key."""
+    _, queries, keys = value.shape
+    newest = Layout.of((queries,), [1], keys - queries)  # the keys of a cache come first
 
-    def step(layout: Layout) -> Layout | None:
-        if (aligned := align(layout.axes[1:])) is None:
+    def step(whole: Layout) -> Layout | None:
+        layout = whole if queries == keys else whole.indexed(2, newest)
+        if layout is None or (aligned := align(layout.axes[1:])) is None:
             return None
         strides = map(sum, zip(*aligned[1], strict=True))
         return Layout(
@@ -120,6 +154,8 @@ def _applied(kind: str, numbers: list[float | None]) -> float | None:
     given = [number for number in numbers if number is not None]
     if kind == "where" and numbers[0] is not None:
         return numbers[1 if numbers[0] else 2]
+    if kind == "where" and numbers[1] == numbers[2]:
+        return numbers[1]
     if kind == "cast":
         return numbers[0]
     if len(given) == len(numbers):

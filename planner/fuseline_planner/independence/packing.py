@@ -34,7 +34,7 @@ from fuseline_planner.graph.layout import Layout
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.values import Value
 from fuseline_planner.independence import strides
-from fuseline_planner.independence.tokens import SkippedPadding
+from fuseline_planner.independence.skipping import SkippedPadding
 from fuseline_planner.independence.tracking import AxisTracker, NotIndependent
 from fuseline_planner.partition.partitions import Call, Partition
 

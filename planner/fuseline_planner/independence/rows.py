@@ -6,7 +6,9 @@ from fuseline_kernels.extents import Extent, Guard, symbol_name, symbols
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.values import Value
 from fuseline_planner.independence.strides import dense_stride
-from fuseline_planner.independence.tracking import AxisTracker, NotIndependent
+from fuseline_planner.independence.tracking import AxisTracker, NotIndependent, spelled
+
+_ENDLESS = 999_999_999  # rows; tf2onnx ends a Slice at 1,000,000,000 to mean all of them
 
 
 class RowTracker(AxisTracker):
@@ -25,8 +27,8 @@ def independent_rows(graph: SemanticGraph) -> RowTracker:
     inputs = required_inputs(graph)
     batch = _batch_axis(inputs)
     for guard in graph.assumptions:
-        if symbols(batch) & symbols(guard.left, guard.right) and guard != Guard(1, "<=", batch):
-            raise NotIndependent(f"the model limits its batch size: {guard}")
+        if symbols(batch) & symbols(guard.left, guard.right) and _limits(guard, batch):
+            raise NotIndependent(f"the model takes only some batch sizes{spelled(guard)}")
     rows = RowTracker(
         graph, batch, {value: dense_stride(value.shape, 0) for value in inputs.values()}
     )
@@ -34,6 +36,13 @@ def independent_rows(graph: SemanticGraph) -> RowTracker:
     for output in graph.model.graph.outputs:
         _check_output(rows, output)
     return rows
+
+
+def _limits(guard: Guard, batch: Extent) -> bool:
+    """Whether a request with rows may fail to meet it."""
+    if (guard.left, guard.relation) == (batch, "<=") and isinstance(guard.right, int):
+        return guard.right < _ENDLESS
+    return guard != Guard(1, "<=", batch)
 
 
 def _batch_axis(inputs: dict[str, Value]) -> Extent:
@@ -57,9 +66,16 @@ def _batch_axis(inputs: dict[str, Value]) -> Extent:
     return first[1]
 
 
+def _is_zip_map(value: Value) -> bool:
+    """Whether it is a list with one map for each row."""
+    return value.whole is not None and value.whole.nodes[0].op_type == "ZipMap"
+
+
 def _check_output(rows: RowTracker, output: ir.Value) -> None:
     value = rows.graph.values[output]
     rows.require_unmixed(value)
     stride = rows.stride_in(value, None)
+    if not (isinstance(output.type, ir.TensorType | None) or _is_zip_map(value)):
+        raise NotIndependent(f"the output '{output.name}' is a sequence or a map, with no rows")
     if value.shape[:1] != (rows.axis,) or stride != dense_stride(value.shape, 0):
         raise NotIndependent(f"the first axis of the output '{output.name}' is not the batch")

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from fuseline_kernels.extents import Extent, exact_div, symbols
+from fuseline_kernels.extents import Extent, Guard, atoms_in, exact_div, symbols
 from fuseline_planner.graph import ramps
 from fuseline_planner.graph.layout import Layout
 from fuseline_planner.graph.semantic import SemanticGraph
@@ -42,7 +42,7 @@ class AxisTracker:
         self.graph, self.axis = graph, axis
         self.strides = dict(inputs)
         self.mixed: dict[Value, str] = {}
-        self._varying = symbols(axis)  # and the extents that only a mixed value can tell
+        self.varying = symbols(axis)  # and the extents that only a mixed value can tell
 
     def run(self) -> None:
         for operation in self.graph.operations:
@@ -54,7 +54,7 @@ class AxisTracker:
     def mark_mixed(self, operation: Operation, reason: str) -> None:
         self.mixed |= dict.fromkeys(operation.outputs, reason)
         named = symbols(*(extent for result in operation.outputs for extent in result.shape))
-        self._varying |= {n for n in named if not self.graph.symbols[n][0].is_graph_input()}
+        self.varying |= {n for n in named if not self.graph.symbols[n][0].is_graph_input()}
 
     def step(self, operation: Operation) -> None:
         if not any(map(self.is_touched, (*operation.inputs, *operation.outputs))):
@@ -62,7 +62,8 @@ class AxisTracker:
         if (axes_map := axis_map(self.graph, operation)) is None:
             for operand in operation.inputs:
                 self.require_unmixed(operand)
-            cause = _KNOWN_CAUSES.get(operation.nodes[-1].op_type, "is not one we can see through")
+            unknown = f"is not known to keep {self.noun} apart"
+            cause = _KNOWN_CAUSES.get(operation.nodes[-1].op_type, unknown)
             raise NotIndependent(f"{describe(operation)} {cause}")
         self.propagate(axes_map, operation)
 
@@ -73,7 +74,7 @@ class AxisTracker:
             found = (
                 None if stride is None else strides.split(result.value.layout, self.axis, stride)
             )
-            if found and not self._varying & symbols(found[0], found[1].size):
+            if found and not self.varying & symbols(found[0], found[1].size):
                 self.strides[result.value.root] = found[0]
         for value in operation.outputs:
             if value not in self.strides and (tracked or self.is_touched(value)):
@@ -120,14 +121,14 @@ class AxisTracker:
         root = value.root
         if root in self.strides or root in self.mixed:
             return True
-        return bool(self._varying & (strides.mentions(_addresses(value)) | _contents(value)))
+        return bool(self.varying & (strides.mentions(addresses(value)) | contents(value)))
 
     def is_invariant(self, operand: Labelled, tracked: TrackedAxis | None) -> bool:
         """Whether an operand that does not carry the axis is the same, however long that is."""
         value, stride = operand.value, self._stride_along(operand, tracked)
         if value.root in self.strides:  # `stride_in` has let it pass
             return True
-        layout = _addresses(value)
+        layout = addresses(value)
         if stride is not None:
             found = strides.split(layout, self.axis, stride)
             if found is None or symbols(found[0]) or (found[0] != 0 and not self.may_count):
@@ -138,7 +139,7 @@ class AxisTracker:
             and dict(zip(operand.labels, operand.shape, strict=True)).get(tracked.label, 1) != 1
         ):
             return False  # a longer table, of which each position reads its own part
-        return not self._varying & (strides.mentions(layout) | _contents(value))
+        return not self.varying & (strides.mentions(layout) | contents(value))
 
     def _axis_at(self, tensor: Labelled, stride: Extent) -> TrackedAxis | None:
         for number, (extent, label) in enumerate(zip(tensor.shape, tensor.labels, strict=True)):
@@ -168,12 +169,18 @@ def describe(operation: Operation) -> str:
     return f"{operation.nodes[-1].op_type} '{operation.name}'"
 
 
-def _addresses(value: Value) -> Layout:
+def spelled(guard: Guard) -> str:
+    """The condition in brackets, to end a sentence with; nothing if it is too involved to read."""
+    plain = all(atom.kind == "symbol" for atom in atoms_in(guard.left, guard.right))
+    return f" ({guard})" if plain else ""
+
+
+def addresses(value: Value) -> Layout:
     """A ramp's elements are its addresses, so one test of a layout serves ramps and tables."""
     return (value.root.ramp and ramps.ramp_of(value)) or value.layout
 
 
-def _contents(value: Value) -> set[str]:
+def contents(value: Value) -> set[str]:
     """The symbols that its elements are computed from, where its layout does not show them."""
     root = value.root
     if root.symbolic:

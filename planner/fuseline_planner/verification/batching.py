@@ -17,7 +17,7 @@ from fuseline_planner.runtime.sessions import Feeds, Outputs, Placement, Session
 from fuseline_planner.verification.compare import output_errors
 from fuseline_planner.verification.workbench import Workbench
 
-_SCALE = Scale(2, 13)
+_SCALE = Scale(2, 13, past=3)
 _APPENDED = 5
 
 
@@ -36,15 +36,18 @@ def confirmed(
     except (SessionFailure, OutOfMemory, Terminated) as failure:
         request, doubt = None, f"a probe of that failed ({failure})"
     if doubt or request is None:
-        reason = f"the graph shows its rows to be independent, but {doubt}"
-        return replace(independence, batching=Batching(enabled=False, reason=reason))
+        return independence.without_batching(
+            f"the graph shows its rows to be independent, but {doubt}"
+        )
     padding = independence.padding
-    if (
-        padding
-        and padding.extensible
-        and not _extends(session, request.feeds, padding, bench.tolerance)
-    ):
-        padding = padding.model_copy(update={"extensible": False})
+    if padding and padding.extensible:
+        doubt = _padding_doubt(session, request.feeds, padding, bench.tolerance)
+    if padding and doubt:
+        reason = (
+            f"the graph shows that padding changes no answer, but {doubt};"
+            " send texts of equal length"
+        )
+        padding = padding.model_copy(update={"extensible": False, "reason": reason})
     reason = f"{independence.batching.reason}, and a probe confirms it"
     return replace(independence, batching=Batching(enabled=True, reason=reason), padding=padding)
 
@@ -81,23 +84,35 @@ def _doubt(session: Session, whole: TimedRun | None, tolerance: float) -> str | 
 
 
 def _joined(parts: list[Outputs]) -> Outputs:
-    alike = (name for name in parts[0] if len({part[name].shape[1:] for part in parts}) == 1)
-    return {name: np.concatenate([part[name] for part in parts]) for name in alike}
+    """Without the outputs whose rows do not fit together."""
+    joined: Outputs = {}
+    for name in parts[0]:
+        pieces = [part[name] for part in parts]
+        if isinstance(pieces[0], list):  # a map for each row
+            joined[name] = [row for piece in pieces for row in piece]
+        elif len({piece.shape[1:] for piece in pieces}) == 1:
+            joined[name] = np.concatenate(pieces)
+    return joined
 
 
-def _extends(session: Session, feeds: Feeds, padding: Padding, tolerance: float) -> bool:
+def _padding_doubt(
+    session: Session, feeds: Feeds, padding: Padding, tolerance: float
+) -> str | None:
     feeds = {**feeds, padding.mask: np.ones_like(feeds[padding.mask])}
-    length = max(1, feeds[padding.mask].shape[1] - _APPENDED)
-    short = {
-        name: x[:, :length].copy() if name in padding.inputs else x for name, x in feeds.items()
-    }
-    padded = {name: x.copy() for name, x in feeds.items()}
+    appended = min(_APPENDED, *(feeds[name].shape[1] - 1 for name in padding.inputs))
+    if appended < 1:
+        return "the model ran on no probe with more than one token"
+    short, padded = dict(feeds), dict(feeds)
     for name in padding.inputs:
-        padded[name][:, length:] = 0
+        short[name], padded[name] = feeds[name][:, :-appended].copy(), feeds[name].copy()
+        padded[name][:, -appended:] = 0
     try:
         expected, longer = timed_run(session, short).outputs, timed_run(session, padded).outputs
-    except (SessionFailure, OutOfMemory, Terminated):
-        return False
+    except (SessionFailure, OutOfMemory, Terminated) as failure:
+        return f"a probe of that failed ({failure})"
     for name, axis in padding.outputs.items():
-        longer[name] = longer[name].take(range(length), axis)
-    return max(output_errors(longer, expected).values()) <= tolerance
+        longer[name] = longer[name].take(range(longer[name].shape[axis] - appended), axis)
+    for name, error in output_errors(longer, expected).items():
+        if not error <= tolerance:
+            return f"in a probe '{name}' moved by {error:.1e} when padding was added"
+    return None

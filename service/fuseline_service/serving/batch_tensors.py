@@ -1,6 +1,8 @@
 """Joining the parts of a batch into one set of inputs, and cutting its outputs apart again."""
 
+import json
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -37,7 +39,7 @@ def join(parts: Sequence[Part[Any]]) -> Mapping[str, Array]:
 
 
 def cut(parts: Sequence[Part[Any]], outputs: Mapping[str, Array]) -> list[dict[str, Array]]:
-    """Each part's rows, at its own length, as views."""
+    """Each part's rows, without the tokens that were appended to them, as views."""
     rows = sum(part.stop - part.start for part in parts)
     for name, output in outputs.items():
         if output.shape[:1] != (rows,):
@@ -50,10 +52,31 @@ def cut(parts: Sequence[Part[Any]], outputs: Mapping[str, Array]) -> list[dict[s
         if longest and request.padding and request.length < longest:
             for name in answer.keys() & request.padding.outputs.keys():
                 before = (slice(None),) * (request.padding.outputs[name] % answer[name].ndim)
-                answer[name] = answer[name][(*before, slice(request.length))]
+                answer[name] = answer[name][(*before, slice(request.length - longest))]
         answers.append(answer)
         row = end
     return answers
+
+
+def cut_lists(parts: Sequence[Part[Any]], lists: Mapping[str, bytes]) -> list[dict[str, bytes]]:
+    """Each part's share of the outputs that are JSON lists with one map for each row."""
+    if len(parts) == 1:
+        return [dict(lists)]
+    ends = list(accumulate(part.stop - part.start for part in parts))
+    answers: list[dict[str, bytes]] = [{} for _ in parts]
+    for name, text in lists.items():
+        rows = json.loads(text)
+        if not isinstance(rows, list) or len(rows) != ends[-1]:
+            raise Misfit(f"{name!r} is no list of {ends[-1]} maps in a batch of as many rows")
+        for answer, (start, end) in zip(answers, pairwise([0, *ends]), strict=True):
+            answer[name] = json.dumps(rows[start:end]).encode()
+    return answers
+
+
+def join_lists(pieces: Mapping[int, Mapping[str, bytes]]) -> dict[str, bytes]:
+    """The lists of a split request, from those of its pieces, keyed by their first rows."""
+    ordered = [pieces[start] for start in sorted(pieces)]
+    return {name: b"[%b]" % b", ".join(x[name][1:-1] for x in ordered) for name in ordered[0]}
 
 
 def place(part: Part[Any], piece: Mapping[str, Array], whole: dict[str, Array]) -> None:

@@ -92,12 +92,19 @@ class Request:
         mask = self.inputs[self.padding.mask]
         if mask.ndim != 2 or not mask.size:
             return 0
-        if any(self.inputs[name].shape[:2] != mask.shape for name in self.padding.inputs):
+        length = mask.shape[1]
+        if self.padding.past:
+            name, axis = self.padding.past
+            length -= sum(self.inputs[name].shape[axis : axis + 1])
+        others = (self.inputs[name] for name in self.padding.inputs if name != self.padding.mask)
+        if length < 1 or any(array.shape[:2] != (self.rows, length) for array in others):
             return 0
         ones = mask == 1
         count = np.count_nonzero(ones)
-        plain = count == mask.size or (count == np.count_nonzero(mask) and ones[:, 0].all())
-        return mask.shape[1] if plain else 0
+        if count == mask.size:
+            return int(length)
+        plain = count == np.count_nonzero(mask) and ones[:, 0].all()
+        return int(length) if plain and not self.padding.full_masks_only else 0
 
     @cached_property
     def form(self) -> Hashable:

@@ -82,9 +82,8 @@ def test_a_mask_with_other_numbers_gives_the_sources_answer():
     plan.agrees({"mask": MASK * np.array([[1], [-1], [2], [1], [1], [3]])}, batch=6, seq=7)
 
 
-def test_an_old_opset_with_a_mild_fill_skips_padding_but_keeps_its_length():
-    plan = agrees(Unverified(encoder(HEADS["mean"], fill=-1e4, opset=11), padding="skip"))
-    assert not plan.independence.padding.extensible
+def test_an_old_opset_with_a_mild_fill_skips_padding():
+    agrees(Unverified(encoder(HEADS["mean"], fill=-1e4, opset=11), padding="skip"))
 
 
 def test_attention_with_a_bias_by_position_keeps_the_positions():
@@ -109,14 +108,22 @@ def test_what_comes_before_the_first_norm_may_mix_tokens_but_then_the_length_mat
         (lambda: encoder(lambda net, x, w: x - x.mean(0)), "across the batch's rows"),
         (lambda: encoder(HEADS["mean"], fill=None), "no mask hides padding"),
         (lambda: encoder(HEADS["mean"], fill=-5.0), "no mask hides padding"),
-        (lambda: FIXTURES / "smollm_cache.dynamo.onnx", "one entry for each token"),
-        (lambda: FIXTURES / "vit.dynamo.onnx", "no input can be a mask"),
     ],
 )
 def test_skipping_is_refused_where_masked_tokens_may_matter(model, reason):
     with pytest.raises(InvalidOptions, match=reason):
         Unverified(model(), padding="skip")
-    assert Unverified(model()).independence.padding is None
+    padding = Unverified(model()).independence.padding
+    assert padding.extensible == (padding.reason is None)
+    assert '"padding": "skip"' not in padding.note
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"), [("smollm_cache", "key-value cache"), ("vit", "no input can be a mask")]
+)
+def test_skipping_is_refused_without_a_mask_of_just_the_tokens(name, reason):
+    with pytest.raises(InvalidOptions, match=reason):
+        Unverified(FIXTURES / f"{name}.dynamo.onnx", padding="skip")
 
 
 @pytest.mark.parametrize("name", EXPORTS.split())
@@ -156,10 +163,11 @@ def test_what_is_shown_of_random_graphs_is_so():
     skipped = extended = 0
     for seed in range(60):
         model = encoder(partial(wander, np.random.default_rng(seed)))
-        if (padding := Unverified(model).independence.padding) is None:
-            continue
-        plan = agrees(Unverified(model, padding="skip"))
-        skipped += 1
+        plan = Unverified(model)
+        padding = plan.independence.padding
+        if '"padding": "skip"' in padding.note:
+            agrees(Unverified(model, padding="skip"))
+            skipped += 1
         if padding.extensible:
             x, mask = normal(2, 7, WIDTH), MASK[[0, 2]]
             (long,) = plan.source.run({"x": x, "mask": mask}).values()

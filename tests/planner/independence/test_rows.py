@@ -71,7 +71,7 @@ DEPENDENT = {
     "only some": lambda net, x: x + x.cut(0, 0, 1),
     "Div .* number or order": lambda net, x: x / x.extent(0).cast(np.float32),
     "number or order": lambda net, x: x + net.positions(x.extent(0)).cast("f").reshape(-1, 1, 1),
-    "Det .* see through": lambda net, x: net.Det(x.cut(2, 0, 4)),
+    "Det .* not known to keep the batch's rows apart": lambda net, x: net.Det(x.cut(2, 0, 4)),
     "MaxPool .* across": lambda net, x: net.MaxPool(x, kernel_shape=[2], outputs=2)[1],
 }
 

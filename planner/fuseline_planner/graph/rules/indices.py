@@ -25,10 +25,12 @@ def size(site: Site) -> Value:
 
 
 def reduce_prod(site: Site) -> Value:
-    if site[0].dtype != INT64 or len(site[0].shape) != 1 or site.attribute("noop_with_empty_axes"):
+    x = site[0]
+    is_shape = x.dtype == INT64 or x.root.symbolic  # which tf2onnx casts to int32 or float
+    if not is_shape or len(x.shape) != 1 or site.attribute("noop_with_empty_axes"):
         raise Unreadable
     total = np.array(product(site.extents(0)), object)
-    return known(total.reshape(1) if site.attribute("keepdims", 1) else total, INT64)
+    return known(total.reshape(1) if site.attribute("keepdims", 1) else total, x.dtype)
 
 
 def constant_of_shape(site: Site) -> Value:

@@ -64,6 +64,9 @@ def convolution(site: Site) -> Value:
     pads: list[Extent] = list(site.attribute("pads") or [0] * 2 * rank)
     if not 0 < rank == len(weight.shape) - 2 == len(strides) == len(dilations) == len(pads) / 2:
         raise Unreadable
+    channels = weight.shape[1] * site.attribute("group", 1)
+    if site.symbols.can_assume(x.shape[1] - channels):
+        site.symbols.assume(x.shape[1], "==", channels)  # or the source fails
     padding, extents = site.attribute("auto_pad", "NOTSET"), []
     for axis, (extent, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
         reach = (weight.shape[2 + axis] - 1) * dilations[axis] + 1

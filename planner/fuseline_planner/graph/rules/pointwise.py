@@ -4,12 +4,21 @@ import operator
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
 
-from fuseline_kernels.extents import Extent, Shape, floor_div, maximum, minimum, never_negative
+from fuseline_kernels.extents import (
+    Extent,
+    Shape,
+    Symbolic,
+    exact_div,
+    floor_div,
+    maximum,
+    minimum,
+    never_negative,
+)
 from fuseline_kernels.problems.functions import FUNCTIONS
 from fuseline_kernels.tensors import DType
 from fuseline_planner.graph import ramps
@@ -17,7 +26,7 @@ from fuseline_planner.graph.layout import Layout
 from fuseline_planner.graph.rules.site import Rule, Site, deferred, is_small, known, need
 from fuseline_planner.graph.rules.views import identity
 from fuseline_planner.graph.symbols import Unreadable
-from fuseline_planner.graph.values import FLOATS, Value
+from fuseline_planner.graph.values import FLOATS, Value, made_by
 
 BOOL = np.dtype(bool)
 CONDITIONS = {"less", "less_equal", "equal", "isnan", "not", "and", "or"}
@@ -53,6 +62,28 @@ ON_EXTENTS: dict[str, Callable[..., Any]] = {
 }
 
 
+_ON_WHOLE_FLOATS: dict[str, Callable[..., Any]] = {
+    **{kind: ON_EXTENTS[kind] for kind in ("add", "sub", "mul")},
+    "div": lambda a, b: need(exact_div(a, b)),
+    "floor": lambda a: a,
+    "ceil": lambda a: a,
+}
+
+
+def _fraction(number: Symbolic | float) -> tuple[Extent, Extent]:
+    """Only of numbers by which fp32 multiplies an extent exactly."""
+    if isinstance(number, Symbolic):
+        return number, 1
+    if not abs(number) < 2**24 or float(number).as_integer_ratio()[1] > 64:
+        raise Unreadable
+    return float(number).as_integer_ratio()
+
+
+def _whole(number: Symbolic | float) -> Extent:
+    top, bottom = _fraction(number)
+    return need(top if bottom == 1 else None)
+
+
 def _ramp(kind: str, operands: list[Value]) -> Layout | None:
     if kind not in ("add", "sub", "mul") or not any(value.root.ramp for value in operands):
         return None
@@ -63,6 +94,40 @@ def _ramp(kind: str, operands: list[Value]) -> Layout | None:
         return ramps.plus(a, b if kind == "add" else ramps.times(b, -1))
     level = [all(factor.stride == 0 for factor in ramp.flat) for ramp in (a, b)]
     return ramps.times(b, a.offset) if level[0] else ramps.times(a, b.offset) if level[1] else None
+
+
+def _on_float_extents(kind: str, operands: list[Value], dtype: DType) -> Value | None:
+    """Shape arithmetic that an exporter does in floats, as long as the results are whole."""
+    if not any(value.root.symbolic for value in operands) or not all(map(is_small, operands)):
+        return None
+    if dtype not in FLOATS or dtype.itemsize < 4 or kind not in _ON_WHOLE_FLOATS:
+        return None
+    with suppress(Unreadable):
+        arrays = (np.frompyfunc(_whole, 1, 1)(value.array().astype(object)) for value in operands)
+        elements = np.frompyfunc(_ON_WHOLE_FLOATS[kind], len(operands), 1)(*arrays)
+        return known(np.asarray(elements, object), dtype)
+    return None
+
+
+def _rounded(x: Value, dtype: DType, *, up: bool = False) -> Value | None:
+    """Extents times or over constants, such as `height / 2`, rounded to whole numbers."""
+    operation = made_by(x, "mul", "div")
+    if operation is None or x.dtype not in FLOATS or x.dtype.itemsize < 4:
+        return None
+    operands = operation.inputs
+    if not any(value.root.symbolic for value in operands) or not all(map(is_small, operands)):
+        return None
+
+    def rounded(a: Any, b: Any) -> Extent:
+        (top, bottom), factor = _fraction(a), _fraction(b)
+        more_top, more_bottom = factor if operation.kind == "mul" else factor[::-1]
+        top, bottom = top * more_top, bottom * more_bottom
+        return _divided(top + bottom - 1 if up else top, bottom)
+
+    with suppress(Unreadable):
+        elements = np.frompyfunc(rounded, 2, 1)(*(v.array().astype(object) for v in operands))
+        return known(np.asarray(elements, object).reshape(cast("Any", x.shape)), dtype)
+    return None
 
 
 def _evaluated(
@@ -78,6 +143,10 @@ def _evaluated(
                 return known(np.asarray(elements, object), dtype)
         if ramp := _ramp(kind, operands):
             return Value(None, dtype, Layout.dense(shape), ramp=ramp)
+    if extents := _on_float_extents(kind, operands, dtype):
+        return extents
+    if kind in ("floor", "ceil") and (extents := _rounded(operands[0], dtype, up=kind == "ceil")):
+        return extents
     exact = dtype in FLOATS or dtype == BOOL
     if kind in FUNCTIONS and exact and all(value.is_constant for value in operands):
         return deferred(FUNCTIONS[kind], operands, dtype, shape)
@@ -146,6 +215,8 @@ def _cast(site: Site, dtype: DType) -> Value:
         return deferred(np.asarray, [x], dtype, x.shape)
     if is_small(x) and dtype.kind in "if" and dtype.itemsize >= 4:
         return known(x.array(), dtype)
+    if dtype.kind == "i" and dtype.itemsize >= 4 and (extents := _rounded(x, dtype)):
+        return extents
     if dtype.kind == "i" and dtype.itemsize >= 4 and x.root.ramp and (ramp := ramps.ramp_of(x)):
         return Value(None, dtype, Layout.dense(x.shape), ramp=ramp)
     return site.operation("cast", [x], dtype, x.shape)

@@ -12,7 +12,7 @@ from fuseline_kernels.extents import Extent, Shape, Symbolic, product
 from fuseline_kernels.tensors import Array, DType
 from fuseline_planner.graph.layout import Layout
 from fuseline_planner.graph.symbols import Symbols, Unreadable
-from fuseline_planner.graph.values import Operation, Step, Value
+from fuseline_planner.graph.values import Operation, Value, ViewStep
 
 SMALL = 256  # elements; shapes, axes and the like, which are worth computing at once
 MOST_EFFORT = 64  # operators behind one constant; ORT computes what takes more
@@ -115,7 +115,7 @@ class Site:
     def uses_only_first_output(self) -> bool:
         return not any(value.uses() or value.is_graph_output() for value in self.node.outputs[1:])
 
-    def view(self, step: Step, shape: Shape) -> Value:
+    def view(self, step: ViewStep, shape: Shape) -> Value:
         """A view of the first input, or a copy where strides can't express it."""
         base = self[0]
         return base.view(step) or self.operation("opaque", self.operands, base.dtype, shape)

@@ -93,18 +93,22 @@ def _descendants(graph: SemanticGraph, value: Value) -> Iterator[Operation]:
         value = use[0].result
 
 
+def _equal(found: Polynomial | None, wanted: Polynomial, slack: float) -> bool:
+    if found is None or found.keys() != wanted.keys():
+        return False
+    return all(math.isclose(found[key], wanted[key], rel_tol=slack) for key in wanted)
+
+
+def _slack(graph: SemanticGraph, parts: list[Operation]) -> float:
+    """Exporters round the constants to the type that they store, and authors to six digits."""
+    stored = {graph.stored_type(x.root) for part in parts for x in part.inputs} & FLOATS
+    return max(5e-6, *(2 * float(np.spacing(dtype.type(1))) for dtype in stored))
+
+
 def read(graph: SemanticGraph, f: Operation) -> Spelling | Lookalike | None:
     if f.kind not in FORMS or f.result.dtype not in FLOATS:
         return None
     kind, argument, result = FORMS[f.kind]
-    # Exporters round the constants to the tensor's type, and authors to six digits.
-    slack = max(2 * float(np.spacing(f.result.dtype.type(1))), 5e-6)
-
-    def equal(found: Polynomial | None, wanted: Polynomial) -> bool:
-        if found is None or found.keys() != wanted.keys():
-            return False
-        return all(math.isclose(found[key], wanted[key], rel_tol=slack) for key in wanted)
-
     lookalike = None
     for x in _ancestors(f.inputs[0]):
         inner = [f]
@@ -117,9 +121,10 @@ def read(graph: SemanticGraph, f: Operation) -> Spelling | Lookalike | None:
         for last in _descendants(graph, f.result):
             outer: list[Operation] = []
             shaped = x.reshaped(last.result.shape)
-            if not shaped or not equal(_expanded(last.result, x, f, outer), wanted):
+            outcome, slack = _expanded(last.result, x, f, outer), _slack(graph, inner + outer)
+            if not shaped or not _equal(outcome, wanted, slack):
                 continue
-            if equal(found, argument):
+            if _equal(found, argument, slack):
                 return Spelling(kind, (shaped,), inner + outer)
             slope = f"{found[1, 0]:.6g} x, not {argument[1, 0]:.6g} x"
             what = slope if len(found) == 1 else "a cubic with other constants"

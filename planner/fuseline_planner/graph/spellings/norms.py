@@ -13,9 +13,10 @@ from fuseline_planner.graph.layout import merged
 from fuseline_planner.graph.semantic import Lookalike, SemanticGraph
 from fuseline_planner.graph.spellings.raising import Spelling
 from fuseline_planner.graph.values import FLOATS, Operation, Value, made_by, scaled
+from fuseline_planner.rewriting.origins import is_added
 
 
-class _Reading:
+class _Matcher:
     """Walks back from the division, and gathers the operations that it passes."""
 
     def __init__(self) -> None:
@@ -29,6 +30,8 @@ class _Reading:
 
     def uncast(self, value: Value) -> Value:
         cast = made_by(value, "cast")
+        if cast and is_added(cast.nodes[0]):  # it widens a file for a CPU, whose norm needs fp32
+            return value
         if cast and cast.inputs[0].dtype in FLOATS and value.dtype.itemsize == 4:
             self.parts.append(cast)
             return cast.inputs[0]
@@ -161,14 +164,14 @@ def _forms(last: Operation) -> Iterator[_Form]:
 
 
 def _read(last: Operation, form: _Form) -> Spelling | Lookalike | None:
-    reading = _Reading()
-    shifted = reading.power(form.statistic.root, form.power)
+    matcher = _Matcher()
+    shifted = matcher.power(form.statistic.root, form.power)
     if shifted is None:
         return None
-    variance, epsilon = reading.plus_number(shifted)
-    variance, subtracted = reading.less_square(variance)
-    found = reading.mean(variance)
-    square = found and reading.take(found[0].inputs[0], "pow", "mul")
+    variance, epsilon = matcher.plus_number(shifted)
+    variance, subtracted = matcher.less_square(variance)
+    found = matcher.mean(variance)
+    square = found and matcher.take(found[0].inputs[0], "pow", "mul")
     if not found or not square:
         return None
     reduction, width = found
@@ -180,8 +183,8 @@ def _read(last: Operation, form: _Form) -> Spelling | Lookalike | None:
     if not _per_row(form.statistic, width):
         return Lookalike("norm", last, "a row is not divided by its own statistic")
 
-    d, base = reading.uncast(form.x), reading.uncast(square.inputs[0])
-    centring = _Reading()
+    d, base = matcher.uncast(form.x), matcher.uncast(square.inputs[0])
+    centring = _Matcher()
     if form.mean:
         x = d if centring.centres(d, form.mean, width) else None
     else:
@@ -194,7 +197,7 @@ def _read(last: Operation, form: _Form) -> Spelling | Lookalike | None:
     if not centred and (form.mean or subtracted or not d.same_elements(base)):
         return None
     operands = [v.reshaped(last.result.shape) for v in (x if x and centred else d, *form.affine)]
-    parts = [*form.parts, *reading.parts, *(centring.parts if centred else ())]
+    parts = [*form.parts, *matcher.parts, *(centring.parts if centred else ())]
     attributes = {"centred": centred, "width": width, "epsilon": epsilon}
     inputs = tuple(filter(None, operands))
     return Spelling("norm", inputs, parts, attributes) if all(operands) else None
