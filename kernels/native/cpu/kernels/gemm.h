@@ -44,6 +44,9 @@ struct Product {
   uintptr_t upcoming = 0;
   int64_t upcoming_bytes = 0;
   WeightFormat b_format = kFp32;  // narrow weights are widened in registers, anew for each tile
+  // The rows that the result will end in, or null. They may be fetched ahead of the stores.
+  const float* destination = nullptr;
+  int64_t destination_stride = 0;
 };
 
 void multiply(const Product& product);

@@ -3,13 +3,14 @@
 namespace fuseline::cpu::FUSELINE_ISA {
 namespace {
 
-// On Zen 4, depth blocks of 128 to 1024 were within 3% of each other. Two of this size, the one in
-// use and the one being fetched, fit the smallest L2 that comes with AVX2.
-constexpr int64_t kDepthBlock = 384;
+// On Zen 4, depth blocks of 128 to 1024 were within 3% of each other. Two of this many weights, the
+// one in use and the one being fetched, fit the smallest L2 that comes with AVX2.
+constexpr int64_t kBlockWeights = 384 * kStrip;
 // With few rows the weights' arrival sets the pace, and short blocks start fetching them sooner.
 constexpr int64_t kFewRows = 32, kShortDepthBlock = 128;
-// 400 KB of rows. Half and twice as many were 5 to 10% slower at a depth of 3072.
-constexpr int64_t kBlockFloats = 100'000, kMinRows = 64;
+// 400 KB of rows. Half and twice as many were 5 to 10% slower at a depth of 3072, on Zen 4.
+// AVX2 often comes with half that L2: on Zen 3, 200 KB was 2% faster than 400 at 1,024 rows.
+constexpr int64_t kBlockFloats = kLanes == 8 ? 50'000 : 100'000, kMinRows = 64;
 // Widening a strip once costs 2% at 128 rows on Zen 3, and 25% at 16. Doing it in each tile is free
 // for fp16 there, but on other processors it takes turns with the multiplies.
 constexpr int64_t kRowsToWiden = 48;
@@ -23,46 +24,48 @@ void widen(const char* weights, int64_t count, float* panel) {
 
 // Widens `b` once for all the tiles. Not inline, so that only its callers pay for the stack.
 [[gnu::noinline]] void multiply_widened(Product product) {
-  alignas(kLineBytes) float panel[kDepthBlock * kStrip];
+  alignas(kLineBytes) float panel[kBlockWeights];
   const auto convert = product.b_format == kFp16 ? widen<kFp16> : widen<kBf16>;
   convert(static_cast<const char*>(product.b), product.depth * product.b_stride, panel);
   product.b = panel, product.b_format = kFp32;
   multiply(product);
 }
 
-// Multiplies a block of rows by one strip, while the weights that follow it are fetched.
-void multiply_strip(const Projection& p, const float* x, int64_t x_stride, int64_t rows,
-                    const char* strip, int64_t columns, float* sums, float* result,
-                    int64_t result_stride) {
-  const int64_t longest = rows <= kFewRows ? kShortDepthBlock : kDepthBlock;
+// A block of rows, and where its strip of the output starts.
+struct Rows {
+  int64_t count;
+  const float* x;
+  int64_t x_stride;
+  float* out;
+};
+
+// Multiplies the rows by one strip, while the weights that follow it are fetched. The result goes
+// to `sums`, or with `to_output` straight to the output.
+void multiply_strip(const Projection& p, Rows rows, const char* strip, int64_t columns, float* sums,
+                    bool to_output) {
+  const int64_t longest =
+      rows.count <= kFewRows ? kShortDepthBlock : kBlockWeights / p.layout.strip;
   const int64_t blocks = most(1, ceil_div(p.depth, longest)), step = ceil_div(p.depth, blocks);
   const int64_t row_bytes = columns * weight_bytes(p.layout.format);
-  const auto* bias = reinterpret_cast<const float*>(strip);
   const char* weights = strip + columns * sizeof(float);
   for (int64_t block = 0; block < blocks; ++block) {
     const int64_t first = block * step, count = least(step, p.depth - first);
-    const char* next = weights + count * row_bytes;
-    const bool last = block == blocks - 1;
-    const Product product{rows,
-                          count,
-                          columns,
-                          x + first,
-                          x_stride,
-                          1,
-                          weights,
-                          columns,
-                          block ? sums : nullptr,
-                          last ? result : sums,
-                          last ? result_stride : columns,
-                          last ? bias : nullptr,
-                          reinterpret_cast<uintptr_t>(next),
-                          step * row_bytes,
-                          p.layout.format};
-    if (p.layout.format != kFp32 && rows >= kRowsToWiden)
+    Product product{rows.count, count,   columns, rows.x + first,         rows.x_stride,
+                    1,          weights, columns, block ? sums : nullptr, sums,
+                    columns};
+    weights += count * row_bytes;
+    product.b_format = p.layout.format;
+    product.upcoming = reinterpret_cast<uintptr_t>(weights);
+    product.upcoming_bytes = step * row_bytes;
+    if (block == blocks - 1) {
+      product.bias = reinterpret_cast<const float*>(strip);
+      product.destination = rows.out, product.destination_stride = p.width;
+      if (to_output) product.c = rows.out, product.c_stride = p.width;
+    }
+    if (p.layout.format != kFp32 && rows.count >= kRowsToWiden)
       multiply_widened(product);
     else
       multiply(product);
-    weights = next;
   }
 }
 
@@ -117,15 +120,12 @@ void Projection::run(const float* x, int64_t x_stride, int64_t first_row, int64_
   const int64_t columns = least(layout.strip, width - first_column),
                 padded = round_up(columns, layout.padding());
   const char* packed = weights + column_bytes() * first_column * (gated ? 2 : 1);
-  x += first_row * x_stride;
+  const Rows block{rows, x + first_row * x_stride, x_stride, out + corner};
 
-  if (activation == kIdentity && !gated && !preactivation && columns == padded)
-    return multiply_strip(*this, x, x_stride, rows, packed, padded, sums, out + corner, width);
-
-  multiply_strip(*this, x, x_stride, rows, packed, padded, sums, sums, padded);
-  if (gated)
-    multiply_strip(*this, x, x_stride, rows, packed + column_bytes() * padded, padded, factors,
-                   factors, padded);
+  const bool plain = activation == kIdentity && !gated && !preactivation && columns == padded;
+  multiply_strip(*this, block, packed, padded, sums, plain);
+  if (plain) return;
+  if (gated) multiply_strip(*this, block, packed + column_bytes() * padded, padded, factors, false);
   if (preactivation)
     epilogue<identity>({rows, columns, padded, sums, nullptr, preactivation + corner, width});
   kEpilogues[activation](
