@@ -33,6 +33,7 @@ class Unverified:
         if model is not self.path:
             onnx.save(model, self.path)
         self.graph, found = recognise(load_model(self.path))
+        assert not self.graph.defects
         self.independence = analyse(self.graph, found, Options(**options))
         self.partitions = (self.independence.packing or found).partitions
         self.near_misses = found.near_misses

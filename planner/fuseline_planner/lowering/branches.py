@@ -12,7 +12,7 @@ def joined(source: ir.Model, flag: ir.Value, if_true: ir.Model, if_false: ir.Mod
     """It has the source's inputs and outputs. The two branches are taken apart for it."""
     inputs = {value.name: _port(value) for value in source.graph.inputs}
     outputs = {value.name: _port(value) for value in source.graph.outputs}
-    writer = Writer(inputs.keys() | outputs.keys())
+    writer = Writer({name or "" for name in (*inputs, *outputs)})
     weights: dict[object, ir.Value] = {}
 
     def shared(tensor: ir.TensorProtocol) -> ir.Value:
