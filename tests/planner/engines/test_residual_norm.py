@@ -1,6 +1,9 @@
 import numpy as np
 import pytest
 
+from fuseline_planner.loading.load import load_model
+from fuseline_planner.pipeline.recognition import recognise
+from tests.planner.building import save
 from tests.planner.nets import Net
 from tests.planner.unverified import Unverified, checked
 
@@ -71,14 +74,16 @@ def test_a_residual_that_is_broadcast_otherwise_is_added_first(net):
     assert plan.problem("residual_norm").residual_rows is None
 
 
-def test_casts_around_a_norm_belong_to_it(net):
+def test_casts_around_a_norm_belong_to_it_on_a_gpu(net, tmp_path):
     x, y = (net.input(name, "seq", WIDTH, dtype=np.float16) for name in "xy")
     wide = (x + y).cast(np.float32)
     normed = (wide / net.Sqrt((wide**2.0).mean(-1) + 1e-6)).cast(np.float16)
-    plan = Unverified(net.model(normed * net.constant(np.full(WIDTH, 2, np.float16))))
-    assert [part.engine for part in plan.partitions] == ["residual_norm"]
-    problem = plan.problem("residual_norm")
+    model = net.model(normed * net.constant(np.full(WIDTH, 2, np.float16)))
+    (part,) = recognise(load_model(save(tmp_path, model)), "cuda")[1].partitions
+    assert part.engine == "residual_norm"
+    problem = part.calls[0].problem
     assert {tensor.dtype for tensor in problem.inputs + problem.outputs} == {np.dtype(np.float16)}
+    assert Unverified(model).agrees(tolerance=2e-3).engines == FUSED  # in fp32, on the CPU
 
 
 def test_a_norm_over_two_axes_has_wider_rows(net):

@@ -80,7 +80,13 @@ def test_a_local_function_is_fused_like_its_body():
     ("opset", "spell", "note"),
     [
         (9, lambda net, x: net.linear(x, 4, 6), "before opset 11"),
-        (20, lambda net, x: net.FastGelu(x, domain="com.microsoft"), "already fused"),
+        (
+            20,
+            lambda net, x: net.FusedGemm(
+                x, net.weight(4, 4), activation="Relu", domain="com.microsoft"
+            ),
+            "already fused",
+        ),
         (20, lambda net, x: net.DequantizeLinear(net.QuantizeLinear(x, 0.1), 0.1), "quantised"),
     ],
 )

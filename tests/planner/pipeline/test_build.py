@@ -18,7 +18,7 @@ def test_what_is_built_runs_without_the_upload(tmp_path):
     source.parent.rename(tmp_path / "gone")
     np.testing.assert_allclose(shop.runner().run(feeds).outputs["y"], expected, atol=1e-4)
     written = {path.name for path in shop.output.iterdir()}
-    assert written == {"model.onnx", "model.onnx.data", "plan.json"}
+    assert written == {"model.onnx", "model.onnx.data", "plan.json", "bounds.json"}
 
 
 def test_the_upload_is_never_overwritten(tmp_path):
