@@ -97,21 +97,29 @@ def _projected(product: Operation, width: int) -> float:
         return float((math.sqrt(depth) * gains + np.linalg.norm(bias @ by_head, axis=1)).max())
 
 
-def _norm_behind(x: Value, width: int) -> tuple[Array, Array] | None:
-    """The scale and the bias of the norm that gives the rows of `x`, perhaps through casts."""
-    operation = x.root.producer
-    if operation is None or x.dtype not in FLOATS or not _is_in_rows(x, width):
+def _norm_behind(x: Value, width: int, depth: int = 0) -> tuple[Array, Array] | None:
+    """The scale and the bias with which the rows of `x` come from those that a norm gives."""
+    operation, rows = x.root.producer, exact_div(x.root.size, width)
+    if operation is None or rows is None or depth > _DEEPEST:
         return None
-    if operation.kind == "cast":
-        return _norm_behind(operation.inputs[0], width)
-    if operation.kind != "norm" or operation.attributes["width"] != width:
+    if x.dtype not in FLOATS or not _is_in_rows(x, width):
         return None
-    rows = exact_div(operation.result.size, width)
-    if rows is None or not operation.attributes["epsilon"] >= 0:
+    vectors = [along(operand, rows, width) for operand in operation.inputs]
+    terms = [vector.array().astype(np.float32) for vector in vectors if vector]
+    if len(terms) != len(vectors) - 1:
         return None
-    terms = [np.ones(width, np.float32), np.zeros(width, np.float32)]
-    for number, operand in enumerate(operation.inputs[1:]):
-        if (vector := along(operand, rows, width)) is None:
+    if operation.kind == "norm":
+        if vectors[0] or operation.attributes["width"] != width:
             return None
-        terms[number] = vector.array().astype(np.float32)
-    return terms[0], terms[1]
+        scale, bias = (*terms, *[np.ones(width), np.zeros(width)][len(terms) :])
+        return (scale, bias) if operation.attributes["epsilon"] >= 0 else None
+    if operation.kind not in ("cast", "mul", "add"):
+        return None
+    if (found := _norm_behind(operation.inputs[vectors.index(None)], width, depth + 1)) is None:
+        return None
+    scale, bias = found
+    for term in terms:
+        scale, bias = (
+            (scale * term, bias * term) if operation.kind == "mul" else (scale, bias + term)
+        )
+    return scale, bias

@@ -1,7 +1,7 @@
 """What a tensor that is computed from the mask holds, where the mask is 0 and where it is 1."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -28,8 +28,9 @@ class MaskEvaluator:
     learned: float | None = None  # what stands for a bias from a table of weights
     # The token in question is the first of its row if `given` is 1, and was appended if it is 0.
     at_ends: bool = False
+    past: Extent = 0  # entries at the start of the mask's rows, which the views leave out
     evaluated: set[Value] = field(default_factory=set)  # the roots whose number was found
-    _numbers: dict[tuple[Value, Layout], float | None] = field(default_factory=dict)
+    _numbers: dict[tuple[Value, Layout], float | None] = field(default_factory=dict, init=False)
 
     def number(self, value: Value, depth: int = 0) -> float | None:
         # A tensor that is read twice at each of many levels has exponentially many paths.
@@ -69,8 +70,12 @@ class MaskEvaluator:
         tensor = mask.keep if isinstance(mask, Visibility) else mask
         if tensor is None:
             return 0
-        seen = _diagonal(tensor) if own_key else tensor
-        number = self.number(seen) if seen else None
+        if not own_key:
+            number = self.number(tensor)
+        elif seen := _diagonal(tensor):
+            number = replace(self, past=tensor.shape[2] - tensor.shape[1]).number(seen)
+        else:
+            return None
         if number is None or not isinstance(mask, Visibility):
             return number
         return 0 if number else mask.fill
@@ -93,8 +98,9 @@ class MaskEvaluator:
 
     def _is_mask(self, value: Value) -> bool:
         tokens = self.mask.shape[1]
-        found = split(value.layout, tokens, self.stride) if value.root is self.mask else None
-        if found is None or (found[0], found[1].offset) != (1, 0):
+        read = tokens - self.past
+        found = split(value.layout, read, self.stride) if value.root is self.mask else None
+        if found is None or (found[0], found[1].offset) != (1, self.past):
             return False
         return all(exact_div(factor.stride, tokens) is not None for factor in found[1].flat)
 

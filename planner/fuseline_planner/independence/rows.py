@@ -3,12 +3,11 @@
 import onnx_ir as ir
 
 from fuseline_kernels.extents import Extent, Guard, symbol_name, symbols
+from fuseline_planner.graph.rules.views import ENDLESS
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.values import Value
 from fuseline_planner.independence.strides import dense_stride
 from fuseline_planner.independence.tracking import AxisTracker, NotIndependent, spelled
-
-_ENDLESS = 999_999_999  # rows; tf2onnx ends a Slice at 1,000,000,000 to mean all of them
 
 
 class RowTracker(AxisTracker):
@@ -41,7 +40,7 @@ def independent_rows(graph: SemanticGraph) -> RowTracker:
 def _limits(guard: Guard, batch: Extent) -> bool:
     """Whether a request with rows may fail to meet it."""
     if (guard.left, guard.relation) == (batch, "<=") and isinstance(guard.right, int):
-        return guard.right < _ENDLESS
+        return guard.right < ENDLESS
     return guard != Guard(1, "<=", batch)
 
 

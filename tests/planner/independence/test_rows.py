@@ -3,12 +3,13 @@
 import re
 
 import numpy as np
+import onnx
 import pytest
 
 from fuseline_planner.contract.batching import Batching
 from fuseline_planner.independence import analysis
 from tests.planner.building import FIXTURES, Workshop, layers
-from tests.planner.nets import Net
+from tests.planner.nets import END, Net
 from tests.planner.unverified import Unverified
 
 
@@ -17,8 +18,8 @@ def planned(body, shape=("batch", 4, 6)):
     return Unverified(net.model(body(net, net.input("x", *shape))))
 
 
-def rows_stand_alone(plan):
-    feeds = plan.feeds(batch=3)
+def rows_stand_alone(plan, **sizes):
+    feeds = plan.feeds(batch=3, **sizes)
     whole = plan.source.run(feeds)
     alone = [plan.source.run({name: x[[row]] for name, x in feeds.items()}) for row in range(3)]
     return all(
@@ -43,7 +44,22 @@ def classifier(net, x):
     return net.Normalizer(scores, norm="L1", domain="ai.onnx.ml")
 
 
+def reshaped_through(dtype, target):
+    """`target` makes the new shape from a list of the old extents, each cast to that type."""
+
+    def body(net, x):
+        shape = net.Shape(x).cast(dtype)
+        parts = target(net, [shape.cut(0, n, n + 1) for n in range(3)])
+        parts = [np.array([part], dtype) if isinstance(part, int) else part for part in parts]
+        return net.Relu(net.Reshape(x, net.Concat(*parts, axis=0).cast("i8")))
+
+    return body
+
+
 INDEPENDENT = {
+    "a slice to a billion": lambda net, x: net.Relu(x.cut(0, 0, 10**9)),
+    "a shape through int32": reshaped_through("i4", lambda net, n: [n[0], n[1] * n[2]]),
+    "a shape through floats": reshaped_through("f", lambda net, n: [n[0] * 2.0 / 2.0, -1]),
     "merged and split": lambda net, x: (x.reshape(-1, 6) @ net.weight(6, 3)).reshape(-1, 12),
     "batch in the middle": lambda net, x: net.Softmax(x.transpose(1, 0, 2), axis=0).transpose(
         1, 0, 2
@@ -59,6 +75,13 @@ INDEPENDENT = {
     "a classifier": classifier,
 }
 DEPENDENT = {
+    "only some batch sizes": lambda net, x: net.Relu(x.cut(0, 0, 1000)) + x,
+    "takes only some of the batch": lambda net, x: net.Relu(x.cut(0, 1, 10**9)),
+    "output .* not the batch": reshaped_through("f", lambda net, n: [n[0] * 2.0, -1]),
+    "the output .* not the batch": reshaped_through("i4", lambda net, n: [n[1], n[0], n[2]]),
+    "Resize .* not known": lambda net, x: net.Resize(
+        x, None, None, net.Shape(x) * [2, 1, 1]
+    ).reshape(-1, 48),
     "quantises by the range": lambda net, x: net.DynamicQuantizeLinear(x, outputs=3)[0],
     "ReduceMean .* across the batch": lambda net, x: x - x.mean(0),
     "Softmax .* across the batch": lambda net, x: net.Softmax(x, axis=0),
@@ -88,6 +111,102 @@ def test_batching_is_off_with_the_reason(reason):
     batching = planned(DEPENDENT[reason]).independence.batching
     assert not batching.enabled
     assert re.search(reason, batching.reason), batching.reason
+
+
+def halved(net, x):
+    return net.Conv(x, net.weight(3, 3, 3, 3), strides=[2, 2], pads=[1] * 4)
+
+
+def doubled(net, x):
+    return net.Resize(x, None, [1.0, 1.0, 2.0, 2.0])
+
+
+def resized_through_floats(net, x):
+    sides = net.Floor(net.Shape(x).cut(0, 2).cast("f") * 0.5).cast("i8")
+    return net.Resize(x, None, None, net.Concat(net.Shape(x).cut(0, 0, 2), sides, axis=0))
+
+
+def one_row_high(net, x):
+    """As paddle2onnx writes it: the sizes agree only where the height has come down to 1."""
+    pooled = net.AveragePool(x, kernel_shape=[8, 2], strides=[8, 2])
+    width = net.Shape(pooled).cast("i4").cut(0, 3, END)
+    parts = np.array([0, 1], "i4"), width, np.array([3], "i4")
+    return net.Relu(net.Reshape(pooled, net.Concat(*parts, axis=0).cast("i8")))
+
+
+def transposed_convolution(net, x):
+    pooled = net.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2])
+    return net.ConvTranspose(pooled, net.weight(3, 3, 2, 2), strides=[2, 2])
+
+
+IMAGES = {
+    "a sum with a skip": lambda net, x: x + doubled(net, halved(net, x)),
+    "a join with a skip": lambda net, x: halved(
+        net, net.Concat(x, doubled(net, halved(net, x)), axis=1).cut(1, 1, 4)
+    ),
+    "pooled and spread": lambda net, x: x * transposed_convolution(net, x),
+    "sizes through floats": lambda net, x: halved(net, x) + resized_through_floats(net, x),
+    "one row high": one_row_high,
+}
+
+
+@pytest.mark.parametrize("name", IMAGES)
+def test_images_of_any_size_may_be_batched_unless_their_rows_meet(name):
+    shape, sizes = ("batch", 3, "height", "width"), {"height": 8, "width": 12}
+    plan = planned(IMAGES[name], shape).agrees(**sizes)
+    assert plan.independence.batching.enabled, plan.independence.batching.reason
+    assert rows_stand_alone(plan, **sizes)
+    for mixed in (lambda x: x.mean(0), lambda x: x.cut(0, -1, -END, -1)):
+        plan = planned(lambda net, x, f=mixed: (y := IMAGES[name](net, x)) + f(y), shape)
+        assert not plan.independence.batching.enabled
+
+
+def test_a_skip_from_the_mean_of_the_batch_is_refused():
+    plan = planned(lambda net, x: x + doubled(net, halved(net, x).mean(0)), ("n", 3, "h", "w"))
+    assert "works across the batch's rows" in plan.independence.batching.reason
+
+
+def zipped(body, outputs="seq(map(int64, float)) maps", label="int64"):
+    """A classifier as skl2onnx writes it, with `body` after its scores."""
+    labels = 'strings = ["a", "b"]' if label == "string" else "ints = [3, 4]"
+    return onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 20, "ai.onnx.ml": 3]>
+        g (float[batch, 2] x) => ({label}[batch] label, {outputs}) {{
+            best, scores = ai.onnx.ml.LinearClassifier<classlabels_{labels},
+                coefficients = [1.0, -2.0, 0.5, 3.0], intercepts = [0.0, 0.1]>(x)
+            label = Identity(best)
+            {body}
+        }}""")
+
+
+ZIP = "maps = ai.onnx.ml.ZipMap<classlabels_int64s = [3, 4]>(shares)"
+
+
+@pytest.mark.parametrize("label", ["int64", "string"])
+def test_a_list_with_a_map_for_each_row_may_be_batched(tmp_path, label):
+    model = zipped(f"shares = Softmax<axis = 1>(scores) {ZIP}", label=label)
+    batching = Workshop(tmp_path, model).build().plan.batching
+    assert batching.enabled and batching.reason.endswith("a probe confirms it"), batching.reason
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        (lambda: zipped(f"shares = Softmax<axis = 0>(scores) {ZIP}"), "Softmax .* across"),
+        (lambda: zipped(f"shares = Transpose(scores) {ZIP}"), "ZipMap .* across"),
+        (lambda: zipped("all = SequenceConstruct(scores)", "seq(float[n, 2]) all"), "not known"),
+    ],
+)
+def test_other_lists_may_not(model, reason):
+    batching = Unverified(model()).independence.batching
+    assert not batching.enabled and re.search(reason, batching.reason), batching.reason
+
+
+def test_the_probe_compares_maps_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(analysis, "independent_rows", lambda graph: None)
+    monkeypatch.setattr(analysis, "_padding", lambda *_: (None, None))
+    plan = Workshop(tmp_path, zipped(f"shares = Softmax<axis = 0>(scores) {ZIP}")).build().plan
+    assert not plan.batching.enabled and "in a probe 'maps' moved" in plan.batching.reason
 
 
 def test_a_fixed_batch_size_is_the_reason():

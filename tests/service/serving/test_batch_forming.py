@@ -1,11 +1,13 @@
 """The rules by which requests merge and split, with no service."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from fuseline_planner.contract.batching import Batching, Padding
 from fuseline_planner.contract.signature import Port, Signature
-from fuseline_service.serving.batch_tensors import Misfit, cut, join, place
+from fuseline_service.serving.batch_tensors import Misfit, cut, cut_lists, join, place
 from fuseline_service.serving.batching import (
     MAX_REQUESTS,
     BatchRules,
@@ -24,7 +26,7 @@ TEXT = (
 )
 
 
-def rules(budget=512, kind="cpu", inputs=TEXT, output=OUT, enabled=True, **padding):
+def rules(budget=512, kind="cpu", inputs=TEXT, enabled=True, **padding):
     found = Padding(
         mask="attention_mask",
         inputs=("input_ids", "attention_mask"),
@@ -32,7 +34,7 @@ def rules(budget=512, kind="cpu", inputs=TEXT, output=OUT, enabled=True, **paddi
         note="",
         **{"skipped": False, "extensible": True, **padding},
     )
-    signature = Signature(inputs=inputs, outputs=(output,))
+    signature = Signature(inputs=inputs, outputs=(OUT,))
     batching = Batching(enabled=enabled, reason="")
     return BatchRules.of(signature, batching, found if inputs is TEXT else None, kind, budget)
 
@@ -64,11 +66,8 @@ def test_a_batch_holds_a_bounded_number_of_requests():
     assert sizes == [MAX_REQUESTS, 5]
 
 
-@pytest.mark.parametrize(
-    "off", [{"enabled": False}, {"output": Port(name="z", datatype="SEQUENCE", shape=None)}]
-)
-def test_without_batching_nothing_merges_or_splits(off):
-    assert batches(rules(4, **off), [2], [2], [9, 9]) == [[0], [1], [2]]
+def test_without_batching_nothing_merges_or_splits():
+    assert batches(rules(4, enabled=False), [2], [2], [9, 9]) == [[0], [1], [2]]
 
 
 @pytest.mark.parametrize(
@@ -90,6 +89,26 @@ def test_lengths_mix_while_the_padding_costs_less_than_the_runs_that_it_saves():
     assert batches(rules(), *requests) == [[0, 2], [1, 3], [4]]
     assert batches(rules(16_384, "cuda"), *requests) == [[0, 1, 2, 3, 4]]
     assert batches(rules(extensible=False), *requests, [16]) == [[0, 5], [1], [2], [3], [4]]
+
+
+def test_under_a_window_only_requests_with_full_masks_are_extended():
+    requests = masked(1, 1, 1), masked(1, 0), masked(1, 1), masked(1, 0)
+    assert batches(rules(), *requests) == [[0, 1, 2, 3]]
+    assert batches(rules(full_masks_only=True), *requests) == [[0, 2], [1, 3]]
+
+
+def test_prompts_share_a_batch_if_their_caches_are_equally_long_and_their_masks_span_them():
+    def prompt(past, new, mask):
+        return masked(*[1] * mask) | {"input_ids": np.full((1, new), 7), "k": np.ones((1, 2, past))}
+
+    own = replace(rules(past=("k", 2)), inputs=frozenset(prompt(0, 1, 1)))
+    prompts = prompt(3, 2, 5), prompt(4, 1, 5), prompt(3, 4, 7), prompt(3, 1, 5), prompt(3, 0, 3)
+    assert batches(own, *prompts) == [[0, 2], [1], [3], [4]]
+    parts = queue_of(own, prompts[0], prompts[2])
+    assert join(parts)["attention_mask"].tolist() == [[1] * 5 + [0] * 2, [1] * 7]
+    short, long = cut(parts, {"states": np.zeros((2, 4)), "scores": np.zeros((2, 2, 7))})
+    assert [x.shape for x in short.values()] == [(1, 2), (1, 2, 5)]
+    assert [x.shape for x in long.values()] == [(1, 4), (1, 2, 7)]
 
 
 def test_the_budget_counts_padding_unless_it_is_skipped():
@@ -157,6 +176,8 @@ def test_outputs_that_break_the_plans_promise_are_not_handed_out():
     parts = queue_of(rules(), [4], [4, 4])
     with pytest.raises(Misfit):
         cut(parts, {"out": np.zeros((2, 5))})
+    with pytest.raises(Misfit):
+        cut_lists(parts, {"maps": b"[{}, {}]"})
     with pytest.raises(Misfit):
         place(parts[1], {"out": np.zeros((2, 1))}, {"out": np.zeros((2, 5))})
 

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from tests.planner.building import FIXTURES
@@ -164,6 +165,51 @@ def test_texts_of_near_lengths_share_a_batch_and_get_the_sources_answers(service
     for inputs, answer in zip([*requests, left_padded], answers, strict=True):
         assert error_against_source(first_output(answer), text.model, inputs) < 1e-4
     assert list(text.runs() - before) == [3, 1 + 5 + 2]
+
+
+def assert_each_gets_its_own_answer(served, requests):
+    """They are sent while the worker is busy, and must run as one batch."""
+    before = served.runs()
+    first, *others = (
+        {name: {"shape": x.shape, "data": x.ravel().tolist()} for name, x in inputs.items()}
+        for inputs in requests
+    )
+    with served.busy(first) as pool:
+        answers = served.queue(pool, *others)
+    assert list(served.runs() - before) == [2, 1 + len(requests)]
+    source = onnxruntime.InferenceSession(served.model, providers=["CPUExecutionProvider"])
+    for inputs, answer in zip(requests[1:], answers, strict=True):
+        outputs = expect(answer.result(), 200)["outputs"].values()
+        for output, expected in zip(outputs, source.run(None, inputs), strict=True):
+            assert output["shape"] == list(expected.shape)
+            error = np.linalg.norm(output["data"] - expected.ravel())
+            assert error < (5e-3 if "fp16" in served.name else 1e-4) * np.linalg.norm(expected)
+    assert served.metric("runtime_fallbacks_total") == 0
+
+
+@pytest.mark.parametrize("form", ["optimum", "O2", "fp16"])
+def test_texts_of_mixed_lengths_share_a_batch_on_optimums_encoders(service, form):
+    model = (FIXTURES / "published" / f"minilm.{form}.onnx").read_bytes()
+    names = "input_ids", "attention_mask", "token_type_ids"
+    requests = [tokens([length], names) for length in (9, 12, 7, 11, 8, 10)]
+    assert_each_gets_its_own_answer(Served(service, f"batched-{form}", model), requests)
+
+
+def test_prompts_of_mixed_lengths_share_a_batch_on_optimums_decoder(service):
+    model = (FIXTURES / "published" / "smollm.optimum.onnx").read_bytes()
+    served, random = Served(service, "batched-decoder", model), np.random.default_rng(0)
+
+    def prompt(past, length):
+        names = (f"past_key_values.{n}.{kind}" for n in range(2) for kind in ("key", "value"))
+        return {
+            "input_ids": random.integers(1, 60, (1, length)),
+            "attention_mask": np.ones((1, past + length), np.int64),
+            "position_ids": np.arange(past, past + length)[None],
+            **{name: random.standard_normal((1, 2, past, 8), np.float32) for name in names},
+        }
+
+    for past in (0, 3):
+        assert_each_gets_its_own_answer(served, [prompt(past, n) for n in (5, 7, 1, 4, 6)])
 
 
 def test_where_padding_is_skipped_far_lengths_share_a_batch_and_only_tokens_cost(service):

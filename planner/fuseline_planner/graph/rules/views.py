@@ -20,6 +20,7 @@ from fuseline_planner.graph.symbols import Unreadable, is_usual
 from fuseline_planner.graph.values import Value
 
 FAR = 2**31 - 2  # exporters spell "to the end" with any bound past this
+ENDLESS = 999_999_999  # and tf2onnx with 1,000,000,000, which an axis is assumed not to pass
 
 
 def identity(site: Site) -> Value:
@@ -117,6 +118,9 @@ def _cut(site: Site, cuts: dict[int, Layout]) -> Value:
 def _bound(site: Site, bound: Extent, extent: Extent, low: int, high: Extent) -> Extent:
     """Where a Slice starts or ends, counted from the front and kept within low and high."""
     if isinstance(bound, int) and abs(bound) >= FAR:
+        return high if bound > 0 else low
+    if isinstance(bound, int) and abs(bound) >= ENDLESS and site.symbols.can_assume(extent):
+        site.symbols.assume(extent, "<=", bound if bound > 0 else -bound - 1)
         return high if bound > 0 else low
     if never_negative(-bound) and bound != 0:
         site.symbols.assume(1, "<=", -bound)
