@@ -62,6 +62,10 @@ class Packer:
         real = self._reshaped(self._real, shape)
         if tensor.dtype == bool:
             return self.writer.apply("And", real, value, name=name)
+        if tensor.dtype.name == "bfloat16":  # for which a CPU has no Where
+            wide = self.writer.apply("Cast", value, to=int(ir.DataType.FLOAT))
+            kept = self.writer.apply("Where", real, wide, self.writer.constant(np.zeros((), "f")))
+            return self.writer.apply("Cast", kept, to=int(ir.DataType.BFLOAT16), name=name)
         zero = self.writer.constant(np.zeros((), tensor.dtype))
         return self.writer.apply("Where", real, value, zero, name=name)
 

@@ -74,7 +74,9 @@ def analysed(source: Source, target: Target) -> Analysed:
     if packing := independence.packing:
         found = Partitioning(packing.partitions, found.near_misses)
         sizer = Sizer(graph, {str(REAL_TOKENS): packing.batch * packing.tokens})
-    policy = Policy(target.backend, target.options, sizer.assign(LARGE[target.backend.kind]))
+    large = LARGE[target.backend.kind]
+    typical = next(sizer.attempts(large, ()), sizer.assign(large))  # that the model can take
+    policy = Policy(target.backend, target.options, typical)
     bench = Workbench(source.path, graph, sizer, policy, target.placement, target.journal, packing)
     return Analysed(bench, found, independence)
 

@@ -52,6 +52,13 @@ def test_each_is_planned_for_an_h100(tmp_path, name):
     assert list((shop.output / "kernels").glob("*.cubin"))
 
 
+@pytest.mark.parametrize("name", ["minilm.optimum", "minilm.fp16", "minilm.bf16"])
+def test_padding_can_be_skipped_at_each_precision(tmp_path, name):
+    plan = workshop(tmp_path, name).build(padding="skip").plan
+    check_all_applied(plan, name)
+    assert (plan.padding.skipped, plan.verification.scope) == (True, "model")
+
+
 def test_the_plan_names_the_nodes_of_the_upload(tmp_path):
     shop = workshop(tmp_path, "minilm.O2")
     plan, nodes = shop.build().plan, onnx.load(shop.source).graph.node
