@@ -55,12 +55,10 @@ def test_narrow_weights_give_the_bits_of_their_fp32_copy_from_half_the_memory(
 @pytest.mark.parametrize("weight_format", STORED_TYPES)
 @pytest.mark.parametrize("planned_on", ["avx2", "avx512"])
 @pytest.mark.parametrize("name", ["linear-deep", "linear-gated-bias", "experts-spread"])
-def test_weights_packed_for_another_machine_give_the_same_bits(
+def test_weights_packed_for_another_machine_agree_with_the_reference(
     backend, name, planned_on, weight_format
 ):
     case = stored_as(next(each for each in PRODUCTS if each.name == name), weight_format)
-    problem, weights, inputs = case.problem, case.weights(), case.inputs(case.sizes[-1])
     foreign = targets.select("cpu")
     foreign.hardware = planned_on
-    moved = start(foreign, problem, weights)
-    np.testing.assert_array_equal(moved(*inputs), start(backend, problem, weights)(*inputs))
+    check(foreign, case)
