@@ -111,7 +111,8 @@ def _norm_behind(x: Value, width: int, depth: int = 0) -> tuple[Array, Array] | 
     if operation.kind == "norm":
         if vectors[0] or operation.attributes["width"] != width:
             return None
-        scale, bias = (*terms, *[np.ones(width), np.zeros(width)][len(terms) :])
+        scale = terms[0] if terms else np.ones(width, np.float32)
+        bias = terms[1] if len(terms) > 1 else np.zeros(width, np.float32)
         return (scale, bias) if operation.attributes["epsilon"] >= 0 else None
     if operation.kind not in ("cast", "mul", "add"):
         return None
