@@ -33,10 +33,15 @@ def print_plan(plan: Plan) -> None:
     rows = [(engine, *(found[engine, state] for state in _STATES)) for engine in engines]
     total = ("total", *(getattr(counts, state) for state in _STATES))
     print_table([("engine", *_STATES), *rows, total])
-    batching = f"Batching is {'on' if plan.batching.enabled else 'off'}: {plan.batching.reason}"
-    print_lines(
-        "", *_reasons(plan), _verdict(plan.verification), batching, *map(_speed, plan.speedup)
-    )
+    verdict, speeds = _verdict(plan.verification), map(_speed, plan.speedup)
+    print_lines("", *_reasons(plan), verdict, *_batching(plan), *speeds)
+
+
+def _batching(plan: Plan) -> list[str]:
+    lines = [f"Batching is {'on' if plan.batching.enabled else 'off'}: {plan.batching.reason}"]
+    if plan.batching.enabled and plan.padding and plan.padding.reason:
+        lines.append(f"Texts of different lengths can't share a batch: {plan.padding.reason}")
+    return lines
 
 
 def print_comparison(comparison: Comparison) -> None:

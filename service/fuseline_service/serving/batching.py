@@ -44,8 +44,7 @@ class BatchRules:
         kind: Literal["cpu", "cuda"],
         budget: int,
     ) -> Self:
-        collections = any(port.datatype in ("SEQUENCE", "MAP") for port in signature.outputs)
-        if collections or not batching.enabled:
+        if not batching.enabled:
             return cls(budget)
         required = [port for port in signature.inputs if not port.optional]
         inputs = frozenset(port.name for port in required)

@@ -12,7 +12,16 @@ import msgspec
 
 from fuseline_service.errors import ServiceError
 from fuseline_service.overdue import TICK_SECONDS, overdue
-from fuseline_service.serving.batch_tensors import Misfit, cut, join, place, size_of, suspects
+from fuseline_service.serving.batch_tensors import (
+    Misfit,
+    cut,
+    cut_lists,
+    join,
+    join_lists,
+    place,
+    size_of,
+    suspects,
+)
 from fuseline_service.serving.batching import BatchRules, Part, Request, take_batch
 from fuseline_service.serving.worker import BadRows, RunOutputs, Worker, WorkerLost
 from fuseline_service.tensors.raw_codec import Array
@@ -29,6 +38,7 @@ class QueueEntry(msgspec.Struct, eq=False):
     timer: asyncio.TimerHandle | None = None
     # Of an entry that is split: the answer so far, and the rows that it has.
     gathered: RunOutputs | None = None
+    gathered_lists: dict[int, dict[str, bytes]] = msgspec.field(default_factory=dict)
     gathered_rows: int = 0
     gathered_bytes: int = 0
 
@@ -184,10 +194,17 @@ class Dispatcher:
             return
         self._on_run(sum(part.stop - part.start for part in parts), answer.compute_seconds)
         try:
-            for part, tensors in zip(parts, cut(parts, answer.tensors), strict=True):
+            shares = cut(parts, answer.tensors), cut_lists(parts, answer.collections)
+            for part, tensors, lists in zip(parts, *shares, strict=True):
                 if not part.owner.result.done():
-                    own = {name: tensors[name] for name in part.owner.outputs}
-                    _deliver(part, own, answer, self._max_response_bytes)
+                    wanted = part.owner.outputs
+                    own = RunOutputs(
+                        {name: tensors[name] for name in wanted if name in tensors},
+                        {name: lists[name] for name in wanted if name in lists},
+                        answer.compute_seconds,
+                        answer.fallback,
+                    )
+                    _deliver(part, own, self._max_response_bytes)
         except (Misfit, MemoryError) as error:
             self._failed(parts, error)
             self.feed()
@@ -219,15 +236,15 @@ def _fail(entry: QueueEntry, error: Exception) -> None:
         entry.result.set_exception(error)
 
 
-def _deliver(
-    part: Part[QueueEntry], tensors: dict[str, Array], run: RunOutputs, limit: int
-) -> None:
-    entry = part.owner
+def _deliver(part: Part[QueueEntry], run: RunOutputs, limit: int) -> None:
+    """`run` holds the part's own rows."""
+    entry, tensors = part.owner, run.tensors
     if part.whole:
-        entry.result.set_result(RunOutputs(tensors, {}, run.compute_seconds, run.fallback))
+        entry.result.set_result(run)
         return
     # The first piece tells the size of the whole, unless it holds strings.
     entry.gathered_bytes += sum(map(size_of, tensors.values()))
+    entry.gathered_bytes += sum(map(len, run.collections.values()))
     row_bytes = sum(each[:1].nbytes for each in tensors.values() if not each.dtype.hasobject)
     if (size := max(entry.gathered_bytes, row_bytes * part.request.rows)) > limit:
         entry.result.set_exception(response_too_large(size, limit))
@@ -236,6 +253,8 @@ def _deliver(
     place(part, tensors, before.tensors)
     seconds = before.compute_seconds + run.compute_seconds
     entry.gathered = RunOutputs(before.tensors, {}, seconds, before.fallback or run.fallback)
+    entry.gathered_lists[part.start] = run.collections
     entry.gathered_rows += part.stop - part.start
     if entry.gathered_rows == part.request.rows:
-        entry.result.set_result(entry.gathered)
+        lists = join_lists(entry.gathered_lists)
+        entry.result.set_result(msgspec.structs.replace(entry.gathered, collections=lists))

@@ -30,6 +30,10 @@ GATED = parse("""
     g (float[n, k] a, float[n, k] b) => (float[n, k] y)
     { s = Add(a, b)  t = Tanh(s)  y = Mul(t, a) }
 """)
+ZIPPED = parse("""
+    g (float[n, 2] x) => (float[n, 2] y, seq(map(string, float)) maps)
+    { y = Neg(x)  maps = ai.onnx.ml.ZipMap<classlabels_strings = ["a", "}, {"]>(x) }
+""")
 
 
 class Served:
@@ -210,6 +214,26 @@ def test_prompts_of_mixed_lengths_share_a_batch_on_optimums_decoder(service):
 
     for past in (0, 3):
         assert_each_gets_its_own_answer(served, [prompt(past, n) for n in (5, 7, 1, 4, 6)])
+
+
+def test_a_list_of_maps_is_split_among_requests_and_gathered_from_pieces(service):
+    zipped = Served(service, "batched-maps", ZIPPED)
+    with zipped.busy({"x": [[0, 0]]}) as pool:
+        two, one, plain = zipped.queue(
+            pool,
+            {"x": [[1, 2], [3, 4]]},
+            ({"x": [[5, "Infinity"]]}, {"outputs": ["maps"]}),
+            ({"x": [[7, 8]]}, {"outputs": ["y"]}),
+        )
+    assert data(two, "maps") == [{"a": 1, "}, {": 2}, {"a": 3, "}, {": 4}]
+    assert data(one, "maps") == [{"a": 5, "}, {": np.inf}]
+    assert data(plain, "y") == [-7, -8] and list(plain.result().json()["outputs"]) == ["y"]
+    assert list(zipped.runs()) == [2, 1 + 5]
+
+    zipped.set(max_batch_tokens=1)  # 64 rows
+    answer = expect(service.infer(zipped.name, {"x": [[n, 0] for n in range(150)]}), 200)
+    assert [row["a"] for row in answer["outputs"]["maps"]["data"]] == list(range(150))
+    assert list(zipped.runs()) == [2 + 3, 6 + 150]
 
 
 def test_where_padding_is_skipped_far_lengths_share_a_batch_and_only_tokens_cost(service):

@@ -26,7 +26,11 @@ const tile = (title, headline, aside, ...details) =>
 
 export function summary(plan) {
   const { enabled, reason } = plan.batching;
-  const batching = tile("Batching", enabled ? "On" : "Off", null, h("p", sentence(reason)));
+  const unshared = enabled && plan.padding?.reason;
+  const batching = tile("Batching", enabled ? "On" : "Off", null, [
+    h("p", sentence(reason)),
+    unshared && h("p", sentence(`texts of different lengths can't share a batch: ${unshared}`)),
+  ]);
   return h("div.tiles.card", work(plan), speed(plan), error(plan.verification), batching);
 }
 
@@ -111,7 +115,7 @@ export function provenance(model, plan) {
           shapes.length && shapes.map((inputs) => h("div.mono", request(inputs).join(", "))),
         "Noise floor":
           floor != null && `${scientific(floor)}, which is how far the source is from itself`,
-        Padding: plan.padding && sentence(plan.padding.note),
+        Padding: plan.padding?.mask && sentence(plan.padding.note),
         Options: h("span.mono", options.join(", ")),
         "Graph hash": h("span.mono", plan.graph_hash),
         Decisions: model.plan_cached ? "From the plan cache" : "Made for this upload",
