@@ -17,8 +17,9 @@ constexpr int64_t kRowsToWiden = 48;
 
 template <WeightFormat kFormat>
 void widen(const char* weights, int64_t count, float* panel) {
+  const int64_t vectors = count / kLanes;
 #pragma GCC unroll 4
-  for (int64_t v = 0; v < count / kLanes; ++v)
+  for (int64_t v = 0; v < vectors; ++v)
     store(panel + v * kLanes, load_weights<kFormat>(weights, v));
 }
 
