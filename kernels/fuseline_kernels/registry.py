@@ -19,7 +19,7 @@ def problem_name(problem: Problem) -> str:
 
 
 @dataclass(frozen=True)
-class Registry(Generic[T]):
+class KernelRegistry(Generic[T]):
     """One target's kernels. `T` is the back end's base class for their implementations."""
 
     backend: Literal["cpu", "cuda"]

@@ -13,11 +13,11 @@ from fuseline_kernels.cpu.kernel import CpuKernel
 from fuseline_kernels.extents import Extent
 from fuseline_kernels.problems.problem import Problem, Weights
 from fuseline_kernels.program import Program
-from fuseline_kernels.registry import Registry
+from fuseline_kernels.registry import KernelRegistry
 from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import Array, Tensor
 
-_REGISTRY = Registry[CpuKernel[Any]]("cpu")
+_REGISTRY = KernelRegistry[CpuKernel[Any]]("cpu")
 
 
 @cache

@@ -14,7 +14,7 @@ from fuseline_kernels.cuda.templates.template import KernelTemplate, Schedule
 from fuseline_kernels.extents import Extent, Guard, maximum, symbols
 from fuseline_kernels.problems.problem import Problem, Weights
 from fuseline_kernels.program import Bucket, Pointer, Program
-from fuseline_kernels.registry import Registry
+from fuseline_kernels.registry import KernelRegistry
 from fuseline_kernels.support import Execution, SupportError, Unavailable
 from fuseline_kernels.tensors import Array
 
@@ -42,7 +42,7 @@ class CudaBackend(Backend):
         self.hardware = card.model
         self.mode = mode
         self.device = device
-        self._registry = Registry[KernelTemplate[Any]]("cuda", card.limits.capability)
+        self._registry = KernelRegistry[KernelTemplate[Any]]("cuda", card.limits.capability)
 
     def template(self, problem: Problem, candidate: Candidate) -> KernelTemplate[Any]:
         kernel = self._registry.kernel(problem, candidate)
