@@ -199,6 +199,23 @@ def test_multi_head_attention_across_two_sequences(by_head):
     assert fused(net, out).engines["attention"] == 1
 
 
+def test_causal_attention_across_two_sequences_is_a_near_miss():
+    net = Net()
+    operands = [tokens(net), tokens(net, "k", "total"), tokens(net, "v", "total")]
+    out = net.MultiHeadAttention(*operands, num_heads=HEADS, unidirectional=1, **MS)
+    plan = Unverified(net.model(out)).agrees(seq=3, total=5).agrees(seq=1, total=5)
+    assert "more or fewer new keys than queries" in plan.misses("attention")
+
+
+def test_causal_attention_knows_its_lengths_through_a_rotary_embedding():
+    net = Net()
+    x, positions = tokens(net), net.input("positions", "batch", "seq", dtype=np.int64)
+    q, k, v = (x @ net.weight(WIDTH, WIDTH) for _ in range(3))
+    q, k = (net.RotaryEmbedding(part, positions, *tables(net, 4), **MS) for part in (q, k))
+    out = net.MultiHeadAttention(q, k, v, num_heads=HEADS, unidirectional=1, **MS)
+    assert fused(net, out).engines["attention"] == 1
+
+
 @pytest.mark.parametrize("packed", [3, 2])
 def test_packed_heads_mean_what_separate_ones_do(packed):
     """ORT runs them on CUDA alone, so its result for separate Q, K and V is the reference."""

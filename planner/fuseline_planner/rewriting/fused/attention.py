@@ -93,6 +93,11 @@ def _operands(node: FusedNode, count: int) -> list[tuple[ir.Value, int]]:
 
 def multi_head_attention(node: FusedNode) -> Results:
     count = node.attribute("num_heads")
+    if node.attribute("unidirectional") and node.has("key"):
+        # Where the diagonal lies then differs between ONNX Runtime's own providers.
+        keys = node.tensor("key").shape[2 if node.rank("key") == 4 else 1]
+        queries = node.tensor("query").shape[1]
+        require(keys == queries, "it is causal, and may have more or fewer new keys than queries")
     (q, size), (k, _), (v, value_size) = _operands(node, count)
     past_k, past_v = node.optional("past_key"), node.optional("past_value")
     k, v = heads.after(node, past_k, k), heads.after(node, past_v, v)
