@@ -12,6 +12,7 @@ from fuseline_kernels.tensors import Array, Sizes
 from fuseline_planner.contract.errors import InvalidSample
 from fuseline_planner.contract.plan import Shapes
 from fuseline_planner.graph.semantic import SemanticGraph
+from fuseline_planner.probes.cache_lengths import cache_lengths
 from fuseline_planner.probes.contents import contents, is_float
 
 Sample: TypeAlias = Mapping[str, npt.ArrayLike]
@@ -43,8 +44,11 @@ def model_inputs(
     if any(size < 0 for shape in shapes.values() for size in shape):
         return None
     length = min((shape[1] for shape in shapes.values() if len(shape) > 1), default=1)
+    known = cache_lengths(graph, sizes)
     return {
-        value.name or "": contents(graph, value, shape, _dtype(value), rng, length)
+        value.name or "": np.full(shape, known[value], _dtype(value))
+        if value in known
+        else contents(graph, value, shape, _dtype(value), rng, length)
         for value, shape in shapes.items()
     }
 

@@ -135,14 +135,22 @@ class Sizer:
     def _read_uses(self, extent: Extent, value: ir.Value, axis: int, rank: int) -> None:
         for node, index in value.uses():
             second = node.inputs[1] if index == 0 and len(node.inputs) > 1 else None
-            weight = second.const_value if second is not None else None
-            if node.op_type == "Conv" and weight is not None and axis == 1:
+            weight = _weight(second)
+            if node.op_type == "Cast" and value.is_graph_input():  # as in a widened model
+                self._read_uses(extent, node.outputs[0], axis, rank)
+            elif node.op_type == "Conv" and weight is not None and axis == 1:
                 groups = node.attributes.get_int("group") or 1
                 self._pinned[extent] = weight.shape.numpy()[1] * groups
             elif node.op_type == "MatMul" and weight is not None and axis == rank - 1:
                 self._pinned[extent] = weight.shape.numpy()[-2:][0]
             elif axis > 0 and _extends_cache(node, index, axis, rank):
                 self._past.add(extent)
+
+
+def _weight(value: ir.Value | None) -> ir.TensorProtocol | None:
+    if value is not None and (node := value.producer()) is not None and node.op_type == "Cast":
+        value = node.inputs[0]
+    return None if value is None else value.const_value
 
 
 def _extends_cache(node: ir.Node, index: int, axis: int, rank: int) -> bool:

@@ -2,17 +2,18 @@ import numpy as np
 import pytest
 
 from fuseline_planner.contract.errors import InvalidSample
-from fuseline_planner.graph.capture import capture
 from fuseline_planner.loading.load import load_model
+from fuseline_planner.pipeline.recognition import recognise
 from fuseline_planner.probes.model_inputs import typed_sample
 from fuseline_planner.probes.requests import RequestGenerator
 from fuseline_planner.probes.sizes import Scale, Sizer
 from fuseline_planner.runtime.sessions import Placement, Session
 from tests.planner.building import FIXTURES, normal, parse, save
+from tests.planner.nets import Net
 
 
 def draw(path, scale):
-    graph = capture(load_model(path))
+    graph, _ = recognise(load_model(path))
     source = Session(path, Placement(threads=1).literal())
     return RequestGenerator(graph, Sizer(graph), source).near(scale).feeds
 
@@ -30,6 +31,28 @@ def test_a_cache_has_the_past_asked_for_and_the_mask_covers_it(exporter, past):
     feeds = draw(FIXTURES / f"smollm_cache.{exporter}.onnx", Scale(2, 5, past=past))
     assert {array.shape[2] for array in feeds.values() if array.ndim == 4} == {past}
     assert (feeds["input_ids"].shape, feeds["attention_mask"].shape) == ((2, 5), (2, 5 + past))
+
+
+def test_a_cache_in_half_precision_has_the_past_asked_for(tmp_path):
+    text = """(float16[b, 2, past, 8] cache, float16[b, 2, n, 8] x) => (float16[] y) {
+        new = Neg(x)
+        y = Concat<axis = 2>(cache, new)
+    }"""
+    assert draw(save(tmp_path, parse(text)), Scale(2, 5, past=3))["cache"].shape == (2, 2, 3, 8)
+
+
+@pytest.mark.parametrize("softcap", [0.0, 30.0], ids=["expanded", "left fused"])
+@pytest.mark.parametrize(("batch", "new", "total"), [(1, 5, 11), (2, 1, 7), (2, 5, 5)])
+def test_lengths_of_group_query_attention_fit_its_cache(tmp_path, softcap, batch, new, total):
+    net = Net()
+    x = net.input("x", "batch", "seq", 32)
+    cache = [net.input(name, "batch", 2, "past", 16) for name in ("key", "value")]
+    lengths = [net.input("last", "batch", dtype=np.int32), net.input("total", dtype=np.int32)]
+    attributes = {"num_heads": 2, "kv_num_heads": 2, "softcap": softcap, "domain": "com.microsoft"}
+    outputs = net.GroupQueryAttention(x, x, x, *cache, *lengths, outputs=3, **attributes)
+    feeds = draw(save(tmp_path, net.model(*outputs)), Scale(batch, new, past=6))
+    assert (feeds["x"].shape[:2], feeds["key"].shape[2]) == ((batch, new), 6)
+    assert (feeds["last"].tolist(), feeds["total"]) == ([total - 1] * batch, total)
 
 
 def test_lengths_stay_within_the_position_table():
