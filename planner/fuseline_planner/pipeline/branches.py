@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import onnx_ir as ir
 
 from fuseline_planner.contract.bounds import Bounds
 from fuseline_planner.contract.digest import digest
-from fuseline_planner.contract.errors import UnsupportedModel
+from fuseline_planner.contract.errors import ModelError, OutOfMemory, Terminated
 from fuseline_planner.contract.plan import Fallback, Plan
 from fuseline_planner.decisions.branches import joined_plan
 from fuseline_planner.loading.load import load_model
@@ -18,7 +19,7 @@ from fuseline_planner.loading.weights import save_model
 from fuseline_planner.lowering.branches import joined
 from fuseline_planner.pipeline.stages import Analysed, Planned, Target, analysed, planned
 from fuseline_planner.probes.model_inputs import model_inputs, shapes_of
-from fuseline_planner.probes.requests import RequestGenerator
+from fuseline_planner.probes.requests import RequestGenerator, timed_run
 from fuseline_planner.probes.sizes import Scale
 from fuseline_planner.rewriting.branches import branch, find_flag
 from fuseline_planner.rewriting.source import Source, runnable
@@ -39,7 +40,7 @@ def planned_by_branch(
     path: Path,
     target: Target,
 ) -> Planned | None:
-    """None if there is no such If, or if ONNX Runtime can't load one of its branches alone."""
+    """None if there is no such If, or if one of its branches would be refused as a model alone."""
     if (flag := find_flag(source.model)) is None:
         return None
     name = flag.name or ""
@@ -47,7 +48,7 @@ def planned_by_branch(
         folders = {value: Path(scratch, str(value)) for value in (True, False)}
         try:
             branches = {v: _analysed(source, flag, v, folders[v], target) for v in folders}
-        except UnsupportedModel:
+        except ModelError:
             return None
         reference = None if target.offline else _reference(whole, name, branches, samples)
         results = {}
@@ -96,15 +97,25 @@ def _reference(
     whole: Workbench, flag: str, branches: dict[bool, Analysed], samples: Sequence[Feeds]
 ) -> Reference:
     """The source's own answers, to the samples and to a made-up request for each branch."""
-    requests = list(samples)
+    made_up = []
     for value, one in branches.items():
         alone = Session(one.bench.source, one.bench.placement.literal())
         if made := RequestGenerator(one.bench.graph, one.bench.sizer, alone).near(_SCALE):
             shapes = shapes_of(made.feeds)
             rng = np.random.default_rng(0)
             if unread := model_inputs(whole.graph, whole.sizer.read(shapes), rng, shapes):
-                requests.append({**unread, **made.feeds, flag: np.full_like(unread[flag], value)})
-    return take_reference(whole, requests)
+                made_up.append({**unread, **made.feeds, flag: np.full_like(unread[flag], value)})
+        del alone  # one copy of the weights at a time
+    return take_reference(whole, [*samples, *_that_run(whole, made_up)])
+
+
+def _that_run(whole: Workbench, requests: Sequence[Feeds]) -> list[Feeds]:
+    """The source also computes what only the other branch reads, which made-up inputs may fail."""
+    source, running = Session(whole.source, whole.placement.literal()), []
+    for feeds in requests:
+        with suppress(SessionFailure, OutOfMemory, Terminated):
+            running.append(timed_run(source, feeds).feeds)
+    return running
 
 
 def _defect(path: Path, plan: Plan, whole: Workbench, reference: Reference) -> Fallback | None:

@@ -15,7 +15,11 @@ _KEEP_TRUTH = frozenset({"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "U
 
 
 def find_flag(model: ir.Model) -> ir.Value | None:
-    """The input flag that decides the most nodes."""
+    """The input flag that decides the most nodes; None if an If could not give the outputs."""
+    if not all(
+        _if_can_give(value, model.opset_imports.get("", 0)) for value in model.graph.outputs
+    ):
+        return None
     decided = Counter[ir.Value]()
     for node in model.graph:
         if found := _flag_of(node):
@@ -43,6 +47,14 @@ def branch(model: ir.Model, flag: ir.Value, value: bool) -> ir.Model:
     return copy
 
 
+def _if_can_give(output: ir.Value, opset: int) -> bool:
+    if output.type is None:  # it holds a map, as ZipMap's result does
+        return False
+    if isinstance(output.type, ir.OptionalType) or output.dtype == ir.DataType.BFLOAT16:
+        return opset >= 16
+    return isinstance(output.type, ir.TensorType) or opset >= 13
+
+
 def _flag_of(node: ir.Node) -> tuple[ir.Value, bool] | None:
     """The input behind an If's condition, and the value for which it takes the first branch."""
     if (node.domain, node.op_type) != ("", "If"):
@@ -57,7 +69,8 @@ def _flag_of(node: ir.Node) -> tuple[ir.Value, bool] | None:
     if value is None or not value.is_graph_input() or value.is_initializer():
         return None
     single = value.shape is not None and all(extent == 1 for extent in value.shape)
-    return (value, takes_first) if single and isinstance(value.type, ir.TensorType) else None
+    is_number = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.STRING
+    return (value, takes_first) if single and is_number else None
 
 
 def _inline(node: ir.Node, attribute: str, names: Names) -> None:

@@ -91,6 +91,43 @@ def test_the_file_itself_serves_where_no_kernel_does(tmp_path):
     assert len(onnx.load(shop.output / "model.onnx").graph.node) == len(model.graph.node)
 
 
+@pytest.mark.parametrize(
+    ("kind", "last", "opset"),
+    [
+        ("seq(map(int64, float))", "ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1]>", 18),
+        ("seq(float[n, 2])", "SequenceConstruct", 12),
+    ],
+)
+def test_an_output_that_no_if_can_give_leaves_the_if_closed(tmp_path, kind, last, opset):
+    text = f"""
+    (float[n, 64] x, bool flag) => ({kind} y) {{
+        scores = MatMul(x, w)
+        chosen = If(flag) <then_branch = a () => (float[n, 2] t) {{ t = Softmax(scores) }},
+                           else_branch = b () => (float[n, 2] e) {{ e = Neg(scores) }}>
+        y = {last}(chosen)
+    }}"""
+    shop = Workshop(tmp_path, parse(text, opset, w=normal(64, 2)))
+    assert outcomes(shop.build().plan) == ["applied"]
+
+
+def test_a_flag_that_is_a_string_leaves_the_if_closed(tmp_path):
+    shop = Workshop(tmp_path, two_ways("string flag", "condition = Cast<to = 9>(flag)"))
+    assert outcomes(shop.build().plan) == ["applied"]
+    assert shop.error(request(np.array("0", object))) < 1e-5
+
+
+def test_a_made_up_request_that_the_source_fails_is_not_blamed_on_a_sample(tmp_path):
+    text = """
+    (float[n, 64] x, float[m] other, bool flag) => (float[k, 64] y) <int64[2] rows = {1, 64}> {
+        row = Reshape(other, rows)
+        y = If(flag) <then_branch = a () => (float[n, 64] t) { t = MatMul(x, w) },
+                      else_branch = b () => (float[1, 64] e) { e = MatMul(row, w) }>
+    }"""
+    shop = Workshop(tmp_path, parse(text, w=normal(64, 64)))
+    assert outcomes(shop.build().plan) == ["applied"] * 2
+    assert shop.error({"x": normal(3, 64), "other": normal(64), "flag": np.array(True)}) < 1e-5
+
+
 def test_branches_may_hold_weights_constants_and_further_ifs_on_the_flag(tmp_path):
     text = """
     (float[n, 64] x, bool flag) => (float[n, 64] y, float[m] z, float[n, 64] x) {
