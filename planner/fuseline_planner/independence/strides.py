@@ -63,7 +63,10 @@ def carried(layout: Layout, axis: Extent, root_stride: Extent, root_size: Extent
     factors: Sequence[Factor] = layout.flat
     for number, (extent, step) in enumerate(factors):
         steps = exact_div(root_stride, step)
-        if steps is None or not never_negative(steps) or exact_div(extent, axis * steps) is None:
+        if steps is None or exact_div(extent, axis * steps) is None:
+            continue
+        # No sign can be told of `width - 2`, but a view that starts at 0 can't run backwards.
+        if not (layout.offset == 0 or never_negative(step) or never_negative(steps)):
             continue
         stride = steps * product(factor.extent for factor in factors[number + 1 :])
         found = split(layout, axis, stride)

@@ -117,6 +117,10 @@ def halved(net, x):
     return net.Conv(x, net.weight(3, 3, 3, 3), strides=[2, 2], pads=[1] * 4)
 
 
+def unpadded(net, x):
+    return net.Conv(x, net.weight(3, 3, 3, 3))
+
+
 def doubled(net, x):
     return net.Resize(x, None, [1.0, 1.0, 2.0, 2.0])
 
@@ -147,6 +151,10 @@ IMAGES = {
     "pooled and spread": lambda net, x: x * transposed_convolution(net, x),
     "sizes through floats": lambda net, x: halved(net, x) + resized_through_floats(net, x),
     "one row high": one_row_high,
+    "a convolution without padding": lambda net, x: net.Relu(unpadded(net, x)),
+    "a pool without padding": lambda net, x: net.Relu(net.MaxPool(x, kernel_shape=[3, 3])),
+    "lines without padding": lambda net, x: net.Softmax(unpadded(net, x)).transpose(0, 2, 3, 1),
+    "cropped": lambda net, x: net.Relu(unpadded(net, x).cut(1, 1, 3)),
 }
 
 
