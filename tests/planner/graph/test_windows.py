@@ -40,3 +40,17 @@ def test_a_pooled_extent_is_what_onnx_runtime_gives(tmp_path, op_type):
             value.name: evaluate(graph.values[value].shape[2], {"n": n})
             for value in graph.model.graph.outputs
         }
+
+
+@pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool", "LpPool"])
+def test_a_pool_that_rounds_up_takes_less_than_one_window(tmp_path, op_type):
+    net = Net()
+    x = net.input("x", 1, 1, "n")
+    pooled = getattr(net, op_type)(x, kernel_shape=[3], strides=[3], ceil_mode=1)
+    path = save(tmp_path, net.model(pooled))
+    graph, source = capture(load_model(path)), Session(path, Placement().literal())
+    (output,) = graph.model.graph.outputs
+    for n in (1, 2):
+        assert all(guard.holds({"n": n}) for guard in graph.assumptions)
+        (array,) = source.run({"x": np.ones((1, 1, n), np.float32)}).values()
+        assert array.shape[2] == evaluate(graph.values[output].shape[2], {"n": n}) == 1

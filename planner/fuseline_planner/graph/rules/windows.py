@@ -21,10 +21,10 @@ def pool(site: Site) -> Value:
     for axis, (extent, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
         reach = (kernel[axis] - 1) * dilations[axis] + 1
         before, after = pads[axis::rank]
-        # On less than one window ORT rounds toward zero, where an extent rounds down.
-        site.symbols.assume(1 if same else max(1, reach - before - after), "<=", extent)
         # Rounding up adds a last window, unless that would start in the padding.
         slack = min(after - reach + stride - 1, -1) if rounds_up else after - reach
+        # Where no window fits, ORT rounds toward zero, while an extent rounds down.
+        site.symbols.assume(1 if same else max(1, -before - slack), "<=", extent)
         count = floor_div(extent + before + slack, stride) + 1
         extents.append(ceil_div(extent, stride) if same else count)
     return site.operation("opaque", [x], x.dtype, (*x.shape[:2], *extents))
