@@ -69,11 +69,10 @@ def _dependent_axes(
 
 
 def _enforced(graph: SemanticGraph) -> Iterator[Guard]:
-    """What ORT checks of a convolution's input, and of positions that are picked from a request."""
+    """What ORT checks of a convolution's extents, and of positions picked from a request."""
     for operation in graph.operations:
         if operation.kind == "convolution":
             x, weight = operation.inputs[:2]
-            yield Guard(x.shape[1], "==", weight.shape[1] * operation.attributes["groups"])
             pads, dilations = operation.attributes["pads"], operation.attributes["dilations"]
             for axis, dilation in enumerate(dilations):
                 padding = sum(pads[axis :: len(dilations)])

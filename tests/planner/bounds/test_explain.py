@@ -219,3 +219,11 @@ def test_a_chain_of_strides_too_deep_to_try_leaves_the_other_rules(tmp_path):
         return unet(net, x, 1)
 
     assert "multiples of 2," in image(tmp_path, deep).said(x=(1, 1, 3, 4))
+
+
+def test_a_convolution_takes_only_the_channels_of_its_weight(tmp_path):
+    net = Net()
+    x = net.input("x", "batch", "channels", 4, 4)
+    case = Case(tmp_path, net, net.Conv(x, net.weight(2, 3, 1, 1), group=2))
+    case.agrees_with_the_source([(1, channels, 4, 4) for channels in range(1, 9)])
+    assert case.said(x=(1, 4, 4, 4)) == "'x' must have 6 along channels, not 4"
