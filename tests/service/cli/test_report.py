@@ -3,6 +3,7 @@ import pytest
 from fuseline_planner.contract.plan import Speedup
 from fuseline_service.cli.report import print_plan
 from tests.planner.building import Workshop, layers
+from tests.planner.nets import Net
 
 
 @pytest.fixture(scope="module")
@@ -37,3 +38,14 @@ def test_a_ratio_is_given_only_beyond_the_noise(plan, capsys, planned_ms, noise,
     first, *_, last = capsys.readouterr().out.splitlines()
     assert first == "Work share: 100% of the model's arithmetic runs on Fuseline's kernels"
     assert last == f"Speed at x=2x9: {words}"
+
+
+def test_the_reason_why_texts_of_different_lengths_run_apart_is_printed(tmp_path, capsys):
+    net = Net()
+    x = net.input("x", "batch", "seq", 8)
+    plan = Workshop(tmp_path, net.model(net.Relu(x - x.mean(1)))).build().plan
+    print_plan(plan)
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "Batching is on" in printed
+    assert "Texts of different lengths can't share a batch: padding could change" in printed
+    assert "export the model with an attention mask as an input" in printed

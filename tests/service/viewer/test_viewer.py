@@ -142,6 +142,18 @@ def test_noise_is_not_shown_as_a_gain_and_a_failed_capture_rule_is_a_defect(page
     expect(first).to_contain_text("This is a defect in Fuseline")
 
 
+def test_the_batching_tile_says_why_texts_of_different_lengths_run_apart(page, served):
+    plan = served.get("/models/layers/plan")
+    page.route("**/models/layers/plan*", lambda route: route.fulfill(json=plan))
+    tile = page.locator(".tile").nth(3)
+    for enabled, reason, lines in ((True, "no mask", 1), (True, None, 0), (False, "no mask", 0)):
+        plan["batching"]["enabled"], plan["padding"]["reason"] = enabled, reason
+        page.goto("about:blank")
+        page.goto("/#/models/layers")
+        expect(tile.locator(".headline")).to_have_text("On" if enabled else "Off")
+        expect(tile.get_by_text("can't share a batch: no mask")).to_have_count(lines)
+
+
 def test_a_node_named_like_markup_shows_as_text(page):
     page.goto("/#/models/layers")
     miss = page.locator(".finding", has_text="near miss")
