@@ -11,7 +11,7 @@ from fuseline_planner.contract.signature import Signature
 from fuseline_service.api.checks import check_inputs, check_outputs
 from fuseline_service.errors import ServiceError
 from fuseline_service.metrics import RequestMetrics
-from fuseline_service.models.registry import Registry
+from fuseline_service.models.registry import ModelRegistry
 from fuseline_service.serving.dispatcher import QueueEntry
 from fuseline_service.serving.worker import RunOutputs
 from fuseline_service.tensors.raw_codec import Array
@@ -40,7 +40,7 @@ class InferResult(msgspec.Struct, frozen=True):
 
 
 async def infer(
-    registry: Registry, request: InferRequest[T], metrics: RequestMetrics
+    registry: ModelRegistry, request: InferRequest[T], metrics: RequestMetrics
 ) -> InferResult:
     model = registry.model(request.model)
     metrics.model = model.name

@@ -4,10 +4,10 @@ from collections import Counter
 
 from fuseline_planner.contract.plan import Counts
 from fuseline_service.api import schemas
-from fuseline_service.models.registry import Registry
+from fuseline_service.models.registry import ModelRegistry
 
 
-def describe(registry: Registry, name: str, asked: int | None = None) -> schemas.ModelView:
+def describe(registry: ModelRegistry, name: str, asked: int | None = None) -> schemas.ModelView:
     model = registry.model(name)
     number = model.number(asked)
     version, deployment = model.versions[number], registry.deployment(model, number)
@@ -43,7 +43,7 @@ def describe(registry: Registry, name: str, asked: int | None = None) -> schemas
     return view
 
 
-def summarise(registry: Registry) -> schemas.Stats:
+def summarise(registry: ModelRegistry) -> schemas.Stats:
     """Over each model's default version."""
     counts = Counter(dict.fromkeys(Counts.model_fields, 0))
     fallbacks: Counter[tuple[str, str]] = Counter()

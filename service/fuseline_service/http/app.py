@@ -20,11 +20,11 @@ from fuseline_service.http.request_log import RequestLog
 from fuseline_service.http.v2.infer_route import MODEL_PATHS, infer_handler
 from fuseline_service.http.v2.routes import v2_routes
 from fuseline_service.models.lifecycle import Lifecycle
-from fuseline_service.models.registry import Registry
+from fuseline_service.models.registry import ModelRegistry
 from fuseline_service.settings import Settings
 
 
-def create_app(registry: Registry, keys: Keys) -> ASGIApp:
+def create_app(registry: ModelRegistry, keys: Keys) -> ASGIApp:
     lifecycle, settings = Lifecycle(registry), registry.machine.settings
 
     @asynccontextmanager

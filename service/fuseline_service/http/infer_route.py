@@ -8,7 +8,7 @@ from fuseline_service.api.infer import InferRequest, InferResult, infer
 from fuseline_service.http.bodies import read_json
 from fuseline_service.http.express import Handler, WhileConnected
 from fuseline_service.http.openapi import json_body
-from fuseline_service.models.registry import Registry
+from fuseline_service.models.registry import ModelRegistry
 from fuseline_service.tensors.json_codec import decode_tensor, encode_tensor
 
 
@@ -24,7 +24,7 @@ def infer_route(handler: Handler) -> APIRouter:
     return router
 
 
-def json_handler(registry: Registry) -> Handler:
+def json_handler(registry: ModelRegistry) -> Handler:
     async def infer_json(request: Request) -> Response:
         """Run one forward pass."""
         with registry.machine.metrics.request() as metrics:

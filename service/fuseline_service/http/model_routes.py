@@ -14,7 +14,7 @@ from fuseline_service.http.bodies import read_body, read_json
 from fuseline_service.http.intake import receive_upload
 from fuseline_service.http.openapi import Name, json_body
 from fuseline_service.models.lifecycle import Lifecycle, PublishedVersion, Rollout
-from fuseline_service.models.registry import Registry
+from fuseline_service.models.registry import ModelRegistry
 from fuseline_service.store.records import check_name
 from fuseline_service.tensors.json_codec import parse_json
 
@@ -53,7 +53,7 @@ _PUBLISHES: dict[str, Any] = {
 VersionParameter = Annotated[schemas.VersionQuery, Query()]
 
 
-def model_routes(registry: Registry, lifecycle: Lifecycle) -> APIRouter:
+def model_routes(registry: ModelRegistry, lifecycle: Lifecycle) -> APIRouter:
     router = APIRouter(prefix="/models", tags=["models"])
 
     def published(

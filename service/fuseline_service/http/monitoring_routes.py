@@ -8,10 +8,10 @@ from fuseline_service.api import schemas
 from fuseline_service.api.views import summarise
 from fuseline_service.http.openapi import NEEDS_NO_KEY
 from fuseline_service.models.gauges import Gauges
-from fuseline_service.models.registry import Registry
+from fuseline_service.models.registry import ModelRegistry
 
 
-def monitoring_routes(registry: Registry) -> APIRouter:
+def monitoring_routes(registry: ModelRegistry) -> APIRouter:
     router = APIRouter(tags=["monitoring"])
     counts = registry.machine.metrics
     counts.registry.register(Gauges(registry))

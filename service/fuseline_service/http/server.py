@@ -16,7 +16,7 @@ from fuseline_service.http.connection import Connection
 from fuseline_service.logs import start_log
 from fuseline_service.metrics import Metrics
 from fuseline_service.models.deployment import Machine
-from fuseline_service.models.registry import Registry
+from fuseline_service.models.registry import ModelRegistry
 from fuseline_service.settings import Settings
 from fuseline_service.store.data_dir import DataDir
 
@@ -46,7 +46,7 @@ async def _serve(settings: Settings) -> None:
     listener = _listen(settings.host, settings.port)
     keys = choose_keys(settings, listener.getsockname()[0])
     config = uvicorn.Config(
-        create_app(Registry(machine), keys),
+        create_app(ModelRegistry(machine), keys),
         http=Connection,
         ws="none",
         lifespan="on",

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from fuseline_service.models.registry import Registry
+from fuseline_service.models.registry import ModelRegistry
 
 
 class Gauges(Collector):
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: ModelRegistry) -> None:
         self._registry = registry
 
     def collect(self) -> Iterator[GaugeMetricFamily]:

@@ -11,7 +11,7 @@ from fuseline_planner.contract.options import Options
 from fuseline_service.errors import ServiceError
 from fuseline_service.models.deployment import Deployment
 from fuseline_service.models.pending import PendingBuilds
-from fuseline_service.models.registry import Registry
+from fuseline_service.models.registry import ModelRegistry
 from fuseline_service.models.replication import Replication
 from fuseline_service.store.objects import StoreUnavailable
 from fuseline_service.store.records import BuildRecipe, Model, UploadManifest, Version
@@ -29,7 +29,7 @@ class PublishedVersion(NamedTuple):
 
 
 class Lifecycle:
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: ModelRegistry) -> None:
         self._registry = registry
         self._machine = registry.machine
         self._builder = registry.machine.builder

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from fuseline_service.errors import ServiceError
 from fuseline_service.models.deployment import Deployment
-from fuseline_service.models.registry import Registry
+from fuseline_service.models.registry import ModelRegistry
 from fuseline_service.store.records import Failure, Model
 
 log = logging.getLogger(__name__)
@@ -15,7 +15,7 @@ _RETRY_SECONDS = 2
 
 
 class PendingBuilds:
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: ModelRegistry) -> None:
         self._registry = registry
         self.running: set[Deployment] = set()
 

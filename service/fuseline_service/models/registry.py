@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Registry:
+class ModelRegistry:
     """A model is served as its record says, but that a replica keeps its default version until
     the one that another replica has chosen is warm here.
     """

@@ -9,7 +9,7 @@ from functools import partial
 from fuseline_service.errors import ServiceError
 from fuseline_service.models.deployment import Deployment
 from fuseline_service.models.pending import PendingBuilds
-from fuseline_service.models.registry import Registry
+from fuseline_service.models.registry import ModelRegistry
 from fuseline_service.store.objects import StoreUnavailable
 from fuseline_service.store.records import Model
 from fuseline_service.store.shared import SharedStore
@@ -24,7 +24,9 @@ _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 5, 3600
 
 
 class Replication:
-    def __init__(self, registry: Registry, shared: SharedStore, pending: PendingBuilds) -> None:
+    def __init__(
+        self, registry: ModelRegistry, shared: SharedStore, pending: PendingBuilds
+    ) -> None:
         self._registry = registry
         self._shared = shared
         self._pending = pending

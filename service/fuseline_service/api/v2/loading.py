@@ -13,7 +13,7 @@ from fuseline_service.api.uploads import receive_files
 from fuseline_service.api.v2.views import BACKEND, PLATFORM, configuration
 from fuseline_service.errors import ServiceError
 from fuseline_service.models.lifecycle import Lifecycle, Rollout
-from fuseline_service.models.registry import Registry
+from fuseline_service.models.registry import ModelRegistry
 from fuseline_service.store.records import check_name
 from fuseline_service.tensors.json_codec import parse_json
 
@@ -40,7 +40,7 @@ class _Parameter(msgspec.Struct, forbid_unknown_fields=True):
 
 
 async def load(
-    registry: Registry, lifecycle: Lifecycle, name: str, parameters: Mapping[str, Any]
+    registry: ModelRegistry, lifecycle: Lifecycle, name: str, parameters: Mapping[str, Any]
 ) -> None:
     files = {key[5:]: value for key, value in parameters.items() if key.startswith("file:")}
     if unknown := parameters.keys() - {"config", *(f"file:{path}" for path in files)}:
@@ -108,7 +108,7 @@ def _plan_options(parameters: Any) -> dict[str, Any]:
     return options
 
 
-def _check_folder(registry: Registry, name: str, files: Mapping[str, Any]) -> None:
+def _check_folder(registry: ModelRegistry, name: str, files: Mapping[str, Any]) -> None:
     folders = {path.partition("/")[0] for path in files}
     folder = min(folders)
     if len(folders) > 1 or not re.fullmatch(r"[1-9][0-9]{0,9}", folder):

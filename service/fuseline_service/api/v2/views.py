@@ -6,7 +6,7 @@ from fuseline_planner.contract.signature import Port
 from fuseline_service.api.checks import is_tensor
 from fuseline_service.api.views import describe
 from fuseline_service.models.deployment import Deployment
-from fuseline_service.models.registry import Registry
+from fuseline_service.models.registry import ModelRegistry
 from fuseline_service.store.records import BuiltModel, Model
 
 PLATFORM, BACKEND = "onnxruntime_onnx", "onnxruntime"
@@ -54,7 +54,7 @@ def configuration(name: str, built: BuiltModel) -> dict[str, Any]:
     }
 
 
-def index_entry(registry: Registry, name: str, number: int) -> dict[str, str]:
+def index_entry(registry: ModelRegistry, name: str, number: int) -> dict[str, str]:
     view = describe(registry, name, number)
     entry = {"name": name, "version": str(number)}
     if view.state in ("ready", "building"):

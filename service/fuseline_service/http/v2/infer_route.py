@@ -9,7 +9,7 @@ from fuseline_service.http.compression import choose_coding
 from fuseline_service.http.express import Handler, WhileConnected
 from fuseline_service.http.v2.requests import HEADER_LENGTH_KEY, decode_input, parse_request
 from fuseline_service.http.v2.responses import respond
-from fuseline_service.models.registry import Registry
+from fuseline_service.models.registry import ModelRegistry
 
 MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
 
@@ -22,7 +22,7 @@ def version_in(request: Request) -> int | None:
     return int(text)
 
 
-def infer_handler(registry: Registry) -> Handler:
+def infer_handler(registry: ModelRegistry) -> Handler:
     async def infer_v2(request: Request) -> Response:
         """Run one forward pass."""
         with registry.machine.metrics.request() as metrics:

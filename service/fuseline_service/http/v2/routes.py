@@ -23,7 +23,7 @@ from fuseline_service.http.v2 import schemas
 from fuseline_service.http.v2.infer_route import MODEL_PATHS, version_in
 from fuseline_service.http.v2.requests import Header
 from fuseline_service.models.lifecycle import Lifecycle
-from fuseline_service.models.registry import Registry
+from fuseline_service.models.registry import ModelRegistry
 from fuseline_service.store.records import BuiltModel
 
 S = TypeVar("S")
@@ -68,7 +68,7 @@ class _Unload(msgspec.Struct, forbid_unknown_fields=True):
     parameters: _UnloadParameters | None = None
 
 
-def v2_routes(registry: Registry, lifecycle: Lifecycle, infer: Handler) -> APIRouter:
+def v2_routes(registry: ModelRegistry, lifecycle: Lifecycle, infer: Handler) -> APIRouter:
     router = APIRouter(tags=["Open Inference Protocol"])
     _add_server_routes(router, registry)
     _add_model_routes(router, registry, infer)
@@ -80,7 +80,7 @@ def v2_routes(registry: Registry, lifecycle: Lifecycle, infer: Handler) -> APIRo
     return router
 
 
-def _add_server_routes(router: APIRouter, registry: Registry) -> None:
+def _add_server_routes(router: APIRouter, registry: ModelRegistry) -> None:
     @router.get("/v2", **_gives(schemas.ServerMetadata))
     async def server_metadata() -> dict[str, Any]:
         """The server's name, version and extensions."""
@@ -105,7 +105,7 @@ def _add_server_routes(router: APIRouter, registry: Registry) -> None:
         return {"model_stats": found}
 
 
-def _add_model_routes(router: APIRouter, registry: Registry, infer: Handler) -> None:
+def _add_model_routes(router: APIRouter, registry: ModelRegistry, infer: Handler) -> None:
     async def built(name: str, asked: int | None) -> BuiltModel:
         deployment = registry.answering(registry.model(name), asked)
         return deployment.built or await deployment.load()
@@ -163,7 +163,9 @@ def _add_model_routes(router: APIRouter, registry: Registry, infer: Handler) -> 
         )(infer)
 
 
-def _add_repository_routes(router: APIRouter, registry: Registry, lifecycle: Lifecycle) -> None:
+def _add_repository_routes(
+    router: APIRouter, registry: ModelRegistry, lifecycle: Lifecycle
+) -> None:
     @router.post(
         "/v2/repository/index",
         openapi_extra=_takes(_Index, {"ready": True}),
