@@ -1,5 +1,7 @@
 """What /openapi.json says beyond the routes' types: the key, and examples that work together."""
 
+import json
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,19 +28,28 @@ _BEARER = {
         " reads and inference need either."
     ),
 }
+# Generated clients name their types after the schemas, so these keep their released names.
+_SCHEMA_NAMES = {"InferTiming": "Timing", "NearMissReport": "NearMiss"}
 
 
 def complete_openapi(app: fastapi.FastAPI) -> None:
     generate = app.openapi
 
     def openapi() -> dict[str, Any]:
-        document = generate()
+        document = _with_released_names(generate())
         document["info"]["description"] = _INTRODUCTION
         document["components"]["securitySchemes"] = {"key": _BEARER}
         document["security"] = [{"key": []}, {}]  # a service on loopback may have no keys
         return document
 
     app.openapi = openapi  # type: ignore[method-assign]
+
+
+def _with_released_names(document: dict[str, Any]) -> dict[str, Any]:
+    text = json.dumps(document)
+    for name, released in _SCHEMA_NAMES.items():
+        text = re.sub(rf"\b{name}\b", released, text)
+    return dict(json.loads(text))
 
 
 def json_body(schema: dict[str, Any], example: object, *, required: bool) -> dict[str, Any]:

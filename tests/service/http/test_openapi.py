@@ -11,6 +11,13 @@ from tests.service.harness import expect, refused
 
 VIEWER = Path(fuseline_service.__file__).parent / "viewer"
 JSON = "application/json"
+RELEASED_SCHEMAS = """
+    BatchStatistics Batching BinaryData CacheCounts Counts Duration Error Fallback FallbackCount
+    Health IndexEntry InferResponse InferStatistics InputConfig ModelConfig ModelInferResponse
+    ModelList ModelMetadata ModelReady ModelStatistics ModelView NearMiss Options Output
+    OutputConfig OutputTensor Padding PartitionPlan Plan Port Runtime ServerLive ServerMetadata
+    ServerReady Speedup Stats TensorMetadata Timing Verification VersionStatistics
+"""
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +61,12 @@ def run_example(service, document, method, path):
     if JSON in declared:
         validate(response.json(), declared[JSON]["schema"], document)
     return response
+
+
+def test_schemas_keep_the_names_that_generated_clients_use(document):
+    schemas = document["components"]["schemas"]
+    assert set(RELEASED_SCHEMAS.split()) <= schemas.keys()
+    assert set(re.findall(r"#/components/schemas/([\w-]+)", str(document))) <= schemas.keys()
 
 
 def test_each_routes_example_works_and_its_answer_has_the_declared_type(service, document):
