@@ -5,6 +5,7 @@ import pytest
 
 from fuseline_kernels import targets
 from fuseline_planner.lowering.lower import lower
+from tests.planner.building import Workshop
 from tests.planner.nets import LOWEST, Net
 from tests.planner.unverified import Unverified
 
@@ -294,6 +295,19 @@ def test_a_feature_that_no_kernel_has_is_a_near_miss_and_its_node_stays(feature)
     plan = Unverified(net.model(*outputs)).agrees(feeds, seq=6, past=0)
     assert f"no kernel has its {feature}" in plan.misses("attention")
     assert plan.left == {"GroupQueryAttention"}
+
+
+@pytest.mark.parametrize(
+    ("sin_shape", "heads", "reason"),
+    [((), 4, "not both matrices"), ((64, 4), 2, "not half as wide as a head")],
+)
+def test_rotary_tables_that_onnx_runtime_refuses_are_left_to_it(tmp_path, sin_shape, heads, reason):
+    net = Net()
+    operands = [tokens(net), net.input("positions", "batch", "seq", dtype=np.int64)]
+    operands += [net.weight(64, 4), net.weight(*sin_shape)]
+    out = net.RotaryEmbedding(*operands, num_heads=heads, **MS)
+    (miss,) = Workshop(tmp_path, net.model(out)).build().plan.near_misses
+    assert reason in miss.message
 
 
 def test_an_output_for_training_is_a_near_miss():

@@ -93,6 +93,8 @@ def _operands(node: FusedNode, count: int) -> list[tuple[ir.Value, int]]:
 
 def multi_head_attention(node: FusedNode) -> Results:
     count = node.attribute("num_heads")
+    for name in filter(node.has, ("query", "key", "value")):
+        require(node.rank(name) in (3, 4, 5), f"its {name} has too few or too many axes")
     if node.attribute("unidirectional") and node.has("key"):
         # Where the diagonal lies then differs between ONNX Runtime's own providers.
         keys = node.tensor("key").shape[2 if node.rank("key") == 4 else 1]

@@ -20,6 +20,8 @@ class Rotation:
         cls, node: FusedNode, positions: ir.Value, head_axis: int, interleaved: bool
     ) -> "Rotation":
         """`positions` is (batch or 1, tokens)."""
+        are_tables = node.rank("cos_cache") == node.rank("sin_cache") == 2
+        require(are_tables, "its cos_cache and sin_cache are not both matrices")
         cos, sin = (
             node.unsqueeze(node.apply("Gather", node[table], positions), head_axis)
             for table in ("cos_cache", "sin_cache")
@@ -54,7 +56,8 @@ def rotary_embedding(node: FusedNode) -> Results:
     require(node.attribute("scale", 1.0) == 1, "no kernel has its scale")
     given, heads = node.attribute("rotary_embedding_dim"), node.attribute("num_heads")
     require(given in (0, turned), "its cos_cache is not half as wide as its rotary_embedding_dim")
-    head_size = width if by_head else width // heads if given and heads else turned
+    head_size = width if by_head else width // heads if heads else turned
+    require(given or head_size == turned, "its cos_cache is not half as wide as a head")
     require(head_size and width % head_size == 0, "its input is not made of whole heads")
 
     positions = node["position_ids"]
