@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 _EXPANSION, _ADDED, _SOURCE = "fuseline.expansion", "fuseline.added", "fuseline.source"
+_WIDENED = "fuseline.widened"
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,15 @@ def mark_added(node: ir.Node) -> None:
 
 def is_added(node: ir.Node) -> bool:
     return _ADDED in node.meta
+
+
+def mark_widened(node: ir.Node, narrow: ir.DataType) -> None:
+    node.meta[_WIDENED] = narrow
+
+
+def type_before_widening(node: ir.Node) -> ir.DataType | None:
+    """The narrow type that the node names in the upload, as a Cast does."""
+    return node.meta.get(_WIDENED)
 
 
 def expansion_of(node: ir.Node | None) -> Expansion | None:

@@ -6,10 +6,11 @@ Weights keep their type, behind a Cast that a kernel takes in; so do the inputs 
 import onnx_ir as ir
 
 from fuseline_planner.rewriting.names import Names
-from fuseline_planner.rewriting.origins import mark_added
+from fuseline_planner.rewriting.origins import mark_added, mark_widened
 
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _FLOAT = ir.DataType.FLOAT
+_PRODUCTS = ("Conv", "Gemm", "MatMul")
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
@@ -22,7 +23,8 @@ def can_widen(model: ir.Model) -> bool:
         return False
     weights = (value for graph in graphs for value in graph.initializers.values())
     computed_with = [*model.graph.inputs, *(w for w in weights if not _is_only_cast(w))]
-    return any(value.dtype in HALVES for value in computed_with)
+    is_stored_narrow = any(value.dtype in HALVES for value in computed_with)
+    return is_stored_narrow or any(map(_narrows_for_a_product, model.graph.all_nodes()))
 
 
 def widen(model: ir.Model) -> None:
@@ -47,6 +49,12 @@ def widen(model: ir.Model) -> None:
             _narrow_output(value, dtype, main, names)
 
 
+def _narrows_for_a_product(node: ir.Node) -> bool:
+    """As in a model that was exported under torch.autocast, whose inputs and weights are fp32."""
+    narrows = node.op_type == "Cast" and node.attributes.get_int("to") in HALVES
+    return narrows and any(reader.op_type in _PRODUCTS for reader, _ in node.outputs[0].uses())
+
+
 def _is_only_cast(value: ir.Value) -> bool:
     return all(node.op_type == "Cast" for node, _ in value.uses())
 
@@ -62,6 +70,7 @@ def _widen_attributes(node: ir.Node) -> None:
     for name in _TYPE_ATTRIBUTES:
         given = node.attributes.get(name)
         if given is not None and given.value in HALVES:
+            mark_widened(node, ir.DataType(given.value))
             node.attributes[name] = ir.AttrInt64(name, int(_FLOAT))
     is_constant = node.op_type in ("Constant", "ConstantOfShape")
     fill = node.attributes.get_tensor("value") if is_constant else None

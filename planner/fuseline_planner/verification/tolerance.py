@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from fuseline_kernels.backend import Backend, Precision
 from fuseline_planner.graph.semantic import SemanticGraph
+from fuseline_planner.rewriting.origins import type_before_widening
 
 _FLOORS = 4  # a right result is about one noise floor from the source's, and at times a few
 _LOOSEST_BOUND = 0.1  # to be within a bound above this says nothing of a result
@@ -50,8 +51,10 @@ def rounding(
 
 def own_rounding(graph: SemanticGraph, nodes: Iterable[ir.Node]) -> Rounding:
     """The coarsest rounding among the nodes' own types."""
+    nodes = list(nodes)
     values = {value for node in nodes for value in (*node.inputs, *node.outputs) if value}
     types = {tensor.dtype.name for tensor in map(graph.tensor, values) if tensor}
     types |= {graph.stored_type(graph.values[v]).name for v in values if v in graph.values}
     types |= {value.dtype.name.lower() for value in values if value.dtype}
+    types |= {narrow.name.lower() for narrow in map(type_before_widening, nodes) if narrow}
     return max((_BY_TYPE.get(name, FP32) for name in types), default=FP32)

@@ -94,6 +94,24 @@ def test_control_flow_is_widened_with_the_rest(tmp_path):
     assert max(shop.error({"x": x}), shop.error({"x": -x})) < 2e-3
 
 
+@pytest.mark.parametrize("narrow", [onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16])
+def test_an_export_under_autocast_runs_on_our_kernels(tmp_path, narrow):
+    text = f"""
+    (float[n, 32] x) => (float[n, 32] y) {{
+        narrow_x = Cast<to = {narrow}>(x)
+        narrow_w = Cast<to = {narrow}>(w)
+        product = MatMul(narrow_x, narrow_w)
+        active = Relu(product)
+        y = Cast<to = 1>(active)
+    }}"""
+    shop = Workshop(tmp_path, parse(text, w=(w := normal(32, 32))))
+    plan = shop.build().plan
+    assert (outcomes(plan), plan.verification.scope) == (["applied"], "model")
+    x = normal(3, 32)
+    result = shop.runner().run({"x": x})
+    np.testing.assert_allclose(result.outputs["y"], np.maximum(x @ w, 0), atol=1e-5)
+
+
 def test_a_cast_to_half_and_back_still_rounds(tmp_path):
     text = """
     (float[n, 32] x, float16[n, 32] h) => (float[n, 32] y, float16[n, 32] z) {
