@@ -50,6 +50,14 @@ def test_an_encoder_in_bf16_which_stock_onnx_runtime_can_not_load(service):
     assert error_against_source(states, published("minilm.optimum"), inputs) < 3e-2
 
 
+def test_a_bf16_request_that_breaks_an_assumption_is_served_by_the_widened_source(service):
+    ports = "(bfloat16[n, 4] x, bfloat16[m, 4] z) => (bfloat16[n, 4] y)"
+    service.serve("halves", parse(f"g {ports} {{ s = Add(x, z)  t = Mul(s, s)  y = Neg(t) }}"))
+    answer = service.answer("halves", {"x": [[1] * 4, [2] * 4], "z": [[1] * 4]})
+    assert answer.astype("f").tolist() == [[-4] * 4, [-9] * 4]
+    assert service.metric("fuseline_runtime_fallbacks_total", model="halves") == 1
+
+
 def test_a_decoder_with_and_without_a_past(service):
     serve(service, "smollm.optimum")
     for past, new in ((0, 6), (6, 1)):
