@@ -11,9 +11,17 @@ constexpr int64_t kFewRows = 32, kShortDepthBlock = 128;
 // 400 KB of rows. Half and twice as many were 5 to 10% slower at a depth of 3072, on Zen 4.
 // AVX2 often comes with half that L2: on Zen 3, 200 KB was 2% faster than 400 at 1,024 rows.
 constexpr int64_t kBlockFloats = kLanes == 8 ? 50'000 : 100'000, kMinRows = 64;
-// Widening a strip once costs 2% at 128 rows on Zen 3, and 25% at 16. Doing it in each tile is free
-// for fp16 there, but on other processors it takes turns with the multiplies.
+// Widening a strip once costs 3% at 128 rows on Zen 3, and 25% at 16.
 constexpr int64_t kRowsToWiden = 48;
+
+// Otherwise each tile widens the weights again as it loads them. AMD's cores convert fp16 beside
+// the multiplies, so there that is free; on others the two take turns.
+bool widens_once(WeightFormat format, int64_t rows) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if (format == kFp16 && __builtin_cpu_is("amd")) return false;
+#endif
+  return format != kFp32 && rows >= kRowsToWiden;
+}
 
 template <WeightFormat kFormat>
 void widen(const char* weights, int64_t count, float* panel) {
@@ -63,7 +71,7 @@ void multiply_strip(const Projection& p, Rows rows, const char* strip, int64_t c
       product.destination = rows.out, product.destination_stride = p.width;
       if (to_output) product.c = rows.out, product.c_stride = p.width;
     }
-    if (p.layout.format != kFp32 && rows.count >= kRowsToWiden)
+    if (widens_once(p.layout.format, rows.count))
       multiply_widened(product);
     else
       multiply(product);
