@@ -18,7 +18,7 @@ from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.loading.normalise import subgraphs
 
 Dimensions: TypeAlias = tuple[int, ...]
-Operands: TypeAlias = Mapping[int, Dimensions]  # by position; an absent one is left out
+OperandShapes: TypeAlias = Mapping[int, Dimensions]  # by position; an absent one is left out
 
 _UNRANKED_INPUT = (2, 128)
 _USUAL_TRIPS, _MOST_TRIPS = 32, 1 << 16  # exporters give a loop that ends by itself a huge count
@@ -115,7 +115,7 @@ class _Estimator:
         return tuple(self._extents[extent] for extent in known.shape)
 
 
-def _of_operator(node: ir.Node, operands: Operands) -> _Estimate | None:
+def _of_operator(node: ir.Node, operands: OperandShapes) -> _Estimate | None:
     rule = next((rule for word, rule in _FAMILIES if word in node.op_type), None)
     try:
         return rule(node, operands) if rule else None
@@ -127,12 +127,12 @@ def _integer(node: ir.Node, name: str, default: int = 0) -> int:
     return node.attributes.get_int(name) or default
 
 
-def _second(node: ir.Node, operands: Operands) -> Dimensions:
+def _second(node: ir.Node, operands: OperandShapes) -> Dimensions:
     """Quantised operators put the first operand's scale and zero point before it."""
     return operands[3 if node.op_type.startswith(("QLinear", "QGemm")) else 1]
 
 
-def _matmul(node: ir.Node, operands: Operands) -> _Estimate:
+def _matmul(node: ir.Node, operands: OperandShapes) -> _Estimate:
     a, b = operands[0], _second(node, operands)
     if _integer(node, "K") and _integer(node, "N"):  # the weight is packed
         b = (_integer(node, "K"), _integer(node, "N"))
@@ -151,7 +151,7 @@ def _matmul(node: ir.Node, operands: Operands) -> _Estimate:
     return _Estimate(2 * prod(result) * depth, result)
 
 
-def _einsum(node: ir.Node, operands: Operands) -> _Estimate:
+def _einsum(node: ir.Node, operands: OperandShapes) -> _Estimate:
     given, _, wanted = (
         (node.attributes.get_string("equation") or "").replace(" ", "").partition("->")
     )
@@ -166,7 +166,7 @@ def _einsum(node: ir.Node, operands: Operands) -> _Estimate:
     return _Estimate(len(operands) * prod(extents.values()), result or operands[0])
 
 
-def _convolution(node: ir.Node, operands: Operands) -> _Estimate:
+def _convolution(node: ir.Node, operands: OperandShapes) -> _Estimate:
     x, weight = operands[0], _second(node, operands)
     strides = node.attributes.get_ints("strides") or [1] * len(x[2:])
     axes = list(zip(x[2:], strides, strict=False))
@@ -177,7 +177,7 @@ def _convolution(node: ir.Node, operands: Operands) -> _Estimate:
     return _Estimate(0, result, per_element=2 * prod(weight[1:]))
 
 
-def _attention(node: ir.Node, operands: Operands) -> _Estimate:
+def _attention(node: ir.Node, operands: OperandShapes) -> _Estimate:
     """Both products with the scores, after the projections if the operator holds their weight."""
     query, second, projections = operands[0], operands.get(1, ()), 0
     keys = second[-2] if len(second) > 2 else query[-2]
@@ -187,25 +187,25 @@ def _attention(node: ir.Node, operands: Operands) -> _Estimate:
     return _Estimate(projections + 4 * prod(query) * keys, query)
 
 
-def _recurrent(node: ir.Node, operands: Operands) -> _Estimate:
+def _recurrent(node: ir.Node, operands: OperandShapes) -> _Estimate:
     x, weights = operands[0], prod(operands[1]) + prod(operands[2])
     width = operands[1][0] * _integer(node, "hidden_size", 1)
     return _Estimate(2 * prod(x[:-1]) * weights, (*x[:-1], width))
 
 
-def _experts(node: ir.Node, operands: Operands) -> _Estimate:
+def _experts(node: ir.Node, operands: OperandShapes) -> _Estimate:
     one_expert = sum(prod(shape[1:]) for i, shape in operands.items() if i > 1 and len(shape) == 3)
     return _Estimate(2 * prod(operands[0][:-1]) * _integer(node, "k", 1) * one_expert, operands[0])
 
 
-def _classical(node: ir.Node, operands: Operands) -> _Estimate:
+def _classical(node: ir.Node, operands: OperandShapes) -> _Estimate:
     """Linear models and support vector machines hold their weights in attributes."""
     lists = (node.attributes.get_floats(name) for name in ("coefficients", "support_vectors"))
     rows = prod(operands[0][:-1])
     return _Estimate(2 * rows * sum(len(weights or ()) for weights in lists), (rows, 1))
 
 
-def _trees(node: ir.Node, operands: Operands) -> _Estimate:
+def _trees(node: ir.Node, operands: OperandShapes) -> _Estimate:
     """One comparison at each level of each tree."""
     roots, owners = (
         node.attributes.get_ints(name) or () for name in ("tree_roots", "nodes_treeids")
@@ -215,7 +215,7 @@ def _trees(node: ir.Node, operands: Operands) -> _Estimate:
     return _Estimate(rows * trees * log2(1 + branches / trees), (rows, 1))
 
 
-def _lookup(node: ir.Node, operands: Operands) -> _Estimate:
+def _lookup(node: ir.Node, operands: OperandShapes) -> _Estimate:
     if node.op_type.startswith("Embed"):
         return _Estimate(0, (*operands[0], operands[2][-1]))
     table, axis = operands[0], _integer(node, "axis")
@@ -224,13 +224,13 @@ def _lookup(node: ir.Node, operands: Operands) -> _Estimate:
     return _Estimate(0, (*table[:axis], *operands[1], *table[axis:][1:]))
 
 
-def _transpose(node: ir.Node, operands: Operands) -> _Estimate:
+def _transpose(node: ir.Node, operands: OperandShapes) -> _Estimate:
     order = node.attributes.get_ints("perm")
     return _Estimate(0, tuple(operands[0][axis] for axis in order) if order else operands[0][::-1])
 
 
 # By a word in the operator's name, which also covers its quantised and fused relatives.
-_FAMILIES: tuple[tuple[str, Callable[[ir.Node, Operands], _Estimate]], ...] = (
+_FAMILIES: tuple[tuple[str, Callable[[ir.Node, OperandShapes], _Estimate]], ...] = (
     ("MatMul", _matmul),
     ("Gemm", _matmul),
     ("Einsum", _einsum),

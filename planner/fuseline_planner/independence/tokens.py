@@ -115,7 +115,9 @@ class TokenTracker(AxisTracker):
                 lowest = max(lowest, mask.fill) if mask.fill <= HIDDEN else 0
             lowest = min(lowest, evaluator.score(mask) or 0)
         if lowest > HIDDEN or block.k.shape[1] != self.mask.shape[1]:
-            raise NotIndependent(f"no mask hides padding from {describe_attention(block)}")
+            raise NotIndependent(
+                f"no mask hides padding from {describe_attention(block)}, wherever in a row it lies"
+            )
         self.uses_mask = True
         return lowest
 

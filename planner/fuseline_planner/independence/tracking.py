@@ -11,6 +11,7 @@ from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.values import Operation, Value
 from fuseline_planner.independence import strides
 from fuseline_planner.independence.axis_maps import AxisMap, Labelled, axis_map
+from fuseline_planner.rewriting.origins import uploaded
 
 # Operators whose way of mixing is explained by name.
 _KNOWN_CAUSES = {
@@ -166,7 +167,9 @@ class AxisTracker:
 
 
 def describe(operation: Operation) -> str:
-    return f"{operation.nodes[-1].op_type} '{operation.name}'"
+    """By the node of the upload that it comes from."""
+    node = (uploaded(operation.nodes) or operation.nodes)[-1]
+    return f"{node.op_type} '{node.name or node.op_type}'"
 
 
 def spelled(guard: Guard) -> str:

@@ -6,6 +6,7 @@ import onnx
 import pytest
 
 from fuseline_kernels.targets import select
+from fuseline_planner.contract.errors import InvalidOptions
 from tests.planner.building import FIXTURES, Workshop
 from tests.planner.pipeline.test_zoo import transformer
 
@@ -57,6 +58,11 @@ def test_padding_can_be_skipped_at_each_precision(tmp_path, name):
     plan = workshop(tmp_path, name).build(padding="skip").plan
     check_all_applied(plan, name)
     assert (plan.padding.skipped, plan.verification.scope) == (True, "model")
+
+
+def test_a_refusal_names_the_node_of_the_upload(tmp_path):
+    with pytest.raises(InvalidOptions, match="the attention at Attention 'Attention_0'"):
+        workshop(tmp_path, "minilm.O2").build(padding="skip")
 
 
 def test_the_plan_names_the_nodes_of_the_upload(tmp_path):
