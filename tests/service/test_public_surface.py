@@ -52,7 +52,7 @@ def test_fields():
         schemas.Patch: "default_version workers max_batch_tokens max_queue timeout_ms",
         schemas.ModelView: """name version state stage device error graph_hash plan_cached inputs
             outputs counts speedup versions default_version workers max_batch_tokens max_queue
-            timeout_ms""",
+            timeout_ms warnings""",
         schemas.Stats: "models counts fallbacks plan_cache",
         schemas.InferBody: "model inputs version outputs timeout_ms",
         schemas.InferResponse: "model version outputs timing",

@@ -68,6 +68,10 @@ class ModelView(BaseModel):
     outputs: tuple[Port, ...] | None = None
     counts: Counts | None = None
     speedup: tuple[Speedup, ...] | None = None
+    warnings: Annotated[
+        list[str] | None,
+        Field(description="How this default version breaks callers of the one that it replaced."),
+    ] = None
     versions: list[int]
     default_version: int | None
     workers: int

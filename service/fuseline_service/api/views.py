@@ -16,6 +16,7 @@ def describe(registry: ModelRegistry, name: str, asked: int | None = None) -> sc
         version=number,
         state=version.state,
         device=",".join(each.name for each in registry.machine.devices[: model.settings.workers]),
+        warnings=version.warnings,
         versions=sorted(model.versions),
         default_version=model.default_version,
         workers=model.settings.workers,

@@ -1,11 +1,13 @@
 """`fuseline delete`."""
 
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 from fuseline_service.cli.parameters import DEFAULT_URL, AsJson, KeyOption, Url
-from fuseline_service.cli.terminal import print_json, print_lines
+from fuseline_service.cli.terminal import print_json, print_lines, print_warnings
+from fuseline_service.errors import ServiceError
 
 EXAMPLE = "Example: fuseline delete embedder --version 1"
 
@@ -24,10 +26,14 @@ def delete(
 
     with Client(url, key) as client:
         # Asking first also keeps a DELETE away from a server that is not Fuseline.
-        existing = client.model(name, version).versions
+        before, warnings = client.model(name, version), None
         client.delete(name, version)
-    deleted = existing if version is None else [version]
+        if version is not None and version == before.default_version:
+            with suppress(ServiceError):  # it may have been the last version
+                warnings = client.model(name, None).warnings
+    deleted = before.versions if version is None else [version]
     if as_json:
         print_json({"name": name, "deleted": deleted})
     else:
         print_lines(*(f"Deleted {name} version {number}" for number in deleted))
+    print_warnings(warnings or ())

@@ -1,6 +1,7 @@
 """Standard output. Text from a model file or a server shows as text, and never drives it."""
 
 import json
+import sys
 from collections.abc import Collection, Iterable, Sequence
 
 from fuseline_service.logs import printable
@@ -8,6 +9,13 @@ from fuseline_service.logs import printable
 
 def print_lines(*lines: str) -> None:
     print(*map(printable, lines), sep="\n")
+
+
+def print_warnings(warnings: Iterable[str]) -> None:
+    """To standard error, so that JSON on standard output stays valid."""
+    sys.stdout.flush()
+    for warning in warnings:
+        print(f"warning: {printable(warning)}", file=sys.stderr)
 
 
 def print_json(value: object) -> None:

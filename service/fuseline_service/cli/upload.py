@@ -14,7 +14,7 @@ from fuseline_service.cli.parameters import (
     Samples,
     Url,
 )
-from fuseline_service.cli.terminal import print_json, print_lines
+from fuseline_service.cli.terminal import print_json, print_lines, print_warnings
 from fuseline_service.errors import ServiceError
 
 EXAMPLE = "Example: fuseline upload model.onnx --name embedder"
@@ -45,9 +45,11 @@ def upload(
         view, new = publish(client, form)
         if as_json:
             print_json(view.model_dump(mode="json", exclude_unset=True))
-            return
-        with suppress(ServiceError):  # the model serves, even if its plan can't be had
-            print_plan(client.plan(view.name, view.version))
-            print()
-    state = "now serves" if new else "has these files and options already, and serves"
-    print_lines(f"{view.name} version {view.version} {state} on {view.device} at {client.address}")
+        else:
+            with suppress(ServiceError):  # the model serves, even if its plan can't be had
+                print_plan(client.plan(view.name, view.version))
+                print()
+            state = "now serves" if new else "has these files and options already, and serves"
+            place = f"on {view.device} at {client.address}"
+            print_lines(f"{view.name} version {view.version} {state} {place}")
+    print_warnings(view.warnings or ())

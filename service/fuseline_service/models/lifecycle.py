@@ -85,6 +85,19 @@ class Lifecycle:
     ) -> None:
         """The workers that are to serve are up and warm first. If one is not, nothing changes."""
         await self.catch_up()
+        while True:
+            serving = self._registry.model(name).default_version
+            try:
+                return await self._configure(name, default, settings)
+            except ServiceError as error:
+                # Settings belong to the model, so they go on to a deleted default's successor.
+                deleted = error.code == "version_not_found" and default is None
+                if not deleted or self._registry.model(name).default_version == serving:
+                    raise
+
+    async def _configure(
+        self, name: str, default: int | None, settings: Mapping[str, int | None]
+    ) -> None:
         model, serving = self._registry.model(name), None
         if default is not None or ("workers" in settings and model.default_version):
             serving = self._registry.servable(model, model.number(default))
@@ -92,8 +105,8 @@ class Lifecycle:
         def change(model: Model) -> None:
             number = model.number(default)
             if default is not None:
-                model.default_version, model.unloaded = number, False
-                model.versions[number].activate = True
+                model.make_default(number)
+                model.unloaded = False
             model.settings = model.settings.model_copy(update=settings)
 
         try:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from fuseline_service.errors import ServiceError, suggest
+from fuseline_service.models.compatibility import breaking_changes
 from fuseline_service.models.deployment import Deployment, Machine
 from fuseline_service.store.objects import StoreUnavailable
 from fuseline_service.store.records import Model
@@ -112,12 +113,24 @@ class ModelRegistry:
         added: Callable[[T], Mapping[int, Deployment]] = lambda result: {},
     ) -> T:
         """Change a model's record, then what is served. `added` gives new versions deployments."""
+
+        def change_and_compare(model: Model) -> tuple[T, list[str]]:
+            replaced, result = model.default_version, change(model)
+            deployments = {**self._deployments.get(name, {}), **added(result)}
+            return result, _note_breaking_changes(model, replaced, deployments)
+
         async with self._committing:
             if shared := self._shared:
-                record, result = await shared.run(shared.catalog.update, name, change)
+                update = shared.run(shared.catalog.update, name, change_and_compare)
             else:
                 catalog = self.machine.data.store.catalog
-                record, result = await asyncio.to_thread(catalog.update, name, change)
+                update = asyncio.to_thread(catalog.update, name, change_and_compare)
+            record, (result, warnings) = await update
+            for warning in warnings:
+                log.warning(
+                    "model %r version %s is now the default, and may break callers: %s",
+                    *(name, record.default_version, warning),
+                )
             removed = self._follow(record, added(result))
             await self._mirror(name)
         await _close_deleted(removed)
@@ -236,6 +249,22 @@ class ModelRegistry:
         # One model that fails, which its pool reports, does not hold back the others.
         await asyncio.gather(*(each.load() for each in self.defaults()), return_exceptions=True)
         self.restored.set()
+
+
+def _note_breaking_changes(
+    model: Model, replaced: int | None, deployments: Mapping[int, Deployment]
+) -> list[str]:
+    """If the default version has changed, put the new one's warnings in the record."""
+    if model.default_version == replaced:
+        return []
+    for version in model.versions.values():
+        version.warnings = []
+    signatures = {n: each.built.signature for n, each in deployments.items() if each.built}
+    if replaced not in signatures or model.default_version not in signatures:
+        return []
+    warnings = breaking_changes(signatures[replaced], signatures[model.default_version], replaced)
+    model.versions[model.default_version].warnings = warnings
+    return warnings
 
 
 async def _close_deleted(removed: list[Deployment]) -> None:

@@ -112,6 +112,7 @@ class Version(_Extensible):
     failure: Failure | None = None
     deposit: Deposit | None = None  # where a shared store has its files
     heartbeat: int = 0  # rises while a replica is building it
+    warnings: list[str] = []  # while it is the default: how it breaks the last default's callers
 
 
 class ModelSettings(_Extensible):
@@ -170,13 +171,22 @@ class Model(StoredRecord):
         version.state = state
         # A slow build does not displace a later upload that finished first.
         if state == "ready" and version.activate and number > (self.default_version or 0):
-            self.default_version = number
+            self.make_default(number)
+
+    def make_default(self, number: int) -> None:
+        """The versions that this rolls back or passes over no longer serve unless asked for."""
+        current = self.default_version or 0
+        for other, version in self.versions.items():
+            if number < other <= current or (current < other < number and version.state == "ready"):
+                version.activate = False
+        self.default_version, self.versions[number].activate = number, True
 
     def remove(self, numbers: list[int]) -> None:
         self.versions = {n: kept for n, kept in self.versions.items() if n not in numbers}
-        if self.default_version in numbers:
-            heirs = [n for n, v in self.versions.items() if v.state == "ready" and v.activate]
-            self.default_version = max(heirs, default=None)
+        if (deleted := self.default_version) and deleted in numbers:
+            active = [n for n, v in self.versions.items() if v.state == "ready" and v.activate]
+            # A newer one was rolled back, though the release that did so may not have marked it.
+            self.default_version = max((n for n in active if n < deleted), default=None)
         if not self.versions:
             self.settings, self.unloaded = ModelSettings(), False
 

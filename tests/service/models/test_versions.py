@@ -128,6 +128,41 @@ def test_an_inactive_version_can_be_tried_then_switched_to_and_from(service):
     refused(patch(service, "trial", default_version=3), 404, "version_not_found", "1, 2")
 
 
+def test_a_new_default_that_breaks_callers_says_so_however_it_takes_over(service):
+    renamed = parse("g (int64[n] x) => (int64[n] z) { z = Neg(x) }")
+    lacks_y, lacks_z = (
+        "The output 'y' of version 1 is gone.",
+        "The output 'z' of version 2 is gone.",
+    )
+    assert service.serve("unfit", ONE)["warnings"] == []
+    assert service.serve("unfit", renamed)["warnings"] == [lacks_y]
+    assert expect(patch(service, "unfit", max_queue=9), 200)["warnings"] == [lacks_y]
+    assert f"version 2 is now the default, and may break callers: {lacks_y}" in (
+        service.log.read_text()
+    )
+    assert expect(patch(service, "unfit", default_version=1), 200)["warnings"] == [lacks_z]
+    assert service.get("/models/unfit", version=2)["warnings"] == []
+
+    expect(service.upload("unfit", renamed, wait=False), 202)
+    eventually(lambda: service.get("/models/unfit")["version"] == 3)
+    assert service.get("/models/unfit")["warnings"] == [lacks_y]
+    expect(service.http.delete("/models/unfit?version=3"), 204)
+    assert service.get("/models/unfit")["warnings"] == ["The output 'z' of version 3 is gone."]
+    assert served(service, "unfit") == (1, 1)  # not version 2, which was rolled back
+
+
+def test_more_workers_go_to_the_successor_of_a_default_that_is_deleted_meanwhile(service):
+    service.serve("handed", ONE), service.serve("handed", TWO)
+    before = service.children()
+    with ThreadPoolExecutor(1) as pool:
+        change = pool.submit(patch, service, "handed", workers=2)
+        eventually(lambda: service.children() - before).pop().suspend()  # the delete kills it
+        expect(service.http.delete("/models/handed?version=2"), 204)
+    view = expect(change.result(), 200)
+    assert (view["version"], view["workers"]) == (1, 2)
+    expect(service.http.delete("/models/handed"), 204)
+
+
 def test_numbers_are_never_reused_and_a_deleted_model_leaves_no_series(service):
     service.serve("numbered", ONE), service.serve("numbered", TWO)
     assert served(service, "numbered") == (2, 2)

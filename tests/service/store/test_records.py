@@ -6,7 +6,7 @@ import pytest
 
 from fuseline_planner.contract.options import Options
 from fuseline_service.errors import ServiceError
-from fuseline_service.store.records import BuildRecipe, Model, UploadManifest, digest_of
+from fuseline_service.store.records import BuildRecipe, Model, UploadManifest, Version, digest_of
 from tests.planner.contract.test_options import LaterOptions
 from tests.service.harness import ROOT
 
@@ -58,3 +58,34 @@ def test_a_later_option_changes_only_the_keys_of_recipes_that_use_it(monkeypatch
     monkeypatch.setattr("fuseline_service.store.records.Options", LaterOptions)
     assert key(tuning="off") == key(tuning="off", novelty="off") == before
     assert key(tuning="off", novelty="on") != before
+
+
+@pytest.mark.parametrize(
+    ("steps", "default"),
+    [
+        ("add add switch:1 add delete:3", 1),
+        ("add add add switch:1 add delete:4", 1),
+        ("add add add switch:2 delete:2", 1),
+        ("add add switch:1 delete:1", None),
+        ("add add switch:1 switch:2 add delete:3", 2),
+        ("add add add delete:3", 2),
+        ("add begin add switch:1 finish:2", 1),
+        ("add add begin switch:1 finish:3", 3),
+        ("add begin add finish:2 delete:3", 2),
+        ("add add unmarked_switch:1 add delete:3", 1),
+        ("add add unmarked_switch:1 delete:1", None),
+    ],
+)
+def test_a_version_that_was_rolled_back_serves_only_once_it_is_chosen_again(steps, default):
+    model, recipe = Model(name="m"), BuildRecipe(upload=UPLOAD, options={})
+    actions = {
+        "add": lambda: model.add(Version(recipe=recipe, state="ready")),
+        "begin": lambda: model.add(Version(recipe=recipe, state="building")),
+        "finish": lambda number: model.settle(number, "ready"),
+        "switch": model.make_default,
+        "unmarked_switch": lambda number: setattr(model, "default_version", number),
+        "delete": lambda number: model.remove([number]),
+    }
+    for action, *numbers in (step.split(":") for step in steps.split()):
+        actions[action](*map(int, numbers))
+    assert model.default_version == default
