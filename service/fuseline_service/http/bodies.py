@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
 
+from fuseline_service.api.json_limits import parse_within_limits
 from fuseline_service.errors import ServiceError, suggest
 from fuseline_service.http.compression import WINDOW_BITS, inflate
-from fuseline_service.http.json_limits import parse_within_limits
 from fuseline_service.processes.frames import allocate
 from fuseline_service.settings import Settings
 

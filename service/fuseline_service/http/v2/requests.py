@@ -5,8 +5,8 @@ from typing import Annotated, Any, NoReturn
 
 import msgspec
 
+from fuseline_service.api.json_limits import parse_within_limits, too_many_elements
 from fuseline_service.errors import ServiceError
-from fuseline_service.http.json_limits import parse_within_limits, too_many_elements
 from fuseline_service.settings import Settings
 from fuseline_service.tensors.json_codec import decode_tensor
 from fuseline_service.tensors.raw_codec import Array, read_tensor
