@@ -69,6 +69,7 @@ class Child:
         self._transport = transport
         self._receiver = receiver
         self.lost = receiver.lost
+        self.pid = process.pid
 
     def send(self, message: frames.Message, buffers: Sequence[memoryview] = ()) -> None:
         """A child that is lost takes nothing, and `receive` tells of it."""
