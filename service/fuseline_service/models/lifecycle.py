@@ -16,6 +16,8 @@ from fuseline_service.models.replication import Replication
 from fuseline_service.store.objects import StoreUnavailable
 from fuseline_service.store.records import BuildRecipe, Model, UploadManifest, Version
 
+_RESERVE_CHECK_SECONDS = 5
+
 
 class Rollout(NamedTuple):
     wait: bool
@@ -45,6 +47,7 @@ class Lifecycle:
         for model, number, _ in self._registry.deployments():
             if model.versions[number].state == "building":
                 self._pending.start(model.name, number)
+        self._registry.in_background(self._keep_reserve())
 
     async def upload(
         self,
@@ -143,6 +146,12 @@ class Lifecycle:
                 raise StoreUnavailable(self._shared.outage.reason)
             await self._shared.check()
             await self._registry.refresh()
+
+    async def _keep_reserve(self) -> None:
+        """Room may come back without our doing. A shared store sees to this at each check."""
+        while True:
+            await asyncio.sleep(_RESERVE_CHECK_SECONDS)
+            await asyncio.to_thread(self._store.objects.keep_reserve)
 
     @asynccontextmanager
     async def _holding(self, recipe: BuildRecipe, *, builds: bool) -> AsyncIterator[None]:

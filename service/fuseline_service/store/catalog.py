@@ -46,12 +46,13 @@ class Catalog:
         for attempt in range(_ATTEMPTS):
             stored = self._objects.get(key)
             model = Model(name=name) if stored is None else _decode(key, stored)
-            before = model.encode()
+            before, owners = model.encode(), _owners_of_files(model)
             result = change(model)
             if model.encode() == before:
                 return model, result
             model.revision += 1
-            if self._objects.replace(key, stored, model.encode()):
+            deletes = _owners_of_files(model) < owners
+            if self._objects.replace(key, stored, model.encode(), frees_room=deletes):
                 return model, result
             time.sleep(random.uniform(0, 0.005 * attempt))
         raise StoreUnavailable(f"{_ATTEMPTS} conditional writes of {key} failed in a row")
@@ -59,6 +60,10 @@ class Catalog:
     def copy(self, model: Model) -> None:
         """Keep another catalog's record as it is."""
         self._objects.put(_key(model.name), model.encode())
+
+
+def _owners_of_files(model: Model) -> int:
+    return len(model.versions) + len(model.claims)
 
 
 def _key(name: str) -> str:

@@ -59,6 +59,12 @@ class Folder:
             for name in names
         )
 
+    def top_level(self) -> list[str]:
+        try:
+            return sorted(path.name for path in self.root.iterdir())
+        except FileNotFoundError:
+            return []
+
     def put(self, key: str, content: bytes, *, durable: bool = True) -> None:
         with self._writing(key, durable) as partial:
             partial.write_bytes(content)
@@ -76,17 +82,22 @@ class Folder:
         if durable:
             self._sync_folders(*files)
 
-    def replace(self, key: str, expected: bytes | None, content: bytes) -> bool:
+    def replace(
+        self, key: str, expected: bytes | None, content: bytes, *, frees_room: bool = False
+    ) -> bool:
         with self._locked():
             if self.get(key) != expected:
                 return False
             try:
                 self.put(key, content)
             except OSError as error:
-                if not is_full(error):
+                if not (frees_room and is_full(error)):
                     raise
                 self.delete("reserve")
-                self.put(key, content)
+                try:
+                    self.put(key, content)
+                finally:
+                    self._fill_reserve()  # before another program takes the room
             return True
 
     def delete(self, *keys: str) -> None:
@@ -106,9 +117,10 @@ class Folder:
 
     def keep_reserve(self) -> None:
         """Deleting a model starts with a write, so a full disk must have room left for that."""
-        if not (self.root / "reserve").exists():
-            with suppress(OSError):
-                self.put("reserve", os.urandom(_RESERVE_BYTES), durable=False)
+        with suppress(OSError, StoreUnavailable):
+            if self._reserve_lacks():
+                with self._locked():  # or it could take the room that a delete has just made
+                    self._fill_reserve()
 
     def discard_partial_writes(self) -> None:
         """This writer's, and those of writers that have long been gone."""
@@ -117,6 +129,17 @@ class Folder:
             with suppress(FileNotFoundError):
                 if time.time() - other.stat().st_mtime > _ABANDONED_SECONDS:
                     shutil.rmtree(other, ignore_errors=True)
+
+    def _reserve_lacks(self) -> int:
+        try:
+            return max(0, _RESERVE_BYTES - (self.root / "reserve").stat().st_size)
+        except FileNotFoundError:
+            return _RESERVE_BYTES
+
+    def _fill_reserve(self) -> None:
+        """As far as there is room. Random bytes take their room on a disk that compresses, too."""
+        with suppress(OSError), (self.root / "reserve").open("ab") as reserve:
+            reserve.write(os.urandom(self._reserve_lacks()))
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

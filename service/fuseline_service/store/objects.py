@@ -24,12 +24,20 @@ class Objects(Protocol):
 
     def keys(self, prefix: str) -> list[str]: ...
 
+    def top_level(self) -> list[str]:
+        """The distinct first steps of all keys."""
+
     def put(self, key: str, content: bytes) -> None: ...
 
     def put_files(self, files: Mapping[str, Path]) -> None: ...
 
-    def replace(self, key: str, expected: bytes | None, content: bytes) -> bool:
-        """Write only if the object is still `expected`, where None means absent."""
+    def replace(
+        self, key: str, expected: bytes | None, content: bytes, *, frees_room: bool = False
+    ) -> bool:
+        """Write only if the object is still `expected`, where None means absent.
+
+        A write that `frees_room`, by letting files be deleted, succeeds even on a full disk.
+        """
 
     def delete(self, *keys: str) -> None: ...
 

@@ -13,7 +13,7 @@ from fuseline_service.errors import ServiceError, is_full
 from fuseline_service.store.catalog import Catalog
 from fuseline_service.store.deposits import Deposits
 from fuseline_service.store.folder import Folder
-from fuseline_service.store.format import ensure_format, has_format
+from fuseline_service.store.format import check_not_foreign, ensure_format, has_format
 from fuseline_service.store.location import Location
 from fuseline_service.store.objects import StoreUnavailable
 from fuseline_service.store.store import Store
@@ -33,7 +33,10 @@ class SharedStore:
         self._name = location.name
         self._mirror = mirror.objects
         replica = _identity(self._mirror)
-        self._objects = location.open(replica)
+        try:
+            self._objects = location.open(replica)  # which reads settings, and sends nothing
+        except StoreUnavailable as fault:
+            raise self._unusable(fault) from None
         self.catalog = Catalog(self._objects)
         self.deposits = Deposits(self._objects, self.catalog, replica)
         self.transfers = Transfers(self._objects, self.catalog, mirror)
@@ -48,8 +51,7 @@ class SharedStore:
                 self._check()
         except StoreUnavailable as outage:
             if outage.lasting and not self.mirrored:
-                message = f"--store {self._name} can't be used: {outage.reason}"
-                raise ServiceError("invalid_setting", message) from None
+                raise self._unusable(outage) from None
             self._note(outage)
 
     def mark_mirrored(self) -> None:
@@ -97,16 +99,24 @@ class SharedStore:
                 "its format.json is gone; mount or restore the store, or, if it was emptied on"
                 " purpose, start again with an empty --data-dir"
             )
-        if self._opened:
-            return
+        if not self._opened:
+            self._open()
+        if isinstance(self._objects, Folder):
+            self._objects.keep_reserve()
+
+    def _open(self) -> None:
+        check_not_foreign(self._objects)
         if not self._objects.honours_conditions():
             reason = "it ignores conditional writes or locks, so replicas would lose uploads"
             raise StoreUnavailable(reason, lasting=True)
         ensure_format(self._objects)
         if isinstance(self._objects, Folder):
             self._objects.discard_partial_writes()
-            self._objects.keep_reserve()
         self._opened = True
+
+    def _unusable(self, fault: StoreUnavailable) -> ServiceError:
+        message = f"--store {self._name} can't be used: {fault.reason}"
+        return ServiceError("invalid_setting", message)
 
     def _note(self, outage: StoreUnavailable | None) -> None:
         if outage and not self.outage:

@@ -272,3 +272,15 @@ def test_what_a_server_says_shows_as_text(fuseline):
     assert table.count(HOSTILE_AS_TEXT) == 4
     assert json.loads(as_json) == listed
     assert (table + as_json).replace("\n", "").isprintable()
+
+
+def test_an_upload_or_a_delete_that_breaks_callers_warns_and_succeeds(admin, guarded):
+    guarded.serve("unfit", adder(1))
+    Path("unfit.onnx").write_bytes(parse("g (int64[n] x) => (int64[n] z) { z = Neg(x) }"))
+    result = admin("upload", "unfit.onnx", "--json", *QUICKLY)
+    assert json.loads(succeeded(result))["warnings"] == ["The output 'y' of version 1 is gone."]
+    assert result.stderr.endswith("warning: The output 'y' of version 1 is gone.\n")
+    result = admin("delete", "unfit", "--version", 2)
+    assert succeeded(result) == "Deleted unfit version 2\n"
+    assert result.stderr == "warning: The output 'z' of version 2 is gone.\n"
+    assert admin("delete", "unfit", "--version", 1).stderr == ""

@@ -81,8 +81,19 @@ def test_a_full_disk_refuses_uploads_loses_nothing_and_is_freed_by_a_delete(tmp_
             refused(service.upload("kept", adder(3)), 503, "disk_full")
             assert service.stored() == stored
             assert service.answer("kept", {"x": [0]}) == [1]
-        with pytest.raises(OSError), filler.open("ab") as file:
-            file.write(bytes(8 << 20))
+
+        def fill():
+            with pytest.raises(OSError), filler.open("ab") as file:
+                file.write(bytes(8 << 20))
+
+        whole = (reserve := service.data / "store/reserve").stat().st_size
+        fill()
+        refused(service.http.patch("/models/kept", json={"max_queue": 9}), 503, "disk_full")
+        assert reserve.stat().st_size == whole
+        fill()
         expect(service.http.delete("/models/large"), 204)
+        assert reserve.stat().st_size == whole
+        reserve.unlink()
+        eventually(lambda: reserve.exists() and reserve.stat().st_size == whole)
         assert service.serve("kept", adder(3))["version"] == 2
         assert not any(service.data.glob("store/partial/*"))

@@ -222,6 +222,35 @@ def test_a_shared_store_of_a_newer_format_is_refused_untouched(tmp_path, url):
     assert objects.keys("") == ["format.json"]
 
 
+@pytest.mark.parametrize("key", ["resnet/1/model.onnx", "models/resnet/config.pbtxt", "notes.txt"])
+def test_a_place_that_holds_other_things_is_refused_untouched(tmp_path, url, key):
+    objects = Location.parse(url, tmp_path / "data").open("test")
+    objects.put(key, b"theirs")
+    before = objects.top_level()
+    with pytest.raises(ServiceError, match=f"other things, such as '{key.split('/')[0]}'"):
+        DataDir(tmp_path / "data", url)
+    assert (objects.keys(""), objects.top_level()) == ([key], before)
+
+
+def test_another_programs_format_file_does_not_make_a_folder_a_store(tmp_path):
+    (theirs := tmp_path / "theirs").mkdir()
+    (theirs / "format.json").write_text('{"indent": 2}')
+    before = contents(theirs)
+    with pytest.raises(ServiceError, match="another program's"):
+        DataDir(tmp_path / "data", str(theirs))
+    assert contents(theirs) == before
+
+
+def test_a_new_volume_becomes_a_store_which_then_restores_its_reserve(tmp_path):
+    for name in ("lost+found", ".snapshot"):
+        (tmp_path / "volume" / name).mkdir(parents=True)
+    shared = DataDir(tmp_path / "data", str(tmp_path / "volume")).shared
+    whole = (reserve := tmp_path / "volume/reserve").stat().st_size
+    os.truncate(reserve, 10)
+    asyncio.run(shared.check())
+    assert reserve.stat().st_size == whole > 10
+
+
 def test_a_folder_that_is_no_longer_mounted_is_down_and_not_empty(tmp_path):
     shared = DataDir(tmp_path / "data", str(mount := tmp_path / "mount")).shared
     mount.rename(tmp_path / "away"), mount.mkdir()
@@ -260,17 +289,21 @@ def test_a_server_that_ignores_a_condition_or_lacks_the_bucket_is_refused(
 ):
     class Careless(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.answer(404)
+            if "list-type" in self.path:
+                self.answer(200, b"<ListBucketResult/>")
+            else:
+                self.answer(404)
 
         def do_PUT(self):
             self.rfile.read(int(self.headers["Content-Length"]))
             self.answer(412 if obeyed in self.headers else otherwise)
 
-        def answer(self, status):
+        def answer(self, status, body=b""):
             self.send_response(status)
             self.send_header("ETag", f'"{uuid.uuid4().hex}"')
-            self.send_header("Content-Length", "0")
+            self.send_header("Content-Length", str(len(body)))
             self.end_headers()
+            self.wfile.write(body)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Careless) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
