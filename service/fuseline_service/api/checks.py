@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from fuseline_planner.contract.signature import Port, Signature
 from fuseline_service.errors import ServiceError, suggest
+from fuseline_service.tensors.empty import check_empty_shape
 from fuseline_service.tensors.raw_codec import Array
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ def check_inputs(
         tensors[name] = decode(name, value, ports[name].datatype)
         if not ports[name].takes(tensors[name].shape):
             raise _misshapen(ports[name], tensors[name].shape)
+        check_empty_shape(name, tensors[name])
     return tensors
 
 

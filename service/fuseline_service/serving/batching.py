@@ -75,7 +75,8 @@ class Request:
         if inputs.keys() != rules.inputs:
             return
         rows = {len(array) if array.ndim else 0 for array in inputs.values()}
-        if len(rows) != 1 or 0 in rows:
+        # With no data at all, any number of rows costs the client nothing, and each piece a run.
+        if len(rows) != 1 or not any(array.size for array in inputs.values()) or 0 in rows:
             return
         self.rows = rows.pop()
         for name, array in inputs.items():

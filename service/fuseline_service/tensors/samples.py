@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from fuseline_planner.contract.errors import InvalidSample, quoted
 from fuseline_service.errors import ServiceError
+from fuseline_service.tensors.empty import check_empty_shape
 from fuseline_service.tensors.json_codec import parse_json, untyped_tensor
 
 _MAX_GROWTH_BYTES = 256 << 20  # of an archive as it is unpacked
@@ -17,12 +18,18 @@ _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 
 def read_sample(path: Path, number: int) -> dict[str, ArrayLike]:
     try:
-        return _read_archive(path) if zipfile.is_zipfile(path) else _read_json(path)
+        sample = _read_archive(path) if zipfile.is_zipfile(path) else _read_json(path)
     except (ServiceError, ValueError) as error:
         raise InvalidSample(
             f"sample {number} must be an .npz file, or JSON that maps input names to tensors:"
             f" {error}"
         ) from None
+    try:
+        for name, array in sample.items():
+            check_empty_shape(name, np.asarray(array))
+    except ServiceError as error:
+        raise InvalidSample(f"in sample {number}, {error}") from None
+    return sample
 
 
 def _read_json(path: Path) -> dict[str, ArrayLike]:

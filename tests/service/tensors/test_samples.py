@@ -65,3 +65,15 @@ FAULTS = {
 def test_a_file_that_is_no_sample_is_named(tmp_path, said):
     with pytest.raises(InvalidSample, match=rf"sample 1 must be .*{said}"):
         read(tmp_path, FAULTS[said])
+
+
+@pytest.mark.parametrize(
+    "content", [saved(np.savez, x=np.empty((10**9, 0))), b'{"x": {"shape": [0, 1e9], "data": []}}']
+)
+def test_huge_sizes_beside_a_zero_are_refused(tmp_path, content):
+    with pytest.raises(InvalidSample, match="in sample 1, input 'x' is empty, but has the shape"):
+        read(tmp_path, content)
+
+
+def test_an_empty_cache_is_a_sample(tmp_path):
+    assert read(tmp_path, saved(np.savez, past=np.empty((8, 32, 0, 128))))["past"].shape[3] == 128
