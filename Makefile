@@ -10,6 +10,7 @@ NATIVE := kernels/build.toml $(shell find kernels/native)
 PEERS := .venv-peers
 OPTIMUM := .venv-optimum
 TRITON := .venv-triton
+KSERVE := .venv-kserve
 PYTEST := $(BIN)/python -m pytest
 # Programs from conda-forge that the slow tests run.
 TOOLS := build/tools
@@ -49,7 +50,7 @@ test-all: test
 test-image: $(INSTALLED)
 	$(PYTEST) --capture=no tests/deploy/image/rehearsal.py $(ARGS)
 
-tools: $(TOOLS_INSTALLED)
+tools: $(TOOLS_INSTALLED) $(KSERVE)/.installed
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -88,6 +89,11 @@ $(TOOLS_INSTALLED):
 $(TRITON)/.installed: benchmarks/serving/requirements.txt
 	$(PYTHON) -m venv $(TRITON)
 	$(TRITON)/bin/python -m pip install --quiet --requirement $<
+	@touch $@
+
+$(KSERVE)/.installed: tests/service/http/v2/kserve_sdk/requirements.txt
+	$(PYTHON) -m venv $(KSERVE)
+	$(KSERVE)/bin/python -m pip install --quiet --no-compile --requirement $<
 	@touch $@
 
 $(OPTIMUM)/.installed: zoo/requirements.txt

@@ -34,10 +34,18 @@ def metadata(model: Model, asked: int | None, built: BuiltModel) -> dict[str, An
 
 def configuration(name: str, built: BuiltModel) -> dict[str, Any]:
     batched = built.plan.batching.enabled
+    required = [port for port in built.signature.inputs if not port.optional]
+    batch_axes = {port.shape[0] for port in required if port.shape}
+
+    def has_batch_axis(port: Port) -> bool:
+        """An optional input is never batched, so it may be anything, such as a weight."""
+        first = port.shape[0] if port.shape else None
+        return batched and (not port.optional or (isinstance(first, str) and first in batch_axes))
 
     def tensor(port: Port) -> dict[str, Any]:
         datatype = "STRING" if port.datatype == "BYTES" else port.datatype
-        return {"name": port.name, "data_type": f"TYPE_{datatype}", "dims": _sizes(port)[batched:]}
+        dims = _sizes(port)[has_batch_axis(port) :]
+        return {"name": port.name, "data_type": f"TYPE_{datatype}", "dims": dims}
 
     return {
         "name": name,

@@ -21,7 +21,19 @@ class _StrictStruct(msgspec.Struct, forbid_unknown_fields=True):
     pass
 
 
-class _InputParameters(_StrictStruct):
+class _CommonParameters(_StrictStruct):
+    """MLServer's clients add these at every level."""
+
+    content_type: str | None = None  # the Python type that the client had, such as "np"
+    headers: None = None
+
+    def __post_init__(self) -> None:
+        if self.content_type == "base64":  # the model would be given the encoded text
+            message = "the content_type 'base64' is not supported; send the strings themselves"
+            raise ServiceError("unsupported_feature", message)
+
+
+class _InputParameters(_CommonParameters):
     binary_data_size: _Size | None = None
 
 
@@ -30,29 +42,35 @@ class _Input(_StrictStruct):
     shape: Annotated[list[_Size], msgspec.Meta(max_length=32)]
     datatype: str
     data: Any = None
-    parameters: _InputParameters = msgspec.field(default_factory=_InputParameters)
+    parameters: _InputParameters | None = None
 
 
-class OutputParameters(_StrictStruct):
+class OutputParameters(_CommonParameters):
     binary_data: bool | None = None
-    classification: _Size = 0
+    classification: _Size | None = None
 
 
 class _Output(_StrictStruct):
     name: str
-    parameters: OutputParameters = msgspec.field(default_factory=OutputParameters)
+    parameters: OutputParameters | None = None
 
 
-class _Parameters(_StrictStruct):
-    binary_data_output: bool = False
-    timeout: _Size = 0  # in microseconds
+class _Parameters(_CommonParameters):
+    binary_data_output: bool | None = None
+    timeout: _Size | None = None  # in microseconds
+    # These are taken only as 0, false or empty, which asks for nothing.
+    priority: int | None = None
+    sequence_id: int | str | None = None
+    sequence_start: bool | None = None
+    sequence_end: bool | None = None
 
 
 class Header(_StrictStruct):
     inputs: list[_Input]
-    outputs: list[_Output] = []
+    outputs: list[_Output] | None = None
     id: str | None = None
-    parameters: _Parameters = msgspec.field(default_factory=_Parameters)
+    parameters: _Parameters | None = None
+    model_name: str | None = None  # KServe's SDK sends it, but the path alone names the model
 
 
 class WireTensor(msgspec.Struct, frozen=True):
@@ -80,10 +98,14 @@ def parse_request(
         header = msgspec.convert(given, Header, strict=False)  # takes 1.0 for a size
     except (msgspec.ValidationError, UnicodeError) as error:
         _refuse(str(error))
+    parameters = header.parameters or _Parameters()
+    for name in ("priority", "sequence_id", "sequence_start", "sequence_end"):
+        if getattr(parameters, name):
+            _refuse_parameter(name)
     inputs = {}
     for tensor in header.inputs:
         tensor.datatype = tensor.datatype.upper()
-        size, raw = tensor.parameters.binary_data_size, None
+        size, raw = tensor.parameters.binary_data_size if tensor.parameters else None, None
         if (size is None) == (tensor.data is None):
             raise _invalid(f"input {tensor.name[:200]!r} needs one of data and binary_data_size")
         if size is not None:
@@ -98,10 +120,11 @@ def parse_request(
         inputs[tensor.name] = WireTensor(tensor, raw)
     if end < len(body):
         raise _invalid(f"the body has {len(body) - end} bytes more than its inputs account for")
-    outputs = {output.name: output.parameters for output in header.outputs}
-    if len(inputs) < len(header.inputs) or len(outputs) < len(header.outputs):
+    asked = header.outputs or []
+    outputs = {output.name: output.parameters or OutputParameters() for output in asked}
+    if len(inputs) < len(header.inputs) or len(outputs) < len(asked):
         raise _invalid("the request names an input or an output twice")
-    binary, timeout = header.parameters.binary_data_output, header.parameters.timeout
+    binary, timeout = bool(parameters.binary_data_output), parameters.timeout or 0
     return ModelInferRequest(header.id, inputs, outputs, binary, timeout / 1000 or None)
 
 
@@ -128,7 +151,10 @@ def _refuse(fault: str) -> NoReturn:
     """`fault` is what msgspec found, as in "Object contains unknown field `x` - at `$.y`"."""
     if "unknown field" not in fault or not fault.endswith("parameters`"):
         raise _invalid(f"the request is malformed: {fault[:300]}")
-    parameter = fault.split("`")[1][:200]
+    _refuse_parameter(fault.split("`")[1][:200])
+
+
+def _refuse_parameter(parameter: str) -> NoReturn:
     if parameter.startswith("shared_memory"):
         message = "shared memory is not supported; send tensors in the body, as binary data"
     elif parameter.startswith("sequence"):

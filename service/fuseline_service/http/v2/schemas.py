@@ -46,7 +46,7 @@ class ModelMetadata(_Response):
 class OutputConfig(_Response):
     name: str
     data_type: str = Field(examples=["TYPE_FP32"])
-    dims: list[int] = Field(description="Without the batch's axis, unless max_batch_size is 0.")
+    dims: list[int] = Field(description="Without any batch axis, unless max_batch_size is 0.")
 
 
 class InputConfig(OutputConfig):

@@ -145,3 +145,15 @@ def test_a_bad_load_is_refused(service, client):
     for parameters, words in (({"file:1/model.onnx": "?"}, "base64"), ([], "malformed")):
         path, body = "/v2/repository/models/unwanted/load", {"parameters": parameters}
         refused(service.http.post(path, json=body), 400, "invalid_request", words)
+
+
+def test_the_dims_of_an_optional_input_lose_only_a_batch_axis(service):
+    model = onnx.load_from_string(
+        parse("g (float[n, 48] x, float[48] bias) => (float[n, 48] y) { y = Add(x, bias) }")
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(48, np.float32), "bias"))
+    service.serve("biased", model.SerializeToString())
+    config = service.get("/v2/models/biased/config")
+    assert config["max_batch_size"] > 0
+    inputs = {each["name"]: (each["dims"], each["optional"]) for each in config["input"]}
+    assert inputs == {"x": ([48], False), "bias": ([48], True)}
