@@ -21,6 +21,7 @@ from fuseline_service.serving.batching import BatchRules, default_budget
 from fuseline_service.serving.capacity import Capacity
 from fuseline_service.serving.crashes import Crashes, replay_on_source
 from fuseline_service.serving.executions import Executions
+from fuseline_service.serving.memory import Footprint, WorkerMemory
 from fuseline_service.serving.pool import WorkerPool
 from fuseline_service.serving.usage import Usage
 from fuseline_service.serving.worker import Worker, start_worker
@@ -46,6 +47,10 @@ class Machine:
     @cached_property
     def capacity(self) -> Capacity:
         return Capacity(self.settings.max_loaded_models)
+
+    @cached_property
+    def memory(self) -> WorkerMemory:
+        return WorkerMemory(self.settings.max_total_worker_bytes)
 
     @property
     def device(self) -> DeviceInfo:
@@ -81,6 +86,7 @@ class Deployment:
             machine.settings.max_response_bytes,
         )
         self._crashes = Crashes()
+        self._footprint: Footprint | None = None  # of its last worker, just after it loaded
         self._retired: Fallback | None = None  # why the source model serves, if it does
         self.executions = Executions()
         self.usage = Usage()
@@ -170,7 +176,12 @@ class Deployment:
                 max_bytes=machine.settings.max_worker_bytes,
                 max_response_bytes=machine.settings.max_response_bytes,
             )
-            async with self._planned_or_source(load) as worker:
+            expected = self._footprint or await asyncio.to_thread(Footprint.estimate, folder)
+            async with (
+                machine.memory.reserve(self.pool, copy, expected) as reservation,
+                self._planned_or_source(load) as worker,
+            ):
+                self._footprint = machine.memory.measure(reservation, worker.pid)
                 log.info("model %r: a worker on %s %s", self._name, device.name, worker.warm_up)
                 yield worker
 

@@ -31,15 +31,19 @@ class Capacity:
     def crowded(self) -> bool:
         return len(self._copies) > self._limit
 
-    async def admit(self, version: LoadedVersion, copy: int, *, replacing: bool) -> None:
-        """If it may be `replacing` a version of its model, it gets in past the limit."""
+    async def admit(
+        self, version: LoadedVersion, copy: int, *, replacing: bool, returning: bool
+    ) -> None:
+        """A version gets in past the limit if it may be `replacing` one of its model, or is a
+        default that is `returning` after it was unloaded to free memory.
+        """
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while version not in self._copies and len(self._copies) >= self._limit:
             idle = {each: until for each in self._copies if (until := each.idle_until) is not None}
             if idle and time.monotonic() < deadline:
                 min(idle, key=idle.__getitem__).unload_early()
                 await asyncio.sleep(_POLL_SECONDS)
-            elif replacing and any(each.name == version.name for each in self._copies):
+            elif returning or (replacing and any(v.name == version.name for v in self._copies)):
                 break
             else:
                 raise ServiceError(

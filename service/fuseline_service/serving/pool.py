@@ -11,12 +11,14 @@ from fuseline_service.errors import ServiceError
 from fuseline_service.serving.batching import BatchRules
 from fuseline_service.serving.capacity import Capacity
 from fuseline_service.serving.dispatcher import Dispatcher, QueueEntry, WorkerSlot
+from fuseline_service.serving.memory import NoRoom
 from fuseline_service.serving.worker import RunOutputs, Worker, WorkerLost
 
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 300  # how long a version that was loaded on demand stays after its last use
 _SPARED_SECONDS = 2  # after a load, in which the version may yet be made the default
+_BUSY_SECONDS = 2  # after its last use, so that a gap in steady traffic does not count as idle
 _STEADY_SECONDS = 10  # a worker that lasts this long is not in a crash loop
 _MAX_BACKOFF_SECONDS = 30
 _SOON_SECONDS = 1  # requests wait for a worker that was lost while loading, under this back-off
@@ -49,7 +51,9 @@ class WorkerPool:
         self._backoff: dict[int, float] = {}  # how long each copy is to wait after its next loss
         self._awaiting_load: list[asyncio.Future[None]] = []
         self._resident = False
-        self._wanted_until = self._spared_until = 0.0
+        self._evicted = False  # unloaded to free memory, until it is next asked for
+        self._first_load = True
+        self._wanted_until = self._spared_until = self._used_at = 0.0
         self._our_kernels = True
         self._changed = asyncio.Event()
         self._closed: ServiceError | None = None
@@ -61,16 +65,47 @@ class WorkerPool:
 
     @property
     def loaded(self) -> bool:
-        return bool(self._up)
+        """A default version that was evicted counts, since its next request loads it."""
+        return bool(self._up) or (self._resident and self._evicted)
+
+    @property
+    def copies(self) -> int:
+        return self._copies
+
+    @property
+    def resident(self) -> bool:
+        return self._resident
+
+    @property
+    def preloading(self) -> bool:
+        return self._resident and self._first_load and not self.depth
+
+    @property
+    def idle_since(self) -> float | None:
+        working = any(slot.runs for slot in self._dispatcher.slots)
+        if working or self.depth or self._awaiting_load or not self._up:
+            return None
+        return self._used_at if time.monotonic() > self._used_at + _BUSY_SECONDS else None
 
     @property
     def idle_until(self) -> float | None:
-        busy = self._needs(0) or any(slot.runs for slot in self._dispatcher.slots)
+        busy = self.needs(0) or any(slot.runs for slot in self._dispatcher.slots)
         return None if busy else self._wanted_until
+
+    def needs(self, copy: int) -> bool:
+        stays = self._resident and not self._evicted
+        return copy < self._copies and bool(stays or self.depth or self._awaiting_load)
 
     def unload_early(self) -> None:
         """Unload a version that was loaded on demand, without waiting for its idle time."""
         self._wanted_until = min(self._wanted_until, self._spared_until)
+        self._reconcile()
+
+    def evict(self) -> None:
+        """Unload an idle version, even a default one, to free its memory. It stays ready."""
+        if not self._evicted:
+            log.warning("an idle version of model %r is unloaded to free memory", self.name)
+        self._evicted, self._wanted_until = True, 0.0
         self._reconcile()
 
     def retire_kernels(self) -> None:
@@ -109,7 +144,7 @@ class WorkerPool:
     def set_resident(self, resident: bool) -> None:
         """Resident workers stay while idle. When they stop being so they drain, then exit."""
         if resident != self._resident:
-            self._resident, self._wanted_until = resident, 0.0
+            self._resident, self._evicted, self._wanted_until = resident, False, 0.0
             self._reconcile()
 
     async def close(self, reason: ServiceError, *, drain: bool = True) -> None:
@@ -127,10 +162,10 @@ class WorkerPool:
     def _want(self) -> None:
         if self._closed:
             raise self._closed
-        self._wanted_until = time.monotonic() + _IDLE_SECONDS
-
-    def _needs(self, copy: int) -> bool:
-        return copy < self._copies and bool(self._resident or self.depth or self._awaiting_load)
+        self._used_at = time.monotonic()
+        self._wanted_until = self._used_at + _IDLE_SECONDS
+        if self._up:
+            self._evicted = False
 
     def _reconcile(self) -> None:
         """Wake each worker's task to check whether it is still needed, and start missing ones."""
@@ -152,11 +187,13 @@ class WorkerPool:
             self._capacity.release(self, copy)
 
     async def _restart_while_needed(self, copy: int) -> None:
-        while self._needs(copy):
+        while self.needs(copy):
             started = math.inf  # however long a load takes to fail, it was not steady
+            copies = self._copies
             try:
                 replacing = self._resident or bool(self._awaiting_load)
-                await self._capacity.admit(self, copy, replacing=replacing)
+                returning = self._resident and self._evicted
+                await self._capacity.admit(self, copy, replacing=replacing, returning=returning)
                 async with self._start_worker(copy) as worker:
                     self.failure, started = None, time.monotonic()
                     await self._serve(copy, worker)
@@ -167,6 +204,12 @@ class WorkerPool:
                 if loss.code == "out_of_memory":
                     continue  # one request caused it, so restart without a back-off
             except Exception as error:
+                if copy and copies != self._copies:
+                    continue  # it must not fail a later change of `workers`, which may well fit
+                if isinstance(error, NoRoom) and not (self._up and self.needs(copy)):
+                    if copy == 0 and not self._up:
+                        self._stay_unloaded(error)
+                    return
                 if self._load_failed(copy, error) != "worker_lost" and not self._up:
                     return  # it would only fail again; the next request for it tries anew
             if time.monotonic() - started > _STEADY_SECONDS:
@@ -174,6 +217,16 @@ class WorkerPool:
             backoff = self._backoff.get(copy, 0)
             self._backoff[copy] = min(max(2 * backoff, 0.25), _MAX_BACKOFF_SECONDS)
             await asyncio.sleep(backoff)
+
+    def _stay_unloaded(self, error: NoRoom) -> None:
+        """The version is as good as it was, and its next request tries anew."""
+        if self.preloading:
+            log.warning("there is no memory to preload model %r; a request will load it", self.name)
+        else:
+            log.warning("%s", error)
+        self._evicted = True
+        self._end_loads(None if self.preloading else error)
+        self._dispatcher.fail_queued(error)
 
     def _load_failed(self, copy: int, error: Exception) -> str:
         """Fail the loads and requests that no worker will serve. Returns the error's code."""
@@ -194,6 +247,8 @@ class WorkerPool:
             listener = asyncio.create_task(self._dispatcher.listen(slot))
             listener.add_done_callback(lambda _: self._reconcile())
             self._up.add(copy)
+            if copy == 0:
+                self._evicted, self._used_at = False, time.monotonic()
             try:
                 self._reconcile()
                 await self._watch(copy, slot, listener)
@@ -207,8 +262,10 @@ class WorkerPool:
             retired = slot.worker.our_kernels and not self._our_kernels
             slot.open, now = copy < self._copies and not retired, time.monotonic()
             self._dispatcher.feed()
+            if slot.runs:
+                self._used_at = now
             spared = now < self._spared_until or not self._capacity.crowded
-            staying = slot.open and (self._needs(copy) or (spared and now < self._wanted_until))
+            staying = slot.open and (self.needs(copy) or (spared and now < self._wanted_until))
             if not (staying or slot.runs):
                 return
             if slot.runs and now > slot.due + _GRACE_SECONDS:
@@ -219,6 +276,7 @@ class WorkerPool:
         listener.result()
 
     def _end_loads(self, error: ServiceError | None) -> None:
+        self._first_load = False
         while self._awaiting_load:
             if (waiter := self._awaiting_load.pop()).done():
                 continue

@@ -66,6 +66,7 @@ class Worker:
         self._on_crash = on_crash
         self._ticket = 0
         self._unanswered: deque[tuple[Inputs, list[str]]] = deque()
+        self.pid = child.pid
         self.lost = child.lost
         self.our_kernels = load.our_kernels
         self.keeps_runs = False  # until they are answered, so that a crash can be tried again

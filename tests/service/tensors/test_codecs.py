@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from fuseline_service.errors import ServiceError
 from fuseline_service.api.json_limits import parse_within_limits
+from fuseline_service.errors import ServiceError
 from fuseline_service.processes import frames
 from fuseline_service.settings import Settings
 from fuseline_service.tensors.json_codec import decode_tensor, encode_tensor, parse_json

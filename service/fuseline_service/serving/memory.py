@@ -1,0 +1,192 @@
+"""The limit on the memory of all workers together."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol, Self
+
+import psutil
+
+from fuseline_service.errors import ServiceError
+
+_PATIENCE_SECONDS = 10  # for a busy version to become idle
+_POLL_SECONDS = 0.05
+_WATCH_SECONDS = 1
+# A worker for a model with no weights holds about this much, and maps as much again in libraries.
+_BASE_BYTES = 40 << 20
+_VARIABLE = "FUSELINE_MAX_TOTAL_WORKER_BYTES"
+
+
+class NoRoom(ServiceError):
+    """Other versions hold the memory for now. It says nothing against the model."""
+
+
+class Evictable(Protocol):
+    """A model version."""
+
+    name: str  # of its model
+
+    @property
+    def resident(self) -> bool: ...
+
+    @property
+    def preloading(self) -> bool:
+        """It is being loaded ahead of any request, as at start-up."""
+
+    @property
+    def idle_since(self) -> float | None:
+        """None if it is busy."""
+
+    @property
+    def copies(self) -> int:
+        """How many workers it is to have."""
+
+    def needs(self, copy: int) -> bool: ...
+
+    def evict(self) -> None: ...
+
+
+class Footprint(NamedTuple):
+    """One worker's resident memory, in bytes."""
+
+    private: int
+    mapped: int  # from files, whose pages the workers of one version share
+
+    @classmethod
+    def estimate(cls, built: Path) -> Self:
+        files = (path for path in built.rglob("*") if not path.name.startswith("source.onnx"))
+        return cls(_BASE_BYTES + sum(path.stat().st_size for path in files), _BASE_BYTES)
+
+
+@dataclass(eq=False)
+class Reservation:
+    """It counts what a worker is expected to need until it has loaded, and then what it holds."""
+
+    version: Evictable
+    expected: Footprint
+    process: psutil.Process | None = None
+
+    def footprint(self) -> Footprint:
+        try:
+            if self.process:
+                memory = self.process.memory_info()
+                mapped = getattr(memory, "shared", 0)  # only Linux tells
+                # A worker that has just died holds nothing, but its successor will.
+                return Footprint(memory.rss - mapped, mapped) if memory.rss else self.expected
+        except psutil.Error:
+            pass
+        return self.expected
+
+
+class WorkerMemory:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._reservations: list[Reservation] = []
+        self._watch: asyncio.TimerHandle | None = None
+
+    @asynccontextmanager
+    async def reserve(
+        self, version: Evictable, copy: int, expected: Footprint
+    ) -> AsyncIterator[Reservation]:
+        """Room for one worker, for which idle versions are unloaded if need be."""
+        # Nothing is unloaded for workers that can't all fit. The first can serve without the rest.
+        self._check_fits_alone(version, expected, version.copies if copy else 1)
+        await self._make_room(reservation := Reservation(version, expected), copy)
+        self._reservations.append(reservation)
+        if not self._watch:
+            self._watch_growth()
+        try:
+            yield reservation
+        finally:
+            self._reservations.remove(reservation)
+
+    def measure(self, reservation: Reservation, pid: int) -> Footprint:
+        """Count a worker that has loaded by what it really holds."""
+        try:
+            reservation.process = psutil.Process(pid)
+        except psutil.Error:  # its pool is about to learn that it is lost
+            return reservation.expected
+        self._check_fits_alone(reservation.version, footprint := reservation.footprint(), 1)
+        return footprint
+
+    async def _make_room(self, new: Reservation, copy: int) -> None:
+        version, deadline = new.version, time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            held = _held([*self._reservations, new])
+            if (excess := sum(held.values()) - self._limit) <= 0:
+                return
+            if copy and not version.needs(copy):  # or two idle versions could evict each other
+                raise self._no_room(version, held)
+            others = [each for each in held if each is not version]
+            # Preloading one model at the cost of another gains nothing, unlike replacing a version.
+            if version.preloading and all(each.name != version.name for each in others):
+                raise self._no_room(version, held)
+            idle = _in_eviction_order(others)
+            if sum(held[each] for each in idle) >= excess:
+                _evict(idle, held, excess)
+            elif any(not each.process for each in self._reservations):
+                deadline = time.monotonic() + _PATIENCE_SECONDS  # it may be idle once it has loaded
+            elif time.monotonic() > deadline:
+                raise self._no_room(version, held)
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _watch_growth(self) -> None:
+        """Workers grow as they run, and may hold more than was expected."""
+        self._watch = None
+        if held := _held(self._reservations):
+            self._watch = asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._watch_growth)
+            idle = _in_eviction_order(held)[: len(held) - 1]  # the last one is in nobody's way
+            _evict(idle, held, sum(held.values()) - self._limit)
+
+    def _check_fits_alone(self, version: Evictable, each: Footprint, count: int) -> None:
+        if (size := count * each.private + each.mapped) > self._limit:
+            workers = f"{count} workers" if count > 1 else "one worker"
+            remedy = "lower its `workers`" if count > 1 else "use a smaller model"
+            raise ServiceError(
+                "out_of_memory",
+                f"model {version.name!r} needs about {_mib(size)} of memory for {workers}, and all"
+                f" workers together may use {_mib(self._limit)}; {remedy}, or raise {_VARIABLE}",
+            )
+
+    def _no_room(self, version: Evictable, held: dict[Evictable, int]) -> NoRoom:
+        others = sorted(held.keys() - {version}, key=held.__getitem__, reverse=True)
+        names = ", ".join([*dict.fromkeys(repr(each.name) for each in others)][:3])
+        users = f"versions that are in use (chiefly of {names})" if others else "other versions"
+        return NoRoom(
+            "not_ready",
+            f"there is no memory to load model {version.name!r}: it needs about"
+            f" {_mib(held[version])}, and {users} hold"
+            f" {_mib(sum(held[each] for each in others))} of the {_mib(self._limit)} that workers"
+            f" may use; try again when one is idle, unload a model, or raise {_VARIABLE}",
+        )
+
+
+def _held(reservations: Iterable[Reservation]) -> dict[Evictable, int]:
+    """The bytes of each version."""
+    workers: dict[Evictable, list[Footprint]] = {}
+    for reservation in reservations:
+        workers.setdefault(reservation.version, []).append(reservation.footprint())
+    return {
+        version: sum(each.private for each in footprints) + max(each.mapped for each in footprints)
+        for version, footprints in workers.items()
+    }
+
+
+def _in_eviction_order(versions: Iterable[Evictable]) -> list[Evictable]:
+    """The idle ones: first those that were only loaded on demand, and the longest idle first."""
+    idle = {each: since for each in versions if (since := each.idle_since) is not None}
+    return sorted(idle, key=lambda each: (each.resident, idle[each]))
+
+
+def _evict(idle: Iterable[Evictable], held: dict[Evictable, int], excess: int) -> None:
+    for version in idle:
+        if excess > 0:
+            version.evict()
+            excess -= held[version]
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.0f} MiB"
