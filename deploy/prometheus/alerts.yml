@@ -48,14 +48,49 @@ groups:
             The source model, not the plan, serves {{ $value | humanizePercentage }} of the requests
             to {{ $labels.model }}. The code of fuseline_runtime_fallbacks_total says why.
 
-      # With `cuda` the service would not have started, which FuselineDown reports.
-      - alert: FuselineGpuNotUsed
-        expr: fuseline_device_info{requested!="cpu", actual="cpu"}
+      - alert: FuselineModelNotServing
+        expr: |
+          max by (namespace, job, model) (
+            fuseline_model_versions{state="failed", default="true"}
+          ) > 0
+        for: 2m
         labels: {severity: critical}
         annotations:
           summary: >-
-            {{ $labels.instance }} looked for a GPU and serves on the CPU. `fuseline doctor` says
-            why. If the CPU is meant, start it with --device cpu.
+            The default version of {{ $labels.model }} has failed on at least one replica.
+            /models/{{ $labels.model }} and the log say why.
+
+      - alert: FuselineVersionFailed
+        expr: |
+          max by (namespace, job, model) (
+            fuseline_model_versions{state="failed", default="false"}
+          ) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            A version of {{ $labels.model }} other than its default has failed. Read its error, then
+            upload it again or delete it.
+
+      - alert: FuselineRecordDamaged
+        expr: max by (namespace, job) (fuseline_model_versions{state="damaged"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            The store has a model's record that can't be read. The log names it; restore it from a
+            backup.
+
+      # With `cuda` the service would not have started, which FuselineDown reports.
+      - alert: FuselineGpuNotUsed
+        expr: |
+          fuseline_device_info{requested!="cpu", actual="cpu"}
+          unless on (job, instance) fuseline_host_gpus == 0
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            {{ $labels.instance }} has a GPU in its host, but serves on the CPU. `fuseline doctor`
+            says why. If the CPU is meant, start it with --device cpu.
 
       - alert: FuselineDown
         expr: up{job=~".*fuseline.*"} == 0

@@ -124,7 +124,7 @@ tests:
         eval_time: 32m
         exp_samples: []
 
-  - name: the CPU fires only where a GPU was looked for
+  - name: the CPU fires only where a GPU was looked for, and the host has one
     interval: 1m
     input_series:
       - series: 'fuseline_device_info{job="fuseline", instance="a", requested="auto", actual="cpu"}'
@@ -133,10 +133,43 @@ tests:
         values: 1x5
       - series: 'fuseline_device_info{job="fuseline", instance="c", requested="cpu", actual="cpu"}'
         values: 1x5
+      - series: 'fuseline_device_info{job="fuseline", instance="d", requested="auto", actual="cpu"}'
+        values: 1x5
+      - series: 'fuseline_host_gpus{job="fuseline", instance="a"}'
+        values: 1x5
+      - series: 'fuseline_host_gpus{job="fuseline", instance="d"}'
+        values: 0x5
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertname="FuselineGpuNotUsed", alertstate="firing"})
         eval_time: 1m
         exp_samples: [{labels: '{instance="a"}', value: 1}]
+
+  - name: failed versions and damaged records fire once they last, and other states never
+    interval: 1m
+    input_series:
+      - series: 'fuseline_model_versions{job="fuseline", instance="a", model="m", state="failed", default="true"}'
+        values: 1x10
+      - series: 'fuseline_model_versions{job="fuseline", instance="a", model="n", state="failed", default="false"}'
+        values: 2x10
+      - series: 'fuseline_model_versions{job="fuseline", instance="a", model="n", state="unloaded", default="true"}'
+        values: 1x10
+      - series: 'fuseline_model_versions{job="fuseline", instance="a", model="brief", state="failed", default="true"}'
+        values: _x5 1 stale
+      - series: 'fuseline_model_versions{job="fuseline", instance="a", state="damaged", default="true"}'
+        values: 0x6 1x4
+    promql_expr_test:
+      - expr: count by (model) (ALERTS{alertname="FuselineModelNotServing", alertstate="firing"})
+        eval_time: 5m
+        exp_samples: [{labels: '{model="m"}', value: 1}]
+      - expr: count by (model) (ALERTS{alertname="FuselineVersionFailed", alertstate="firing"})
+        eval_time: 6m
+        exp_samples: [{labels: '{model="n"}', value: 1}]
+      - expr: ALERTS{alertname="FuselineRecordDamaged"}
+        eval_time: 6m
+        exp_samples: []
+      - expr: count(ALERTS{alertname="FuselineRecordDamaged", alertstate="firing"})
+        eval_time: 10m
+        exp_samples: [{labels: '{}', value: 1}]
 
   - name: a service that stays down fires, and a restart or another job does not
     interval: 1m

@@ -102,6 +102,7 @@ def prometheus(tmp_path_factory):
         limits = {"max_queue": 1, "timeout_ms": 1500}
         expect(service.http.patch("/models/counter", json=limits), 200)
         service.serve("encoder", encoder())
+        expect(service.upload("encoder", b"not a model", wait=False), 202)
         eventually(lambda: service.infer("counter", {"steps": 1}).is_success)
         # A rate needs a series to grow between two scrapes.
         for rounds in (1, 2):
@@ -126,12 +127,14 @@ def test_the_real_faults_raise_their_alerts(prometheus):
     expected = {
         ("FuselineUnexpectedFallback", "encoder"),
         ("FuselineRuntimeFallbacksRising", "encoder"),
-        ("FuselineGpuNotUsed", None),
+        ("FuselineVersionFailed", "encoder"),
         ("FuselineWorkerRestarts", "counter"),
         ("FuselineQueueFull", "counter"),
         ("FuselineSlowRequests", "counter"),
     }
     eventually(lambda: raised() >= expected)
+    (gpus,) = prometheus.values("fuseline_host_gpus")
+    assert (("FuselineGpuNotUsed", None) in raised()) == (gpus > 0)
     for alert in prometheus.get("alerts")["alerts"]:
         assert not re.search(r"<no value>|error expanding|  ", alert["annotations"]["summary"])
 

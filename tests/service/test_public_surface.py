@@ -66,6 +66,7 @@ def test_metrics_and_their_documentation(service):
         plan_partitions plan_fallbacks fallback_executions_total runtime_fallbacks_total
         plan_cache_requests_total device_info requests_total request_seconds queue_seconds
         compute_seconds build_seconds batch_rows queue_depth worker_restarts_total
+        model_versions host_gpus
     """)
     assert set(re.findall(r"# TYPE fuseline_(\w+)", service.http.get("/metrics").text)) == promised
     assert set(re.findall(r"`fuseline_(\w+)`", (ROOT / "docs/http-api.md").read_text())) == promised
@@ -89,7 +90,8 @@ def test_commands_and_flags():
 def test_variables_and_their_documentation():
     settings = "HOST PORT DATA_DIR STORE DEVICE THREADS ADMIN_KEY INFER_KEY NO_AUTH LOG_FORMAT"
     limits = """UPLOAD_BYTES UPLOAD_FILES NODES NESTING BUILD_SECONDS BUILD_BYTES BUILDS
-        LOADED_MODELS WORKER_BYTES CACHE_BYTES REQUEST_BYTES JSON_DEPTH ELEMENTS RESPONSE_BYTES"""
+        LOADED_MODELS WORKER_BYTES CACHE_BYTES REQUEST_BYTES JSON_DEPTH ELEMENTS RESPONSE_BYTES
+        INFLIGHT_BYTES TRANSFER_SECONDS TOTAL_WORKER_BYTES"""
     pages = {"running": words(settings), "security": {f"MAX_{name}" for name in words(limits)}}
     assert {name.upper() for name in Settings.model_fields} == set.union(*pages.values())
     for page, promised in pages.items():

@@ -5,16 +5,19 @@ from collections import Counter
 from fuseline_planner.contract.plan import Counts
 from fuseline_service.api import schemas
 from fuseline_service.models.registry import ModelRegistry
+from fuseline_service.models.states import state_of
 
 
 def describe(registry: ModelRegistry, name: str, asked: int | None = None) -> schemas.ModelView:
     model = registry.model(name)
     number = model.number(asked)
     version, deployment = model.versions[number], registry.deployment(model, number)
+    state, error = state_of(model, number, deployment)
     view = schemas.ModelView(
         name=name,
         version=number,
-        state=version.state,
+        state=state,
+        error=error,
         device=",".join(each.name for each in registry.machine.devices[: model.settings.workers]),
         warnings=version.warnings,
         versions=sorted(model.versions),
@@ -24,23 +27,14 @@ def describe(registry: ModelRegistry, name: str, asked: int | None = None) -> sc
         max_queue=model.settings.max_queue,
         timeout_ms=model.settings.timeout_ms,
     )
-    if deployment.unsupported and not version.failure:
-        view.state, view.error = "failed", str(deployment.unsupported)
-    elif version.state != "ready":
-        view.error = version.failure.message if version.failure else None
-    elif failure := deployment.pool.failure:
-        view.state, view.error = "failed", str(failure)
-    elif built := deployment.built:
+    usable = version.state == "ready" and not (deployment.unsupported or deployment.pool.failure)
+    if usable and (built := deployment.built):
         view.graph_hash, view.counts = built.plan.graph_hash, built.plan.counts
         view.inputs, view.outputs = built.signature.inputs, built.signature.outputs
         view.speedup = built.plan.speedup
         view.plan_cached = deployment.plan_cached
-    elif number == model.default_version:
-        view.state = "building"  # again, since the cache has nothing for this machine
-    if view.state == "building":
+    if state == "building":
         view.stage = deployment.stage
-    if model.unloaded and version.state == "ready":
-        view.state, view.error = "unloaded", None
     return view
 
 

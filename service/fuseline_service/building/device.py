@@ -1,6 +1,8 @@
 """Choosing the devices at start."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -9,6 +11,7 @@ from fuseline_service.errors import ServiceError
 from fuseline_service.processes.jobs import JobFault, start_job
 
 _PROBE_SECONDS = 120  # a cold driver takes tens of seconds; a broken one can hang for good
+_NVIDIA, _DISPLAY_CONTROLLER = "0x10de", "0x03"  # a PCI vendor, and a class
 
 
 async def choose_devices(requested: str, threads: int) -> tuple[DeviceInfo, ...]:
@@ -27,6 +30,16 @@ def check_alike(devices: Sequence[DeviceInfo]) -> None:
                 f"{first.name} ({first.hardware}) and {other.name} ({other.hardware}) differ;"
                 " give --device cards of one model, and run another service for the rest",
             )
+
+
+def count_host_gpus(bus: Path = Path("/sys/bus/pci/devices")) -> int:
+    """The bus shows a card even if its driver is broken, or a container was not given it."""
+    count = 0
+    for device in bus.glob("*"):
+        with suppress(OSError):
+            vendor, kind = (device / "vendor").read_text(), (device / "class").read_text()
+            count += vendor.startswith(_NVIDIA) and kind.startswith(_DISPLAY_CONTROLLER)
+    return count
 
 
 async def _choose(requested: str, threads: int) -> DeviceInfo:

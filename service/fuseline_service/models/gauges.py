@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from fuseline_service.building.device import count_host_gpus
 from fuseline_service.models.registry import ModelRegistry
+from fuseline_service.models.states import state_of
 
 
 class Gauges(Collector):
     def __init__(self, registry: ModelRegistry) -> None:
         self._registry = registry
+        self._host_gpus = count_host_gpus()
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         partitions = GaugeMetricFamily(
@@ -43,4 +46,22 @@ class Gauges(Collector):
                 fallbacks.add_metric((*version, *reason), count)
         for name, count in waiting.items():
             depth.add_metric((name,), count)
-        yield from (partitions, fallbacks, depth)
+        yield from (partitions, fallbacks, depth, self._versions())
+        yield GaugeMetricFamily(
+            "fuseline_host_gpus", "NVIDIA cards in the host, usable or not.", self._host_gpus
+        )
+
+    def _versions(self) -> GaugeMetricFamily:
+        versions = GaugeMetricFamily(
+            "fuseline_model_versions",
+            "Versions by state. A model whose record can't be read counts once, as damaged.",
+            labels=("model", "state", "default"),
+        )
+        counts: Counter[tuple[str, str, str]] = Counter()
+        for model, number, deployment in self._registry.deployments():
+            state, _ = state_of(model, number, deployment)
+            counts[model.name, state, str(number == model.default_version).lower()] += 1
+        counts["", "damaged", "true"] = self._registry.damaged_records()
+        for labels, count in counts.items():
+            versions.add_metric(labels, count)
+        return versions

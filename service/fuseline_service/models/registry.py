@@ -48,6 +48,10 @@ class ModelRegistry:
         """What the store last said of a model that has versions."""
         return self._records[name] if name in self._models else None
 
+    def damaged_records(self) -> int:
+        """As of the last reading of the store."""
+        return len(self._faults)
+
     def defaults(self) -> dict[Deployment, str]:
         """The deployments that the records want loaded, with their models' names."""
         return {

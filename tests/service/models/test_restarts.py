@@ -105,7 +105,11 @@ def test_a_damaged_upload_is_reported_and_uploading_it_again_mends_it(folder):
         assert "damaged" in service.get("/models/kept")["error"]
         refused(service.infer("kept", {"x": [1]}), 503, "damaged_store", "upload the model again")
         assert service.answer("counter", {"steps": 2}) == 2
+        failed = {"model": "kept", "state": "failed", "default": "true"}
+        assert service.metric("fuseline_model_versions", **failed) == 1
         expect(service.upload("kept", KEPT), 200)
+        assert service.metric("fuseline_model_versions", **failed) == 0
+        assert service.metric("fuseline_model_versions", model="kept", state="ready") == 1
         assert service.answer("kept", {"x": [1]}) == [6]
 
 
@@ -124,6 +128,7 @@ def test_a_damaged_record_is_reported_and_the_other_models_start(folder):
     record.write_text(record.read_text()[:20])
     with running(folder) as service:
         assert f"{record.name} is damaged" in service.log.read_text()
+        assert service.metric("fuseline_model_versions", state="damaged") == 1
         assert service.answer("counter", {"steps": 2}) == 2
         refused(service.upload("kept", adder(6)), 503, "damaged_store", "restore or remove it")
         assert KEPT in service.stored().values()
