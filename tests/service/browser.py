@@ -1,10 +1,14 @@
 """Headless Chromium, and what a person does in it."""
 
 import base64
+import json
 import shutil
+import subprocess
 from contextlib import contextmanager
 
 from playwright.sync_api import expect, sync_playwright
+
+MARKUP = "<img src=x onerror=alert(1)>"
 
 _PATIENCE_MS = 120_000  # a build on busy cores is slow
 _OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -41,7 +45,12 @@ def tab(browser, url, **settings):
         if wrong:
             complaints.append(text)
 
-    page.on("console", lambda said: note(said.text, said.type == "error"))
+    def is_fault(said):
+        # The browser itself logs each refused request. Those of the API are the page's to explain.
+        path = said.location["url"].removeprefix(url)
+        return said.type == "error" and not path.startswith(("/models", "/v2/"))
+
+    page.on("console", lambda said: note(said.text, is_fault(said)))
     page.on("pageerror", lambda error: note(str(error)))
     page.on("request", lambda sent: note(sent.url, not sent.url.startswith((url, "data:"))))
     try:
@@ -52,3 +61,16 @@ def tab(browser, url, **settings):
 
 def drop(page, files):
     page.evaluate(_DROP, {name: base64.b64encode(data).decode() for name, data in files.items()})
+
+
+def url_of(service):
+    return str(service.http.base_url).rstrip("/")
+
+
+def button(scope, name):
+    return scope.get_by_role("button", name=name, exact=True)
+
+
+def pasted(command):
+    shell = subprocess.run(["sh"], input=command, capture_output=True, text=True, check=True)
+    return json.loads(shell.stdout)

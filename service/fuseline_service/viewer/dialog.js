@@ -26,3 +26,15 @@ export function ask(title, action, content, tone = "primary") {
     dialog.addEventListener("close", () => resolve(dialog.returnValue === "yes"));
   });
 }
+
+/** The first click may put another button under the pointer, which the second must not press. */
+export function ignoreStrayDoubleClicks() {
+  let first;
+  const guard = (event) => {
+    if (event.detail === 1) first = event.target;
+    if (event.detail < 2 || event.target === first) return;
+    event.preventDefault();
+    event.stopPropagation();
+  };
+  for (const type of ["mousedown", "click"]) addEventListener(type, guard, { capture: true });
+}

@@ -17,6 +17,13 @@ export function replace(element, ...children) {
   return element;
 }
 
+/** The focus moves to the new element that has the id of the one that had it. */
+export function replaceKeepingFocus(element, ...children) {
+  const focused = element.contains(document.activeElement) && document.activeElement.id;
+  replace(element, children);
+  if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
+}
+
 /** `h("p.note", {id: "x"}, "text")`. The attributes may be left out. */
 export function h(selector, ...rest) {
   const [tag, ...classes] = selector.split(".");
@@ -42,6 +49,8 @@ export function facts(rows) {
     given.map(([term, value]) => [h("dt", term), h("dd", value)]),
   );
 }
+
+export const loading = () => h("p.loading", { role: "status" }, "Loading…");
 
 /** Fills the page where there is nothing else to show. */
 export function notice(title, text, ...actions) {

@@ -17,7 +17,11 @@ export const count = (n, one, many = `${one}s`) =>
 
 export const duration = (ms) => (ms < 1 ? `${number(ms * 1000)} µs` : `${number(ms)} ms`);
 
-export const ratio = (stockMs, plannedMs) => `${(stockMs / plannedMs).toFixed(2)}×`;
+/** A loss is spelled out, since "0.80×" looks like any gain at a glance. */
+export const gainOrLoss = (stockMs, plannedMs) =>
+  stockMs >= plannedMs
+    ? `${(stockMs / plannedMs).toFixed(2)}×`
+    : `${(plannedMs / stockMs).toFixed(2)}× slower`;
 
 export const scientific = (value) => (value ? value.toExponential(1).replace(".0e", "e") : "0");
 
@@ -37,7 +41,7 @@ export function sentence(clause) {
 /** The ratio of one entry of `speedup`, but only where it is beyond the noise. */
 export function speedRatio({ stock_ms: stock, planned_ms: planned, verdict }) {
   if (!verdict) return "Not judged";
-  return verdict === "same" ? "No gain" : ratio(stock, planned);
+  return verdict === "same" ? "No gain" : gainOrLoss(stock, planned);
 }
 
 /** The timing of the largest request. With no kernel of ours, stock serves. */

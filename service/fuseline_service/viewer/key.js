@@ -1,48 +1,63 @@
-// The key, which is asked for when the service wants one, and kept until the tab closes.
+// The keys, each asked for when the service wants it, and kept until the tab closes.
+// They leave the page only as the Authorization header: the one for reading may be the admin key.
 
 import { ask } from "./dialog.js";
 import { h, prose } from "./dom.js";
 
-const [VALUE, GUARDS_READS] = ["fuseline.key", "fuseline.key-guards-reads"];
-const forget = document.getElementById("forget-key");
-
-export const key = {
-  get value() {
-    return sessionStorage.getItem(VALUE);
+const ROLES = {
+  read: {
+    title: "Enter a key",
+    need: "Reading needs the key that the service has as `--infer-key`, or its admin key.",
   },
-  /** Inference needs a key exactly where reading does. */
-  get guardsReads() {
-    return sessionStorage.getItem(GUARDS_READS) !== null;
+  admin: {
+    title: "Enter the admin key",
+    need: "Changes need the key that the service has as `--admin-key`, or printed at its first start.",
   },
 };
+const forget = document.getElementById("forget-key");
+const item = (role) => `fuseline.${role}-key`;
+const stored = (role) => sessionStorage.getItem(item(role));
+let asking = null; // the key dialog that is open
 
-/** Resolves to whether a key was given. */
-export async function askForKey({ toRead }) {
+export const keyFor = (role) => stored(role) ?? stored("read");
+
+/** Inference needs a key exactly where reading does. */
+export const inferenceNeedsKey = () => stored("read") !== null;
+
+/** After the service has refused a key. Resolves to whether there is another to try. */
+export async function replaceKey(role, refused) {
+  while (asking) {
+    const { role: asked, answer } = asking;
+    if (!(await answer) && asked === role) return false;
+  }
+  if (keyFor(role) !== refused) return true;
+  asking = { role, answer: askForKey(role).finally(() => (asking = null)) };
+  return asking.answer;
+}
+
+async function askForKey(role) {
+  const wasWrong = stored(role) !== null;
+  sessionStorage.removeItem(item(role));
   const field = h("input", {
     type: "password",
     required: true,
     autofocus: true,
     autocomplete: "off",
-    pattern: "[ -~]+",
+    pattern: " *[!-~][ -~]*",
     title: "A key has only ASCII characters.",
   });
-  const need = toRead
-    ? "Reading needs the key that the service has as `--infer-key`, or its admin key."
-    : "Changes need the key that the service has as `--admin-key`, or printed at its first start.";
-  const given = await ask(toRead ? "Enter a key" : "Enter the admin key", "Continue", [
-    h("p", prose(need), " It is kept until this tab closes."),
-    key.value && h("p.problem", { role: "alert" }, "The key that you gave does not allow this."),
+  const given = await ask(ROLES[role].title, "Continue", [
+    h("p", prose(ROLES[role].need), " It is kept until this tab closes."),
+    wasWrong && h("p.problem", { role: "alert" }, "The key that you gave does not allow this."),
     h("label.field", "Key", field),
   ]);
-  if (!given) return false;
-  sessionStorage.setItem(VALUE, field.value.trim());
-  if (toRead) sessionStorage.setItem(GUARDS_READS, "");
-  forget.hidden = false;
-  return true;
+  if (given) sessionStorage.setItem(item(role), field.value.trim());
+  forget.hidden = !keyFor("admin");
+  return given;
 }
 
-forget.hidden = !key.value;
+forget.hidden = !keyFor("admin");
 forget.addEventListener("click", () => {
-  for (const item of [VALUE, GUARDS_READS]) sessionStorage.removeItem(item);
+  for (const role of Object.keys(ROLES)) sessionStorage.removeItem(item(role));
   location.reload();
 });

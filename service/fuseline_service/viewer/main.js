@@ -1,13 +1,15 @@
-// Shows the page that the address names, or why it can't.
+// Shows the page that the address names and keeps it up to date, or says why it can't.
 
-import { ApiError } from "./api.js";
-import { h, notice, replace } from "./dom.js";
-import { sentence } from "./format.js";
-import { showModelList } from "./model_list.js";
-import { showModel } from "./model_page.js";
+import { ApiError, pause } from "./api.js";
+import { ignoreStrayDoubleClicks } from "./dialog.js";
+import { h, loading, notice, replace } from "./dom.js";
+import { explain } from "./messages.js";
+import { ModelList } from "./model_list.js";
+import { ModelPage } from "./model_page.js";
 import { currentPlace, refresh } from "./places.js";
 import { acceptDrops } from "./upload.js";
 
+const POLL_MS = { building: 500, idle: 2000 };
 const TROUBLES = {
   unauthorized: "This service needs a key",
   unreachable: "No connection",
@@ -16,6 +18,7 @@ const TROUBLES = {
 };
 const main = document.querySelector("main");
 let visit = new AbortController();
+let shownName = null;
 
 async function show() {
   visit.abort();
@@ -23,20 +26,39 @@ async function show() {
   const { signal } = visit;
   const { name, version } = currentPlace();
   document.title = `${name ?? "Models"} · Fuseline`;
-  replace(main, h("p.loading", { role: "status" }, "Loading…"));
+  // Between two versions of one model, the menu stays, and so keeps the focus.
+  if (name !== shownName) replace(main, loading());
+  shownName = name;
   try {
-    await (name ? showModel(main, name, version, signal) : showModelList(main, signal));
+    await follow(name, version, signal);
   } catch (error) {
     if (signal.aborted) return;
     replace(main, trouble(error, name));
-    if (!(error instanceof ApiError)) throw error;
+    throw error;
+  }
+}
+
+async function follow(name, version, signal) {
+  let page, shownError;
+  for (let background = false; ; background = true) {
+    page ??= name ? new ModelPage(main, name, version) : new ModelList(main);
+    try {
+      await page.update({ signal, background });
+      shownError = null;
+    } catch (error) {
+      if (signal.aborted || !(error instanceof ApiError)) throw error;
+      if (error.message !== shownError) replace(main, trouble(error, name));
+      if (error.code === "unauthorized") return;
+      [page, shownError] = [null, error.message];
+    }
+    await pause(page?.building ? POLL_MS.building : POLL_MS.idle, signal);
   }
 }
 
 function trouble(error, name) {
   return notice(
     TROUBLES[error.code] ?? "Something went wrong",
-    sentence(error.message),
+    [explain(error.message), error.temporary && " This page keeps trying."],
     name && h("a.button", { href: "#/" }, "All models"),
     h(
       "button.primary",
@@ -47,5 +69,6 @@ function trouble(error, name) {
 }
 
 addEventListener("hashchange", show);
+ignoreStrayDoubleClicks();
 acceptDrops();
 show();

@@ -1,39 +1,34 @@
 // The first page: every model, kept up to date.
 
-import { getModel, listModels, pause } from "./api.js";
-import { confirmDeletion } from "./deletion.js";
-import { h, notice, replace } from "./dom.js";
-import { count, largestTiming, sentence, speedRatio } from "./format.js";
+import { getModel, listModels } from "./api.js";
+import { confirmDeletion } from "./changes.js";
+import { h, notice, replaceKeepingFocus } from "./dom.js";
+import { count, largestTiming, speedRatio } from "./format.js";
+import { explain } from "./messages.js";
 import { addressOf } from "./places.js";
-import { stateBar, statePill } from "./status.js";
+import { stateBar, statePill, warnings } from "./status.js";
 import { offerExample, offerFiles } from "./upload.js";
 
 const COLUMNS = ["Model", "State", "Device", "On our kernels", "Speed-up", "Fallbacks"];
 
-export async function showModelList(main, signal) {
-  let shown;
-  for (;;) {
-    const models = await listModels(signal);
-    for (const model of models) model.next = await nextVersion(model, signal);
-    signal.throwIfAborted();
-    if (shown !== JSON.stringify(models)) {
-      const focused = document.activeElement.id;
-      replace(main, page(models));
-      document.getElementById(focused || null)?.focus();
-      shown = JSON.stringify(models);
-    }
-    await pause(
-      models.some((model) => (model.next ?? model).state === "building") ? 700 : 4000,
-      signal,
-    );
+export class ModelList {
+  constructor(main) {
+    this.main = main;
+  }
+
+  async update(how) {
+    const models = await listModels(how);
+    for (const model of models) model.next = await nextVersion(model, how);
+    how.signal.throwIfAborted();
+    this.building = models.some((model) => (model.next ?? model).state === "building");
+    if (this.shown !== JSON.stringify(models)) replaceKeepingFocus(this.main, page(models));
+    this.shown = JSON.stringify(models);
   }
 }
 
 /** An upload that is newer than the version that serves. It may have been deleted meanwhile. */
-function nextVersion({ name, version, versions }, signal) {
-  return versions.at(-1) > version
-    ? getModel(name, versions.at(-1), signal).catch(() => null)
-    : null;
+function nextVersion({ name, version, versions }, how) {
+  return versions.at(-1) > version ? getModel(name, versions.at(-1), how).catch(() => null) : null;
 }
 
 function page(models) {
@@ -68,10 +63,12 @@ function row(model) {
   const { name, counts, next } = model;
   const none = () => h("span.muted", "–");
   const timed = largestTiming(model);
+  const [warning, ...others] = warnings(model);
   const cells = [
     [
       statePill(model),
-      (model.stage || model.error) && h("small", model.stage ?? sentence(model.error)),
+      (model.stage || model.error) && h("small", model.stage ?? explain(model.error)),
+      warning && h("small.caution", warning, others.length > 0 && ` (${others.length} more)`),
       next &&
         h(
           "small",
@@ -79,6 +76,7 @@ function row(model) {
             "a",
             { href: addressOf(name, next.version) },
             `v${next.version} ${next.stage ?? next.state}`,
+            next.state === "ready" && ", not the default",
           ),
         ),
     ],
@@ -90,7 +88,7 @@ function row(model) {
   const remove = {
     id: `delete-${name}`,
     "aria-label": `Delete ${name}`,
-    onclick: () => confirmDeletion(model),
+    onclick: () => confirmDeletion(name),
   };
   return h(
     "tr",

@@ -1,69 +1,104 @@
 // One version of a model: its plan, or how its build is going.
 
-import { getModel, getPlan, pause } from "./api.js";
-import { confirmDeletion } from "./deletion.js";
-import { h, notice, replace } from "./dom.js";
-import { sentence } from "./format.js";
+import { getModel, getPlan } from "./api.js";
+import { confirmDefault, confirmDeletion } from "./changes.js";
+import { h, loading, notice, replace, replaceKeepingFocus } from "./dom.js";
+import { explain } from "./messages.js";
 import { navigate } from "./places.js";
 import { calling } from "./plan/calling.js";
 import { Drawing } from "./plan/drawing.js";
 import { findings } from "./plan/findings.js";
 import { provenance, summary } from "./plan/summary.js";
-import { stageList, statePill } from "./status.js";
+import { stageList, statePill, warnings } from "./status.js";
 import { offerFiles } from "./upload.js";
 
-export async function showModel(main, name, version, signal) {
-  let model = await getModel(name, version, signal);
-  const again = () => getModel(name, model.version, signal);
-  if (model.state === "building") {
-    const progress = h("section.card.padded");
-    replace(main, title(model), progress);
-    for (let shown; model.state === "building"; model = await again()) {
-      if (model.stage !== shown) replace(progress, stageList((shown = model.stage)));
-      await pause(500, signal);
-    }
+/** The head and the body are each drawn again only when what they show has changed. */
+export class ModelPage {
+  head = h("div.contents");
+  body = h("div.contents", loading());
+
+  /** With no `version`, the page follows the default one. */
+  constructor(main, name, version) {
+    Object.assign(this, { main, name, version });
   }
-  if (model.state === "failed") {
-    const retry = h("button.primary", { onclick: () => offerFiles([]) }, "Upload again");
-    replace(main, title(model), notice("This version can't serve", sentence(model.error), retry));
-    return;
+
+  async update(how) {
+    const model = await getModel(this.name, this.version, how);
+    const { version, state, stage, error } = model;
+    const shown = JSON.stringify([version, state, stage, error, version === model.default_version]);
+    this.building = state === "building";
+    if (shown === this.shownBody) return this.drawHead(model);
+
+    this.plan = null;
+    replace(this.body, state === "ready" ? loading() : withoutPlan(model));
+    this.drawHead(model);
+    if (state === "ready") await this.drawPlan(model, how);
+    this.shownBody = shown;
   }
-  const plan = await getPlan(name, model.version, signal);
-  if (!model.inputs) model = await again(); // asking for the plan has built it for this machine
-  const drawing = new Drawing(plan, signal);
-  replace(
-    main,
-    title(model, plan),
-    summary(plan),
-    findings(plan, (id) => drawing.reveal(id)),
-    drawing.element,
-    model.inputs && calling(model, plan),
-    provenance(model, plan),
-  );
+
+  drawHead(model) {
+    const shown = JSON.stringify([model, this.plan?.target]);
+    if (shown === this.shownHead) return;
+    this.shownHead = shown;
+    const items = warnings(model).map((text) => h("li", text));
+    const head = [title(model, this.plan), h("ul.warning", { "aria-label": "Warnings" }, items)];
+    if (this.head.isConnected) replaceKeepingFocus(this.head, head);
+    else replaceKeepingFocus(this.main, replace(this.head, head), this.body);
+  }
+
+  async drawPlan(model, how) {
+    const plan = await getPlan(this.name, model.version, how);
+    // Asking for the plan has built it for this machine.
+    if (!model.inputs) model = await getModel(this.name, model.version, how);
+    const drawing = new Drawing(plan, how.signal);
+    replace(
+      this.body,
+      summary(plan),
+      findings(plan, (id) => drawing.reveal(id)),
+      drawing.element,
+      model.inputs && calling(model, plan),
+      provenance(model, plan),
+    );
+    this.plan = plan;
+    this.drawHead(model);
+  }
+}
+
+function withoutPlan({ name, state, stage, error }) {
+  if (state === "building") return h("section.card.padded", stageList(stage));
+  if (state === "unloaded") {
+    return notice("This model is unloaded", "It serves again once you make a version the default.");
+  }
+  const retry = h("button.primary", { onclick: () => offerFiles([], name) }, "Upload again");
+  return notice("This version can't serve", explain(error), retry);
 }
 
 function title(model, plan) {
+  const { name, version, state } = model;
   const several = model.versions.length > 1;
   const label = (n) => `version ${n}${several && n === model.default_version ? " (default)" : ""}`;
   const versions = h(
     "select",
-    { "aria-label": "Version", onchange: (event) => navigate(model.name, event.target.value) },
-    model.versions.map((n) => h("option", { value: n, selected: n === model.version }, label(n))),
+    {
+      id: "version",
+      "aria-label": "Version",
+      onchange: (event) => navigate(name, event.target.value),
+    },
+    model.versions.map((n) => h("option", { value: n, selected: n === version }, label(n))),
   );
+  const action = (id, text, onclick) => h("button", { id, onclick }, text);
+  const canTakeOver =
+    state === "unloaded" || (state === "ready" && version !== model.default_version);
   return h(
     "div.title",
-    h("h1", model.name),
+    h("h1", name),
     statePill(model),
-    h(
-      "span.muted",
-      several ? versions : label(model.version),
-      ` · ${plan?.target ?? model.device}`,
-    ),
+    h("span.muted", several ? versions : label(version), ` · ${plan?.target ?? model.device}`),
     h(
       "div.actions",
-      several &&
-        h("button", { onclick: () => confirmDeletion(model, model.version) }, "Delete version"),
-      h("button", { onclick: () => confirmDeletion(model) }, "Delete model"),
+      canTakeOver && action("make-default", "Make default", () => confirmDefault(name, version)),
+      several && action("delete-version", "Delete version", () => confirmDeletion(name, version)),
+      action("delete-model", "Delete model", () => confirmDeletion(name)),
     ),
   );
 }

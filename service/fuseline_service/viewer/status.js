@@ -1,6 +1,7 @@
 // How a version is doing: its state, its way through a build, and what became of its partitions.
 
 import { h } from "./dom.js";
+import { sentence } from "./format.js";
 
 // In the order of a build. A build skips those that it does not need.
 const STAGES = {
@@ -17,7 +18,18 @@ const STAGES = {
   "warming up": "Warming up",
 };
 
-export const statePill = (model) => h("span.pill", { "data-tone": model.state }, model.state);
+const inactive = (model) => model.state === "ready" && !model.default_version;
+
+export function statePill(model) {
+  const state = inactive(model) ? "inactive" : model.state;
+  return h("span.pill", { "data-tone": state }, state);
+}
+
+/** What the model's callers may run into, as sentences. */
+export function warnings(model) {
+  const all = inactive(model) ? ["no version is the default, so a request must name one"] : [];
+  return all.concat(model.warnings ?? []).map(sentence);
+}
 
 export function stageList(stage, detail = "") {
   const stages = stage in STAGES ? STAGES : { ...STAGES, [stage]: stage };

@@ -1,16 +1,21 @@
 // The upload dialog: choose files, send them, and follow the build.
 
-import { deleteModel, getModel, pause, uploadModel } from "./api.js";
+import { listModels } from "./api.js";
 import { openDialog } from "./dialog.js";
 import { h, replace } from "./dom.js";
-import { bytes, sentence } from "./format.js";
+import { bytes, count } from "./format.js";
+import { explain } from "./messages.js";
 import { navigate, refresh } from "./places.js";
+import { sendUpload } from "./sending.js";
 import { stageList } from "./status.js";
 
+const NO_CONNECTION =
+  "The service does not answer. A build that has begun goes on, and this dialog keeps trying.";
 let current = null;
 
-export function offerFiles(files) {
-  current ??= new Upload();
+/** With no `name`, the model's file suggests one. */
+export function offerFiles(files, name = "") {
+  current ??= new Upload(name);
   current.add(files);
 }
 
@@ -48,17 +53,26 @@ function nameFor(file) {
     .slice(0, 128);
 }
 
+function takenBy({ name, versions, default_version: current }) {
+  const effect = current ? `replaces version ${current} for its callers` : "becomes its default";
+  const model = `'${name}' already exists, with ${count(versions.length, "version")}`;
+  return `The model ${model}. This upload ${effect} once it is ready.`;
+}
+
 class Upload {
   files = new Map();
-  left = new AbortController();
+  models = [];
+  taken = h("p.warning", { role: "status" });
   list = h("ul.files");
   problem = h("p.problem", { role: "alert" });
-  name = h("input", { required: true, spellcheck: "false" });
+  name = h("input", { required: true, spellcheck: "false", oninput: () => this.checkName() });
   options = h("input.mono", { placeholder: '{"tuning": "off"}', spellcheck: "false" });
-  submit = h("button.primary", "Upload");
-  progress = h("div.stack", { hidden: true });
+  // A double click is one press, so it can't get past the warning that its first half brought up.
+  submit = h("button.primary", { onclick: (event) => event.detail > 1 && event.preventDefault() });
+  progress = h("div.stack.progress", { hidden: true, tabindex: -1 });
 
-  constructor() {
+  constructor(name) {
+    this.name.value = name;
     const picker = h("input", { type: "file", multiple: true, hidden: true });
     picker.addEventListener("change", () => {
       this.add(picker.files);
@@ -69,31 +83,41 @@ class Upload {
       { type: "button", onclick: () => picker.click() },
       "choose them",
     );
+    const cancel = h("button", { type: "button", onclick: () => this.dialog.close() }, "Cancel");
     this.form = h(
       "form",
       { onsubmit: (event) => this.send(event) },
       h("p.drop-zone", "Drop the model and its data files here, or ", choose, picker),
       this.list,
-      h(
-        "label.field",
-        "Name",
-        this.name,
-        h("small", "A name in use gets a new version, which serves once it is ready."),
-      ),
+      h("label.field", "Name", this.name),
+      this.taken,
       h("label.field", "Options, as JSON (optional)", this.options),
       this.problem,
-      h("div.actions", this.closer("Cancel"), this.submit),
+      h("div.actions", cancel, this.submit),
     );
     this.dialog = openDialog("Upload a model", this.form, this.progress);
+    this.dialog.addEventListener("cancel", (event) => {
+      if (!this.form.hidden || this.building) return;
+      event.preventDefault(); // Escape then acts as the Cancel button does
+      this.leave();
+    });
     this.dialog.addEventListener("close", () => {
-      this.left.abort();
+      this.attempt?.abort();
       current = null;
       if (this.building) refresh();
     });
+    this.fetchModels({ background: true }).catch(() => {}); // `send` fetches them again
   }
 
-  closer(label) {
-    return h("button", { type: "button", onclick: () => this.dialog.close() }, label);
+  async fetchModels(how) {
+    this.models = await listModels(how);
+    this.checkName();
+  }
+
+  checkName() {
+    const model = this.models.find(({ name }) => name === this.name.value.trim());
+    replace(this.taken, model && takenBy(model));
+    replace(this.submit, model ? "Upload a new version" : "Upload");
   }
 
   add(files) {
@@ -108,8 +132,11 @@ class Upload {
     if (this.name.value === (this.suggested ?? "")) {
       this.name.value = this.suggested = models.length ? nameFor(models[0]) : "";
     }
+    this.checkName();
     this.submit.disabled = models.length !== 1;
-    const fault = models.length ? "Upload one model at a time." : "Add the model's .onnx file.";
+    const fault = models.length
+      ? `Upload one model at a time, not ${models.map((file) => `'${file.name}'`).join(" and ")}.`
+      : "Add the model's .onnx file.";
     replace(this.problem, all.length > 0 && this.submit.disabled && fault);
     if (all.length) this.name.focus();
   }
@@ -126,45 +153,59 @@ class Upload {
 
   async send(event) {
     event.preventDefault();
-    const body = new FormData();
-    body.append("name", this.name.value);
-    if (this.options.value.trim()) body.append("options", this.options.value);
-    for (const file of this.files.values()) body.append(roleOf(file, this.files), file);
-    [this.form.hidden, this.progress.hidden] = [true, false];
+    if (this.attempt) return;
+    const { signal } = (this.attempt = new AbortController());
     try {
-      const model = await this.build(body);
+      // A name may have been taken since the dialog opened, and the user must see that first.
+      const warned = this.taken.hasChildNodes();
+      await this.fetchModels({ signal });
+      if (!warned && this.taken.hasChildNodes()) return;
+      const upload = {
+        name: this.name.value.trim(),
+        options: this.options.value.trim(),
+        parts: Object.groupBy(this.files.values(), (file) => roleOf(file, this.files)),
+      };
+      const model = await sendUpload(upload, this.showProgress(), signal);
       this.dialog.close();
       navigate(model.name, model.version === model.default_version ? null : model.version);
     } catch (error) {
+      if (!this.dialog.open) return;
       // The form is as it was, so the user can add a missing file or mend an option.
       [this.form.hidden, this.progress.hidden] = [false, true];
-      replace(this.problem, sentence(error.message));
+      replace(this.progress);
+      replace(this.problem, explain(error.message));
       this.submit.focus();
+    } finally {
+      [this.attempt, this.building] = [null, false];
     }
   }
 
-  async build(body) {
-    const { signal } = this.left;
-    const [stages, closer] = [h("div", stageList("uploading")), this.closer("Cancel")];
-    replace(this.progress, stages, h("div.actions", closer));
-    closer.focus();
-    const sent = (share) => replace(stages, stageList("uploading", `${Math.floor(share * 100)}%`));
-    let model = await uploadModel(body, signal, sent);
-    closer.textContent = "Continue in the background";
-    this.building = true;
-    for (
-      let shown;
-      model.state === "building";
-      model = await getModel(model.name, model.version, signal)
-    ) {
-      if (model.stage !== shown) replace(stages, stageList((shown = model.stage)));
-      await pause(300, signal);
-    }
-    this.building = false;
-    if (model.state !== "failed") return model;
-    // A version that never served is only in the way of the next attempt.
-    if (model.version !== model.default_version)
-      await deleteModel(model.name, model.version).catch(refresh);
-    throw new Error(model.error);
+  showProgress() {
+    const stages = h("div", stageList("uploading"));
+    const connection = h("p.warning", { role: "status" });
+    const leave = h("button", { onclick: () => this.leave() }, "Cancel");
+    replace(this.progress, stages, connection, h("div.actions", leave));
+    [this.form.hidden, this.progress.hidden] = [true, false];
+    this.progress.focus(); // not the button, which a second Enter would press
+    this.sentAll = false;
+    let shown;
+    return {
+      sent: (share) => {
+        this.sentAll ||= share === 1;
+        replace(stages, stageList("uploading", `${Math.floor(share * 100)}%`));
+      },
+      building: (stage) => {
+        if (!this.building) replace(leave, "Continue in the background");
+        this.building = true;
+        if (stage !== shown) replace(stages, stageList((shown = stage)));
+      },
+      connected: (whether) => replace(connection, !whether && NO_CONNECTION),
+    };
+  }
+
+  leave() {
+    if (this.building) return this.dialog.close();
+    const late = this.sentAll ? ", but the files had been sent, so the service may build them" : "";
+    this.attempt.abort(new Error(`you cancelled the upload${late}`));
   }
 }

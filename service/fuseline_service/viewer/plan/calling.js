@@ -1,8 +1,10 @@
 // How to call a model: its inputs and outputs, and a command to paste.
 
 import { h } from "../dom.js";
-import { key } from "../key.js";
+import { inferenceNeedsKey } from "../key.js";
 import { curl } from "./curl.js";
+
+const KEY_VARIABLE = "FUSELINE_INFER_KEY";
 
 export function calling(model, plan) {
   const signature = h(
@@ -41,17 +43,17 @@ function command(model, plan) {
     return h("p", "This model takes a sequence or a map, and only tensors can be sent.");
   }
   const url = new URL("infer", location.origin + location.pathname).href;
-  // The key itself stays off the screen, which others may see.
-  const [shown, copied] = [{ variable: "FUSELINE_INFER_KEY" }, { value: key.value }].map((form) =>
-    curl(model, plan, url, key.guardsReads ? form : null),
-  );
+  const line = curl(model, plan, url, inferenceNeedsKey() && KEY_VARIABLE);
   const button = h("button", { "aria-live": "polite" }, "Copy");
   button.addEventListener("click", () => {
-    button.textContent = copy(copied) ? "Copied" : "Select it to copy";
+    button.textContent = copy(line) ? "Copied" : "Select it to copy";
     setTimeout(() => (button.textContent = "Copy"), 2000);
   });
-  const note = `The values are placeholders.${key.guardsReads ? " Copy fills in your key." : ""}`;
-  return [h("pre.command", { tabindex: 0 }, shown), h("div.actions", h("small", note), button)];
+  const note = [
+    "The values are placeholders.",
+    inferenceNeedsKey() && [" Set ", h("code", KEY_VARIABLE), " in your shell first."],
+  ];
+  return [h("pre.command", { tabindex: 0 }, line), h("div.actions", h("small", note), button)];
 }
 
 /** navigator.clipboard exists only under HTTPS and on localhost. */

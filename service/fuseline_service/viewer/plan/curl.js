@@ -39,8 +39,8 @@ function tensor(shape, value) {
   return [shape.reduceRight((inner, size) => `[${Array(size).fill(inner).join(", ")}]`, value)];
 }
 
-/** `key` is null, or `{variable}` to name one of the shell's, or `{value}`. */
-export function curl(model, plan, url, key) {
+/** The command holds no key, only the name of the shell's variable for one. */
+export function curl(model, plan, url, keyVariable) {
   const shapes = smallestShapes(plan);
   const inputs = model.inputs
     .filter((port) => !port.optional)
@@ -62,10 +62,8 @@ export function curl(model, plan, url, key) {
         : quoted(piece).slice(1, -1),
     )
     .join("");
-  const bearer = key?.variable
-    ? `"Authorization: Bearer $${key.variable}"`
-    : quoted(`Authorization: Bearer ${key?.value}`);
-  const command = `curl ${url.includes("[") ? "-g " : ""}${quoted(url)}${key ? ` -H ${bearer}` : ""}`;
+  const bearer = keyVariable ? ` -H "Authorization: Bearer $${keyVariable}"` : "";
+  const command = `curl ${url.includes("[") ? "-g " : ""}${quoted(url)}${bearer}`;
   // An image is longer than a program's argument may be; printf is part of the shell.
   return pieces.some((piece) => piece.times)
     ? `printf %s '${body}' |\n${command} -d @-`

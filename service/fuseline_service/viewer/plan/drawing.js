@@ -4,7 +4,7 @@ import { h, replace, svg } from "../dom.js";
 import { count, engineTitle } from "../format.js";
 import { drawEdges, edgesOf } from "./edges.js";
 import { fold } from "./folding.js";
-import { details, ratioAlone, timesOf, TONES, toneOf } from "./partition.js";
+import { details, speedAlone, timesOf, TONES, toneOf } from "./partition.js";
 
 // Views and the arithmetic of shapes say little about what a partition computes.
 const PLUMBING = new Set(
@@ -49,7 +49,7 @@ export class Drawing {
     const tones = new Set(plan.partitions.map(toneOf));
     const legend = Object.entries(TONES)
       .filter(([tone]) => tones.has(tone))
-      .map(([tone, words]) => h("li", { "data-tone": tone }, words.legend));
+      .map(([tone, words]) => h("li", { "data-tone": tone, title: words.meaning }, words.word));
     this.element = h(
       "section",
       { hidden: !this.rows.length },
@@ -102,20 +102,22 @@ export class Drawing {
         h("small", `${least < most ? `${least}–` : ""}${count(most, "node")}`),
       ),
       h("span.operators", (telling.length ? telling : common).join(" · ")),
+      h("span.state", TONES[toneOf(part)].word),
       this.verdict(copies),
     );
   }
 
-  /** Its time beside stock's, on one scale for the whole drawing; or else its state. */
+  /** Its time beside stock's, on one scale for the whole drawing. */
   verdict(copies) {
-    const [{ state }] = copies;
     const [planned, stock] = totalTimes(copies);
-    if (!planned) return state !== "analyzed" && h("span.verdict", state);
+    if (!planned) return null;
+    const { speed, text } = speedAlone(stock, planned);
     const bar = (ms) => ({ style: { width: `${(100 * ms) / this.longest}%` } });
     return h(
       "span.verdict",
+      { "data-speed": speed },
       h("span.time-bars", h("span.ours", bar(planned)), h("span", bar(stock))),
-      ratioAlone(stock, planned),
+      h("span", text),
     );
   }
 

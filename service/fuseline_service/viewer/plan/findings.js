@@ -2,7 +2,7 @@
 
 import { h, prose } from "../dom.js";
 import { count, engineTitle, sentence } from "../format.js";
-import { toneOf } from "./partition.js";
+import { stateLabel, toneOf } from "./partition.js";
 
 const SHOWN_AT_FIRST = 4;
 
@@ -39,7 +39,7 @@ function fallback(parts, reveal) {
   const [{ id, engine, fallback: why }] = parts;
   return finding({
     tone: toneOf(parts[0]),
-    label: `${why.unexpected ? "unexpected" : "fallback"}: ${why.code}`,
+    label: stateLabel(parts[0]),
     engine,
     reason: why.message,
     advice: why.advice,

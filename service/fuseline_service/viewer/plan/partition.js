@@ -1,24 +1,33 @@
 // All that the plan says of one partition.
 
 import { facts, h, prose } from "../dom.js";
-import { bytes, count, duration, engineTitle, ratio, sentence } from "../format.js";
+import { bytes, count, duration, engineTitle, gainOrLoss, sentence } from "../format.js";
 
 const MARGIN_ALONE = 0.25; // as tuning asks of ONNX Runtime before it takes a partition
 
+/** Each state has one `word`, in the boxes, the legend, the details and the findings. */
 export const TONES = {
   applied: {
-    legend: "Fused by Fuseline",
+    word: "applied",
     meaning: "Fuseline runs this in place of the source nodes.",
   },
   inherited: {
-    legend: "Fused by ORT",
+    word: "inherited",
     meaning: "ONNX Runtime already runs this as one kernel, so it is left alone.",
     work: "is inherited: ORT already runs it as single kernels",
   },
-  fallback: { legend: "Fallback", work: "fell back" },
-  unexpected: { legend: "Unexpected fallback", work: "fell back unexpectedly" },
+  fallback: {
+    word: "fallback",
+    meaning: "An engine recognised this, but the source nodes run.",
+    work: "fell back",
+  },
+  unexpected: {
+    word: "unexpected fallback",
+    meaning: "The source nodes run, because something went wrong.",
+    work: "fell back unexpectedly",
+  },
   portable: {
-    legend: "Left to ORT",
+    word: "portable",
     meaning: "No engine claims these nodes, so ONNX Runtime runs them as they are.",
     work: "is in operators that no engine claims",
   },
@@ -36,10 +45,14 @@ export function timesOf({ timing }) {
 }
 
 /** A partition is timed alone and for few runs, so a small difference tells nothing. */
-export function ratioAlone(stock, planned) {
+export function speedAlone(stock, planned) {
   const apart = Math.max(stock, planned) > (1 + MARGIN_ALONE) * Math.min(stock, planned);
-  return apart ? ratio(stock, planned) : "similar";
+  if (!apart) return { speed: "similar", text: "similar" };
+  return { speed: planned < stock ? "faster" : "slower", text: gainOrLoss(stock, planned) };
 }
+
+export const stateLabel = (part) =>
+  TONES[toneOf(part)].word + (part.fallback ? `: ${part.fallback.code}` : "");
 
 export function details({ part, row, layer }, places, { select, reveal }) {
   const tone = toneOf(part);
@@ -62,7 +75,7 @@ export function details({ part, row, layer }, places, { select, reveal }) {
     h(
       "header",
       h("h3", engineTitle(part.engine), h("span.muted", ` #${part.id}`)),
-      h("span.pill", part.fallback ? `fallback: ${part.fallback.code}` : tone),
+      h("span.pill", stateLabel(part)),
       row.copies.length > 1 && layers,
     ),
     h(
@@ -89,9 +102,11 @@ function comparison({ size, ms: [planned, stock] }) {
     h("span.time-bars", h(bar, { style: { width: `${(100 * ms) / Math.max(planned, stock)}%` } })),
     h("span", duration(ms)),
   ];
+  const { speed, text } = speedAlone(stock, planned);
   return h(
     "div",
-    h("h4", `Alone, on a ${size} request`, h("b", ratioAlone(stock, planned))),
+    { "data-speed": speed },
+    h("h4", `Alone, on a ${size} request`, h("b", text)),
     h("div.timings", line("Fuseline", planned, "span.ours"), line("Stock ORT", stock, "span")),
   );
 }

@@ -45,7 +45,7 @@ function speed(plan) {
     const why = plan.options.tuning === "off" ? "Tuning was off." : "No request could be timed.";
     return tile("Speed-up", "Not timed", null, h("p", why));
   }
-  const aside = { faster: "over stock ORT", same: "beyond noise", slower: "of stock ORT's speed" };
+  const aside = { faster: "over stock ORT", same: "beyond noise", slower: "than stock ORT" };
   return tile("Speed-up", speedRatio(largest), aside[largest.verdict], timings);
 }
 

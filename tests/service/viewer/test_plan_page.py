@@ -1,104 +1,19 @@
-"""The viewer and /docs, in a real browser."""
+"""A model's plan, in a real browser."""
 
 import json
-import subprocess
+import re
 
 import numpy as np
 import onnx
 import pytest
 from playwright.sync_api import expect
 
-from examples.small_transformer import small_transformer
 from fuseline_planner.contract.plan import Fallback
-from tests.service.browser import chromium, drop, tab
-from tests.service.harness import UNTUNED, adder, running
+from tests.service.browser import MARKUP, button, pasted
 
 pytestmark = pytest.mark.slow
 
-MARKUP = "<img src=x onerror=alert(1)>"
 AWKWARD = 'it\'s "$HOME" `id` \\n %s !é'
-ADMIN, INFER = "admin-5ecret", "it's-$ecret"
-WATCH_STAGES = """() => {
-    window.stages = new Set();
-    const note = () => stages.add(document.querySelector("[aria-current]")?.firstChild.data);
-    new MutationObserver(note).observe(document.body, {childList: true, subtree: true});
-}"""
-
-
-def url_of(service):
-    return str(service.http.base_url).rstrip("/")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
-def served(tmp_path_factory):
-    """Five layers, of which the last has a Softmax over the wrong axis, named like markup."""
-    model = small_transformer(layers=5, width=32)
-    softmax = [node for node in model.graph.node if node.op_type == "Softmax"][-1]
-    softmax.name, softmax.attribute[0].i = MARKUP, 2
-    with running(tmp_path_factory.mktemp("viewer")) as service:
-        options = {"disabled_engines": ["qkv_projection"]}
-        service.serve("layers", model.SerializeToString(), options=options)
-        yield service
-
-
-@pytest.fixture
-def page(browser, served):
-    with tab(browser, url_of(served)) as (opened, complaints):
-        yield opened
-    assert complaints == []
-
-
-def button(scope, name):
-    return scope.get_by_role("button", name=name, exact=True)
-
-
-def pasted(command):
-    shell = subprocess.run(["sh"], input=command, capture_output=True, text=True, check=True)
-    return json.loads(shell.stdout)
-
-
-def test_a_dropped_model_is_built_explained_and_deleted(page, served, tmp_path):
-    path = tmp_path / "my encoder.onnx"
-    model = small_transformer(layers=1, width=32)
-    onnx.save(model, path, save_as_external_data=True, location="weights.bin")
-    page.goto("/")
-    expect(page.get_by_role("link", name="layers")).to_be_visible()
-    drop(page, {path.name: path.read_bytes()})
-    dialog = page.get_by_role("dialog")
-    expect(dialog.get_by_label("Name")).to_have_value("my-encoder")
-    dialog.get_by_label("Options").fill(json.dumps(UNTUNED | {"disabled_engines": ["attention"]}))
-    button(dialog, "Upload").click()
-    expect(dialog.get_by_role("alert")).to_contain_text("'weights.bin' is missing")
-    assert [model["name"] for model in served.get("/models")["models"]] == ["layers"]
-
-    drop(page, {"weights.bin": (tmp_path / "weights.bin").read_bytes()})
-    page.evaluate(WATCH_STAGES)
-    button(dialog, "Upload").click()
-    expect(page.get_by_role("heading", name="my-encoder")).to_be_visible()
-    stages = page.evaluate("() => [...window.stages].filter(Boolean)")
-    assert stages[0] == "Sending the files"
-    assert len(stages) > 1
-    finding = page.locator(".finding")
-    expect(finding).to_contain_text("disabled_engines lists attention")
-    expect(finding).to_contain_text("Upload or replan without this engine")
-    button(finding, "1 partition").click()
-    expect(page.locator(".box:focus")).to_contain_text("Attention")
-    expect(page.locator(".details .nodes")).to_contain_text("Softmax")
-
-    button(page, "Delete model").click()
-    button(dialog, "Cancel").click()
-    page.get_by_role("link", name="Models").click()
-    expect(page.get_by_role("row", name="my-encoder")).to_contain_text("1 fallback")
-    button(page, "Delete my-encoder").click()
-    button(dialog, "Delete").click()
-    expect(page.get_by_role("rowheader")).to_have_text(["layers v1"])
-    assert served.http.get("/models/my-encoder").status_code == 404
 
 
 def test_the_plan_shows_its_figures_and_its_layers_folded(page, served):
@@ -272,67 +187,38 @@ def test_layers_fold_by_their_structure(page):
     assert folded == [*cases]
 
 
-def test_docs_run_an_upload_and_an_inference_with_no_outside_request(page, served):
-    def run(operation):
-        button(operation, "Execute").click()
-        return operation.locator(".live-responses-table tbody")
-
-    page.goto("/docs")
-    upload = page.locator("#operations-models-upload_models_post")
-    upload.locator(".opblock-summary-control").click()
-    content = served.http.get("/viewer/example.onnx").content
-    file = {"name": "example.onnx", "mimeType": "application/octet-stream", "buffer": content}
-    upload.locator("input[type=file]").first.set_input_files(file)
-    expect(run(upload)).to_contain_text('"state": "ready"')
-    infer = page.locator("#operations-inference-infer_infer_post")
-    infer.locator(".opblock-summary-control").click()
-    expect(run(infer)).to_contain_text("4.5")
-    served.http.delete("/models/example")
+def test_each_state_has_one_word_in_boxes_legend_and_details(page, served):
+    plan = served.get("/models/layers/plan")
+    defect = Fallback.because("execution", "it raised KeyError").model_dump()
+    plan["partitions"][-1] |= {"state": "fallback", "fallback": defect}
+    plan["partitions"][-2] |= {"state": "inherited", "fallback": None}
+    page.route("**/models/layers/plan*", lambda route: route.fulfill(json=plan))
+    page.goto("/#/models/layers")
+    words = ["applied", "inherited", "fallback", "unexpected fallback", "portable"]
+    expect(page.locator(".legend li")).to_have_text(words)
+    for entry, word in zip(page.locator(".legend li").all(), words, strict=True):
+        boxes = page.locator(f".box[data-tone={entry.get_attribute('data-tone')}]")
+        assert set(boxes.locator(".state").all_inner_texts()) == {word}
+        boxes.first.click()
+        assert page.locator(".details .pill").inner_text().split(":")[0] == word
 
 
-def test_keys_are_asked_for_when_needed_and_troubles_are_explained(browser, tmp_path):
-    def enter(key):
-        page.get_by_label("Key", exact=True).fill(key)
-        page.keyboard.press("Enter")
-
-    with running(tmp_path, "--admin-key", ADMIN, "--infer-key", INFER) as service:
-        url, permissions = url_of(service), ["clipboard-read"]
-        with tab(browser, url, permissions=permissions) as (page, complaints):
-            page.goto("/")
-            button(page.get_by_role("dialog"), "Cancel").click()
-            button(page, "Enter a key").click()
-            enter("wrong")
-            expect(page.get_by_role("alert")).to_contain_text("does not allow this")
-            enter(INFER)
-            button(page, "Try a tiny example").click()
-            button(page, "Upload").click()
-            expect(page.get_by_role("dialog", name="Enter the admin key")).to_be_visible()
-            enter(ADMIN)
-            expect(page.get_by_role("heading", name="example")).to_be_visible()
-
-            button(page, "Forget key").click()
-            enter(INFER)
-            button(page, "Copy").click()
-            assert INFER not in page.locator("main").inner_text()
-            answer = pasted(page.evaluate("() => navigator.clipboard.readText()"))
-            assert answer["outputs"]["y"]["data"][:2] == [2.5, 0.5]
-
-            service.http.headers["Authorization"] = f"Bearer {ADMIN}"
-            service.upload("example", adder(1)[:-3], wait=False)
-            page.goto("/")
-            page.get_by_role("link", name="v2 failed").click()
-            expect(page.locator(".notice")).to_contain_text("not an ONNX model")
-            button(page, "Delete version").click()
-            button(page, "Delete").click()
-            enter(ADMIN)
-            expect(page.locator(".title .pill")).to_have_text("ready")
-            assert service.get("/models/example")["versions"] == [1]
-            page.goto("/#/models/exampel")
-            expect(page.locator(".notice")).to_contain_text("did you mean 'example'?")
-
-            service.process.terminate()
-            service.process.wait()
-            button(page, "Try again").click()
-            expect(page.locator(".notice")).to_contain_text("The service does not answer")
-    # The browser logs each refused request by itself.
-    assert all(text.startswith("Failed to load resource") for text in complaints), complaints
+def test_only_a_kernel_that_is_faster_than_orts_is_drawn_as_a_win(page, served):
+    plan = served.get("/models/layers/plan")
+    page.route("**/models/layers/plan*", lambda route: route.fulfill(json=plan))
+    timed = {"shapes": {}, "stock_ms": 1, "planned_ms": 2, "noise": 0.1, "verdict": "slower"}
+    plan["speedup"], green = [timed], "rgb(9, 120, 92)"
+    for ms, text in ((0.5, r"2\.00."), (1.1, "similar"), (2, r"2\.00. slower")):
+        for part in plan["partitions"]:
+            part["timing"] = {"large_ms": ms, "large_stock_ms": 1}
+        page.goto("about:blank")
+        page.goto("/#/models/layers")
+        box = page.locator(".box[data-tone=applied]").first
+        box.click()
+        for scope, label in ((box, ".verdict"), (page.locator(".details"), "h4 b")):
+            expect(scope.locator(label)).to_have_text(re.compile(f"^{text}$"))
+            ink = scope.locator(label).evaluate("e => getComputedStyle(e).color")
+            bar = scope.locator(".ours").evaluate("e => getComputedStyle(e).backgroundColor")
+            assert ink == bar
+            assert (ink == green) == (ms < 1)
+    expect(page.locator(".headline").nth(1)).to_contain_text("slower than stock ORT")
