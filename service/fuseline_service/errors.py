@@ -19,6 +19,7 @@ _STATUS = {
     "model_not_found": 404,
     "version_not_found": 404,
     "method_not_allowed": 405,
+    "request_timeout": 408,
     "request_too_large": 413,
     "response_too_large": 413,
     "upload_too_large": 413,
@@ -27,6 +28,7 @@ _STATUS = {
     "out_of_memory": 413,
     "build_limit": 413,
     "queue_full": 429,
+    "overloaded": 429,
     "too_many_builds": 429,
     "internal_error": 500,
     "not_ready": 503,
@@ -34,6 +36,7 @@ _STATUS = {
     "damaged_store": 503,
     "store_unavailable": 503,
     "disk_full": 503,
+    "too_many_open_files": 503,
     "deadline_exceeded": 504,
 }
 _FAULT_OF_THE_MODEL = 422
@@ -53,6 +56,12 @@ class ServiceError(Exception):
     @staticmethod
     def of(error: BaseException) -> "ServiceError":
         """What a client may be told of any exception."""
+        if _out_of_descriptors(error):
+            return ServiceError(
+                "too_many_open_files",
+                "the service has run out of file descriptors, of which each connection takes one;"
+                " close idle connections and try again, or raise the hard limit (ulimit -Hn)",
+            )
         if isinstance(error, ServiceError):
             return error
         if isinstance(error, ClientError):
@@ -69,6 +78,17 @@ class ServiceError(Exception):
 
 def is_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def _out_of_descriptors(error: BaseException | None) -> bool:
+    """Also where another error, such as that of an unavailable store, was raised for it."""
+    for _ in range(4):
+        if error is None:
+            break
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            return True
+        error = error.__cause__ or (error.__context__ if error.__suppress_context__ else None)
+    return False
 
 
 def suggest(name: str, known: Collection[str]) -> str:

@@ -1,7 +1,8 @@
-"""The cores and the memory that this process may use, which in a container are not the host's."""
+"""The cores, memory and descriptors that this process may use; a container has its own limits."""
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import psutil
 
 _ROOT = Path("/")
+_MANY_DESCRIPTORS = 1 << 20
 
 
 def cores(root: Path = _ROOT) -> int:
@@ -30,6 +32,15 @@ def memory_bytes(root: Path = _ROOT) -> int:
     for group in _groups(root, "memory"):
         sizes += _numbers(group, "memory.max", "memory.limit_in_bytes")
     return min(sizes)
+
+
+def raise_descriptor_limit() -> None:
+    """The usual soft limit of 1,024 is for programs that call select(), and this one does not."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MANY_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MANY_DESCRIPTORS)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # the kernel may allow fewer than the hard limit says
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:

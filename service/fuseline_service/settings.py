@@ -74,6 +74,8 @@ class Settings(BuildLimits):
     max_json_depth: int = Field(40, ge=4, le=64)
     max_elements: PositiveInt = 1 << 24  # that become Python objects: JSON values, and strings
     max_response_bytes: PositiveInt = 1 << 30
+    max_inflight_bytes: PositiveInt = 512 << 20  # of all requests and answers together
+    max_transfer_seconds: float = Field(20, gt=0)  # for each MiB that a client sends or reads
 
     @field_validator("data_dir")
     @classmethod

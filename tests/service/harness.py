@@ -4,8 +4,10 @@ import json
 import socket
 import time
 from contextlib import contextmanager
+from http.client import HTTPResponse
 from pathlib import Path
 
+import httpx
 import numpy as np
 import onnx
 import onnxruntime
@@ -47,11 +49,13 @@ class Service:
     @contextmanager
     def half_done(self, path, body, length):
         """A POST that says it has `length` bytes, from a client that leaves as the block ends."""
-        address = self.http.base_url.host, self.http.base_url.port
-        with socket.create_connection(address) as connection:
+        with self.connect() as connection:
             head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {length}\r\n\r\n"
             connection.sendall(head.encode() + body)
-            yield
+            yield connection
+
+    def connect(self):
+        return socket.create_connection((self.http.base_url.host, self.http.base_url.port), 90)
 
     def unanswered(self, name, inputs):
         body = json.dumps({"model": name, "inputs": inputs}).encode()
@@ -83,6 +87,12 @@ class Service:
 def running(folder, *flags, **arguments):
     with local_service(folder, "--device", "cpu", "--threads", "1", *flags, **arguments) as service:
         yield Service(service, folder)
+
+
+def response_on(connection):
+    response = HTTPResponse(connection)
+    response.begin()
+    return httpx.Response(response.status, headers=response.getheaders(), content=response.read())
 
 
 def expect(response, status):

@@ -8,10 +8,12 @@ from typing import Generic, TypeVar
 import msgspec
 
 from fuseline_planner.contract.signature import Signature
+from fuseline_service.api.budget import Share
 from fuseline_service.api.checks import check_inputs, check_outputs
 from fuseline_service.errors import ServiceError
 from fuseline_service.metrics import RequestMetrics
 from fuseline_service.models.registry import ModelRegistry
+from fuseline_service.serving.batch_tensors import size_of
 from fuseline_service.serving.dispatcher import QueueEntry
 from fuseline_service.serving.worker import RunOutputs
 from fuseline_service.tensors.raw_codec import Array
@@ -40,7 +42,7 @@ class InferResult(msgspec.Struct, frozen=True):
 
 
 async def infer(
-    registry: ModelRegistry, request: InferRequest[T], metrics: RequestMetrics
+    registry: ModelRegistry, request: InferRequest[T], metrics: RequestMetrics, share: Share
 ) -> InferResult:
     model = registry.model(request.model)
     metrics.model = model.name
@@ -56,6 +58,8 @@ async def infer(
         names = check_outputs(built.signature, request.outputs, request.tensors_only)
         entry = QueueEntry(inputs, names, start + timeout_ms / 1000)
         outputs = await deployment.pool.run(entry, model.settings.max_queue)
+        size = sum(map(size_of, outputs.tensors.values()))
+        share.keep_answer(size + sum(map(len, outputs.collections.values())))
         outcome = usage.succeeded
     except TimeoutError:
         whose = "request's" if timeout_ms < model.settings.timeout_ms else "model's"

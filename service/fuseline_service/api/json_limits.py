@@ -18,9 +18,13 @@ _NO_BRACKET = bytes(set(range(256)) - set(b"[{]}"))
 
 def parse_within_limits(body: memoryview, subject: str, limits: Settings) -> Any:
     text = bytes(body)
+    check_json(text, subject, limits)
+    return parse_json(text, subject)
+
+
+def check_json(text: bytes, subject: str, limits: Settings) -> None:
     if len(text) > limits.max_elements or _containers(text) > limits.max_json_depth:
         _check(_as_utf8(text), subject, limits)
-    return parse_json(text, subject)
 
 
 def too_many_elements(subject: str, noun: str, limits: Settings) -> ServiceError:

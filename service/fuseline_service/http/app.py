@@ -7,15 +7,17 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 from fuseline_service.api import schemas
+from fuseline_service.api.budget import ByteBudget
 from fuseline_service.api.keys import Keys
 from fuseline_service.http.access import Access
 from fuseline_service.http.express import Express
+from fuseline_service.http.in_flight import InFlight
 from fuseline_service.http.infer_route import infer_route, json_handler
 from fuseline_service.http.model_routes import model_routes
 from fuseline_service.http.monitoring_routes import monitoring_routes
 from fuseline_service.http.openapi import complete_openapi
 from fuseline_service.http.page_routes import page_routes
-from fuseline_service.http.refusals import EXPECTED, answer_error
+from fuseline_service.http.refusals import EXPECTED, answer_error, answer_os_error
 from fuseline_service.http.request_log import RequestLog
 from fuseline_service.http.v2.infer_route import MODEL_PATHS, infer_handler
 from fuseline_service.http.v2.routes import v2_routes
@@ -52,6 +54,8 @@ def create_app(registry: ModelRegistry, keys: Keys) -> ASGIApp:
     complete_openapi(app)
     for kind in (*EXPECTED, Exception):  # the server logs the last, with its traceback
         app.add_exception_handler(kind, answer_error)
+    app.add_exception_handler(OSError, answer_os_error)
     express = {f"{path}/infer": infer_v2 for path in MODEL_PATHS} | {"/infer": infer_json}
-    guarded = Access(Express(app, express), keys)
+    budget = ByteBudget(settings.max_inflight_bytes)
+    guarded = Access(InFlight(Express(app, express), budget), keys)
     return RequestLog(guarded) if settings.log_format == "json" else guarded

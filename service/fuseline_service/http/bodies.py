@@ -1,15 +1,21 @@
-"""Reading a JSON body, whatever its Content-Type says: clients send none, or curl's default."""
+"""The one guard for request bodies: size, the budget of bytes in flight, pace and JSON's limits.
+
+A body is JSON whatever its Content-Type says: clients send none, or curl's default.
+"""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
 
-from fuseline_service.api.json_limits import parse_within_limits
+from fuseline_service.api.budget import BINARY_WEIGHT, JSON_WEIGHT, SMALL_BYTES, Share
+from fuseline_service.api.json_limits import check_json, parse_within_limits
+from fuseline_service.api.pace import Pace
 from fuseline_service.errors import ServiceError, suggest
-from fuseline_service.http.compression import WINDOW_BITS, inflate
+from fuseline_service.http.compression import STEP_BYTES, WINDOW_BITS, inflate
 from fuseline_service.processes.frames import allocate
 from fuseline_service.settings import Settings
 
@@ -21,6 +27,11 @@ def settings_of(request: Request) -> Settings:
     return settings
 
 
+def share_of(request: Request) -> Share:
+    share: Share = request.scope["state"]["share"]
+    return share
+
+
 def header(request: Request, name: bytes) -> str | None:
     """`name` is in lower case. Unlike `request.headers`, this is quick when it finds nothing."""
     for key, value in request.scope["headers"]:
@@ -29,31 +40,93 @@ def header(request: Request, name: bytes) -> str | None:
     return None
 
 
-async def read_body(request: Request) -> memoryview:
+async def read_body(request: Request) -> bytes:
+    """JSON text that is safe to parse."""
+    text = bytes(await read_unchecked(request))
+    check_json(text, "the body", settings_of(request))
+    return text
+
+
+async def read_unchecked(request: Request, json_bytes: int | None = None) -> memoryview:
+    """`json_bytes` of JSON, which the caller must check, and then binary data. None is all JSON."""
     coding = (header(request, b"content-encoding") or "identity").lower()
     if coding != "identity" and coding not in WINDOW_BITS:
         message = f"the Content-Encoding {coding[:200]!r} is not supported; use gzip or deflate"
         raise ServiceError("invalid_request", message)
-    limit, length = settings_of(request).max_request_bytes, header(request, b"content-length")
-    _check_size(room := limit if length is None else int(length), limit)
-    chunk, more = await _next_chunk(request)
-    _check_size(len(chunk), limit)
-    body = await _read_on(request, chunk, room) if more else memoryview(chunk)
-    if coding != "identity":
-        body = memoryview(await asyncio.to_thread(inflate, body, coding, limit))
-        _check_size(len(body), limit)
-    return body
+    declared = header(request, b"content-length")
+    length = None if declared is None else int(declared)
+    if length is not None and length <= SMALL_BYTES:
+        # The server has buffered it by now, and a client that sends none of it holds no share.
+        _check_size(length, settings_of(request).max_request_bytes)
+        start, more = await _next_chunk(request)
+        await share_of(request).grow_to(_weigh(length, json_bytes))
+        body = await _read_on(request, start, length, json_bytes) if more else memoryview(start)
+    else:
+        body = await _read_on(request, b"", length, json_bytes)
+    return body if coding == "identity" else await _inflate(request, body, coding, json_bytes)
 
 
-async def _read_on(request: Request, start: bytes, length: int) -> memoryview:
-    """The room is never moved or grown, and the part that is not filled takes no memory."""
-    room, end, more = allocate(length), len(start), True
-    room[:end] = start
+async def paced_chunks(request: Request) -> AsyncIterator[bytes]:
+    """The rest of the body, from a client that keeps up."""
+    seconds = settings_of(request).max_transfer_seconds
+    pace, more = Pace(seconds), True
     while more:
-        chunk, more = await _next_chunk(request)
-        _check_size(end := end + len(chunk), length)
-        room[end - len(chunk) : end] = chunk
+        start = time.monotonic()
+        try:
+            async with asyncio.timeout(pace.interval):
+                chunk, more = await _next_chunk(request)
+        except TimeoutError:
+            chunk = b""
+        pace.note(len(chunk), time.monotonic() - start)
+        if more and pace.too_slow:
+            raise ServiceError(
+                "request_timeout",
+                f"less than 1 MiB of the body came in {seconds:g} s; send it faster,"
+                " or raise FUSELINE_MAX_TRANSFER_SECONDS",
+            )
+        yield chunk
+
+
+async def _read_on(
+    request: Request, start: bytes, length: int | None, json_bytes: int | None
+) -> memoryview:
+    """A body of known length is admitted whole, and a chunked one as it comes."""
+    if length is None:
+        body = bytearray()
+        async for chunk in paced_chunks(request):
+            await _admit(request, len(body) + len(chunk), json_bytes)
+            body += chunk
+        return memoryview(body)
+    await _admit(request, length, json_bytes)
+    room, end = allocate(length), len(start)
+    room[:end] = start
+    async for chunk in paced_chunks(request):
+        room[end : end + len(chunk)] = chunk
+        end += len(chunk)
     return room[:end]
+
+
+async def _inflate(
+    request: Request, packed: memoryview, coding: str, json_bytes: int | None
+) -> memoryview:
+    body, blocks = bytearray(), inflate(packed, coding)
+    while True:
+        # Room for a block comes first, or each request that waits would hold one uncounted.
+        await share_of(request).grow_to(_weigh(len(body), json_bytes) + STEP_BYTES)
+        if not (block := await asyncio.to_thread(next, blocks, b"")):
+            return memoryview(body)
+        body += block
+        _check_size(len(body), settings_of(request).max_request_bytes)
+
+
+async def _admit(request: Request, length: int, json_bytes: int | None) -> None:
+    _check_size(length, settings_of(request).max_request_bytes)
+    await share_of(request).grow_to(_weigh(length, json_bytes))
+
+
+def _weigh(length: int, json_bytes: int | None) -> int:
+    text = length if json_bytes is None else min(json_bytes, length)
+    return text * JSON_WEIGHT + (length - text) * BINARY_WEIGHT
 
 
 async def _next_chunk(request: Request) -> tuple[bytes, bool]:
@@ -73,7 +146,7 @@ def _check_size(length: int, limit: int) -> None:
 
 
 async def read_json(request: Request, schema: type[M]) -> M:
-    given = parse_within_limits(await read_body(request), "the body", settings_of(request))
+    given = parse_within_limits(await read_unchecked(request), "the body", settings_of(request))
     if not isinstance(given, dict):
         fields = ", ".join(schema.model_fields)
         raise ServiceError("invalid_request", f"the body must be a JSON object, of: {fields}")

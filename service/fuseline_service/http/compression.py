@@ -2,34 +2,31 @@
 
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from fuseline_service.errors import ServiceError
 
 WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
-_STEP_BYTES = 1 << 20
+STEP_BYTES = 1 << 20
 _LEVEL = 1  # higher levels gain little on tensors, and take several times as long
 
 
-def inflate(packed: memoryview, coding: str, limit: int) -> bytearray:
-    """It stops soon after `limit` bytes, so a body that expands without end costs no more."""
-    body, stream = bytearray(), zlib.decompressobj(WINDOW_BITS[coding])
+def inflate(packed: memoryview, coding: str) -> Iterator[bytes]:
+    """In blocks, so that the caller can stop a body that expands without end."""
+    stream = zlib.decompressobj(WINDOW_BITS[coding])
     try:
         # The input goes in by steps too, since zlib copies whatever it has not consumed.
-        for start in range(0, len(packed), _STEP_BYTES):
-            rest = bytes(packed[start : start + _STEP_BYTES])
-            while not stream.eof and (block := stream.decompress(rest, _STEP_BYTES)):
-                body += block
-                if len(body) > limit:
-                    return body
+        for start in range(0, len(packed), STEP_BYTES):
+            rest = bytes(packed[start : start + STEP_BYTES])
+            while not stream.eof and (block := stream.decompress(rest, STEP_BYTES)):
+                yield block
                 rest = stream.unconsumed_tail
-            if stream.eof and (stream.unused_data or start + _STEP_BYTES < len(packed)):
+            if stream.eof and (stream.unused_data or start + STEP_BYTES < len(packed)):
                 raise zlib.error("more bytes follow its end")
         if not stream.eof:
             raise zlib.error("it is cut short")
     except zlib.error as error:
         raise ServiceError("invalid_request", f"the body is not valid {coding}: {error}") from None
-    return body
 
 
 def deflate(pieces: Sequence[bytes | memoryview], coding: str) -> list[bytes | memoryview]:

@@ -5,6 +5,7 @@ Those cost more than a small model's whole run.
 
 import asyncio
 import re
+import traceback
 from collections.abc import Awaitable, Callable, Mapping
 
 from starlette.requests import Request
@@ -44,6 +45,10 @@ class Express:
             await (await answer_error(request, error))(scope, receive, send)
             if ServiceError.of(error).status == 500:
                 raise  # the server logs it, with its traceback
+            # An error that came through a future is in a cycle with the frames that hold the
+            # inputs, which would outlive their share until the next full collection.
+            for raised in filter(None, (error, error.__context__)):
+                traceback.clear_frames(raised.__traceback__)
         else:
             await response(scope, receive, send)
 

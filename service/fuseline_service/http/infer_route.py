@@ -5,7 +5,7 @@ from fastapi import APIRouter, Request, Response
 
 from fuseline_service.api import schemas
 from fuseline_service.api.infer import InferRequest, InferResult, infer
-from fuseline_service.http.bodies import read_json
+from fuseline_service.http.bodies import read_json, share_of
 from fuseline_service.http.express import Handler, WhileConnected
 from fuseline_service.http.openapi import json_body
 from fuseline_service.models.registry import ModelRegistry
@@ -33,7 +33,7 @@ def json_handler(registry: ModelRegistry) -> Handler:
                 body.model, body.version, body.inputs, decode_tensor, body.outputs, body.timeout_ms
             )
             with WhileConnected(request):
-                result = await infer(registry, inference, metrics)
+                result = await infer(registry, inference, metrics, share_of(request))
             return Response(_encode(body.model, result), media_type="application/json")
 
     return infer_json

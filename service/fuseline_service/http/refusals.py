@@ -14,13 +14,25 @@ from fuseline_service.http.bodies import explain
 
 EXPECTED = (ServiceError, ClientError, ClientDisconnect, HTTPException, RequestValidationError)
 
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
 
 
 def refusal(error: ServiceError, headers: Mapping[str, str] | None = None) -> Response:
     # Escaped to ASCII, because a message may quote text that is not valid Unicode.
     body = json.dumps({"error": str(error), "code": error.code})
     return Response(body, error.status, headers or _HEADERS.get(error.status), "application/json")
+
+
+async def answer_os_error(request: Request, raised: Exception) -> Response:
+    """A lack of disk or of descriptors is no bug, and needs no traceback."""
+    if (error := ServiceError.of(raised)).status == 500:
+        raise raised
+    return refusal(error)
 
 
 async def answer_error(request: Request, raised: Exception) -> Response:

@@ -1,5 +1,6 @@
 """Putting the service together, and running it until it is told to stop."""
 
+import asyncio
 import logging
 import signal
 import socket
@@ -7,6 +8,7 @@ import socket
 import uvicorn
 import uvloop
 
+from fuseline_service import quota
 from fuseline_service.api.keys import choose_keys
 from fuseline_service.building.builder import Builder
 from fuseline_service.building.device import choose_devices
@@ -23,11 +25,13 @@ from fuseline_service.store.data_dir import DataDir
 log = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 25  # under the 30 s after which Kubernetes kills a pod
+_REFUSAL_SECONDS = 2  # for the requests that outlast the drain to clean up and send their 503
 _KEEP_ALIVE_SECONDS = 75  # over the 60 s for which most proxies reuse a connection
 
 
 def serve(settings: Settings) -> None:
     start_log(settings.log_format)
+    quota.raise_descriptor_limit()
     uvloop.run(_serve(settings))
 
 
@@ -63,7 +67,10 @@ async def _serve(settings: Settings) -> None:
     log.info("listening on http://%s:%d", host, listener.getsockname()[1])
     # Once it has drained, uvicorn raises the signal again, which would spoil the exit status.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    await uvicorn.Server(config).serve([listener])
+    server = uvicorn.Server(config)
+    await server.serve([listener])
+    if cancelled := server.server_state.tasks:
+        await asyncio.wait(cancelled, timeout=_REFUSAL_SECONDS)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -67,10 +67,38 @@ def test_values_are_counted_and_the_text_of_strings_is_not(strict, encoding):
     refused(post(["a"] * 98), 413, "request_too_large", "100 JSON values", "MAX_ELEMENTS")
 
 
+def routes_with_json_bodies(service):
+    for path, methods in service.get("/openapi.json")["paths"].items():
+        for method, operation in methods.items():
+            # Whatever is not a GET or a DELETE must say what it takes, so none is missed here.
+            if method not in ("get", "delete") and (method, path) != ("post", "/models"):
+                assert "application/json" in operation["requestBody"]["content"]
+                yield method, path.format(name="sum", version=1)
+
+
+@pytest.mark.parametrize(
+    ("body", "limit"),
+    [("[" * 7, "MAX_JSON_DEPTH"), (str([[]] * 60), "MAX_ELEMENTS"), (" " * 5001, "REQUEST_BYTES")],
+    ids=["depth", "elements", "bytes"],
+)
+def test_every_route_that_takes_json_keeps_to_the_limits(strict, body, limit):
+    routes = list(routes_with_json_bodies(strict))
+    assert ("post", "/v2/repository/models/sum/load") in routes
+    for method, path in routes:
+        refused(strict.http.request(method, path, content=body), 413, "request_too_large", limit)
+
+
 @pytest.mark.parametrize("path", ["/infer", "/v2/models/sum/infer"])
-def test_nesting_is_refused_past_its_limit(strict, path):
-    refused(strict.http.post(path, content="[" * 7), 413, "request_too_large", "more than 6 deep")
+def test_nesting_may_reach_its_limit(strict, path):
     refused(strict.http.post(path, content="[" * 6 + "]" * 6), 400, "invalid_request")
+
+
+def test_json_inside_a_string_keeps_to_the_limits_too(strict):
+    deep = "[" * 7
+    for config in (deep, json.dumps({"parameters": {"tuning": {"string_value": deep}}})):
+        body = {"parameters": {"config": config}}
+        response = strict.http.post("/v2/repository/models/sum/load", json=body)
+        refused(response, 413, "request_too_large", "config", "more than 6 deep")
 
 
 def test_binary_strings_count_as_elements_and_binary_numbers_do_not(strict):

@@ -1,11 +1,21 @@
 """The end of a service, asked for or not."""
 
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.service.harness import adder, ended, eventually, expect, paused, running
+from tests.service.harness import (
+    adder,
+    ended,
+    eventually,
+    expect,
+    paused,
+    refused,
+    response_on,
+    running,
+)
 
 
 def listens(service):
@@ -26,6 +36,27 @@ def test_sigterm_answers_what_runs_and_what_waits_and_then_exits_cleanly(tmp_pat
         assert answers == [[1], [2], [3], [4]]
         assert service.process.wait(60) == 0
         assert not worker.is_running()
+
+
+def test_what_outlasts_the_drain_gets_a_503_that_can_be_retried(tmp_path):
+    impatient = "import fuseline_service.http.server as s; s._DRAIN_SECONDS = 0.2"
+    command = (sys.executable, "-c", f"{impatient}; import fuseline_service.__main__")
+    with running(tmp_path, command=command) as service:
+        service.serve("m", adder(1))
+        (worker,) = service.children()
+        with (
+            paused(worker),
+            service.half_done("/models?name=late", b"some", 10**6) as upload,
+            service.unanswered("m", {"x": [1]}) as first,
+            service.unanswered("m", {"x": [2]}) as second,
+        ):
+            eventually(lambda: service.metric("fuseline_queue_depth") == 1)
+            service.process.terminate()
+            for response in map(response_on, (upload, first, second)):
+                refused(response, 503, "not_ready", "stopping")
+                assert response.headers["retry-after"] == "1"
+        assert service.process.wait(60) == 0
+        assert "Traceback" not in service.log.read_text()
 
 
 @pytest.mark.slow

@@ -9,11 +9,14 @@ from typing import Any
 import msgspec
 
 from fuseline_planner.contract.options import Options
+from fuseline_service.api.budget import Share
+from fuseline_service.api.json_limits import check_json, parse_within_limits
 from fuseline_service.api.uploads import receive_files
 from fuseline_service.api.v2.views import BACKEND, PLATFORM, configuration
 from fuseline_service.errors import ServiceError
 from fuseline_service.models.lifecycle import Lifecycle, Rollout
 from fuseline_service.models.registry import ModelRegistry
+from fuseline_service.settings import Settings
 from fuseline_service.store.records import check_name
 from fuseline_service.tensors.json_codec import parse_json
 
@@ -40,20 +43,28 @@ class _Parameter(msgspec.Struct, forbid_unknown_fields=True):
 
 
 async def load(
-    registry: ModelRegistry, lifecycle: Lifecycle, name: str, parameters: Mapping[str, Any]
+    registry: ModelRegistry,
+    lifecycle: Lifecycle,
+    name: str,
+    parameters: dict[str, Any],
+    share: Share,
 ) -> None:
+    """Empties `parameters` and releases `share` before a build, which may take minutes."""
+    settings = registry.machine.settings
     files = {key[5:]: value for key, value in parameters.items() if key.startswith("file:")}
     if unknown := parameters.keys() - {"config", *(f"file:{path}" for path in files)}:
         raise _unsupported(f"the parameter {min(unknown)[:200]!r} is not supported; leave it out")
-    config = _read_config(parameters.get("config", "{}"))
+    config = _read_config(parameters.get("config", "{}"), settings)
+    parameters.clear()
     true_anyway = {"name": name, "platform": PLATFORM, "backend": BACKEND, "dynamic_batching": {}}
     await lifecycle.catch_up()
     if files:
         _check_folder(registry, check_name(name), files)
-        options = Options.parse(_options_in(config, true_anyway))
+        options = Options.parse(_options_in(config, true_anyway, settings))
         async with registry.machine.data.scratch() as folder:
-            settings = registry.machine.settings
             got = await asyncio.to_thread(receive_files, _decoded(files), folder, settings)
+            files.clear()
+            share.release()
             await lifecycle.upload(name, got.upload, got.files, options, _AT_ONCE)
         return
     model = registry.record(name) or registry.model(name)
@@ -61,30 +72,34 @@ async def load(
     if built := registry.deployment(model, number).built:
         true_anyway |= configuration(name, built)
     current = model.versions[number].recipe.parsed_options()
-    options = Options.parse(current.given() | _options_in(config, true_anyway))
+    options = Options.parse(current.given() | _options_in(config, true_anyway, settings))
+    share.release()
     if options.canonical() == current.canonical():
         await lifecycle.configure(name, number, {})
     else:
         await lifecycle.replan(name, number, options, _AT_ONCE)
 
 
-def _read_config(text: object) -> dict[str, Any]:
+def _read_config(text: object, limits: Settings) -> dict[str, Any]:
     config = None
     if isinstance(text, str):
-        config = parse_json(text.encode(errors="replace"), "the parameter 'config'")
+        encoded = memoryview(text.encode(errors="replace"))
+        config = parse_within_limits(encoded, "the parameter 'config'", limits)
     if not isinstance(config, dict):
         raise _invalid("the parameter 'config' must be a string that holds a JSON object")
     return config
 
 
-def _options_in(config: dict[str, Any], true_anyway: dict[str, Any]) -> dict[str, Any]:
+def _options_in(
+    config: dict[str, Any], true_anyway: dict[str, Any], limits: Settings
+) -> dict[str, Any]:
     """Each field of the configuration is obeyed, or holds already, or is refused."""
     options: dict[str, Any] = {}
     for field, value in config.items():
         if field in true_anyway and value == true_anyway[field]:
             continue
         if field == "parameters":
-            options |= _plan_options(value)
+            options |= _plan_options(value, limits)
         elif field == "max_batch_size" and value in (0, "0"):
             options["batching"] = "off"
         else:
@@ -93,7 +108,7 @@ def _options_in(config: dict[str, Any], true_anyway: dict[str, Any]) -> dict[str
     return options
 
 
-def _plan_options(parameters: Any) -> dict[str, Any]:
+def _plan_options(parameters: Any, limits: Settings) -> dict[str, Any]:
     try:
         entries = msgspec.convert(parameters, dict[str, _Parameter])
     except (msgspec.ValidationError, UnicodeError):
@@ -101,8 +116,10 @@ def _plan_options(parameters: Any) -> dict[str, Any]:
         raise _invalid(f"the config's 'parameters' must be like {example}") from None
     options: dict[str, Any] = {}
     for name, entry in entries.items():
+        text = entry.string_value.encode(errors="replace")
+        check_json(text, f"the config's parameter {name[:200]!r}", limits)
         try:
-            options[name] = parse_json(entry.string_value.encode(errors="replace"), name)
+            options[name] = parse_json(text, name)
         except ServiceError:  # a word stands for itself
             options[name] = entry.string_value
     return options

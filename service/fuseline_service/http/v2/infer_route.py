@@ -4,7 +4,7 @@ from fastapi import Request, Response
 
 from fuseline_service.api.infer import InferRequest, infer
 from fuseline_service.errors import ServiceError
-from fuseline_service.http.bodies import header, read_body
+from fuseline_service.http.bodies import header, read_unchecked, share_of
 from fuseline_service.http.compression import choose_coding
 from fuseline_service.http.express import Handler, WhileConnected
 from fuseline_service.http.v2.requests import HEADER_LENGTH_KEY, decode_input, parse_request
@@ -22,13 +22,18 @@ def version_in(request: Request) -> int | None:
     return int(text)
 
 
+def _number(text: str | None) -> int | None:
+    """`parse_request` says what is wrong with any other text."""
+    return int(text) if text and text.isdecimal() and len(text) < 20 else None
+
+
 def infer_handler(registry: ModelRegistry) -> Handler:
     async def infer_v2(request: Request) -> Response:
         """Run one forward pass."""
         with registry.machine.metrics.request() as metrics:
             name = request.path_params["name"]
             length, limits = header(request, HEADER_LENGTH_KEY), registry.machine.settings
-            body = parse_request(await read_body(request), length, limits)
+            body = parse_request(await read_unchecked(request, _number(length)), length, limits)
             inference = InferRequest(
                 name,
                 version_in(request),
@@ -39,7 +44,7 @@ def infer_handler(registry: ModelRegistry) -> Handler:
                 tensors_only=True,
             )
             with WhileConnected(request):
-                result = await infer(registry, inference, metrics)
+                result = await infer(registry, inference, metrics, share_of(request))
             accepted = header(request, b"accept-encoding")
             return await respond(name, body, result, choose_coding(accepted) if accepted else None)
 

@@ -11,7 +11,7 @@ from fuseline_service.api.schemas import EXAMPLE, EXAMPLE_ROW
 from fuseline_service.api.v2 import views
 from fuseline_service.api.v2.loading import load
 from fuseline_service.errors import ServiceError
-from fuseline_service.http.bodies import read_body
+from fuseline_service.http.bodies import read_body, share_of
 from fuseline_service.http.express import Handler
 from fuseline_service.http.openapi import (
     EXAMPLE_FILE,
@@ -186,7 +186,8 @@ def _add_repository_routes(
     )
     async def load_model(name: Name, request: Request) -> Response:
         """Upload a model's files, or serve a stored model again."""
-        await load(registry, lifecycle, name, (await _read(request, _Load)).parameters)
+        parameters = (await _read(request, _Load)).parameters
+        await load(registry, lifecycle, name, parameters, share_of(request))
         return Response()
 
     @router.post(
