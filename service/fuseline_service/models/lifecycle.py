@@ -114,8 +114,7 @@ class Lifecycle:
 
         try:
             if serving:
-                workers = max(settings.get("workers") or 0, model.settings.workers)
-                serving.pool.set_copies(workers)
+                serving.pool.set_copies(settings.get("workers") or model.settings.workers)
                 await serving.load()
             await self._registry.commit(name, change)
         finally:

@@ -4,12 +4,14 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 from fuseline_service.errors import ServiceError
 from fuseline_service.models.deployment import Deployment
 from fuseline_service.models.pending import PendingBuilds
 from fuseline_service.models.registry import ModelRegistry
+from fuseline_service.serving.memory import NoRoom
 from fuseline_service.store.objects import StoreUnavailable
 from fuseline_service.store.records import Model
 from fuseline_service.store.shared import SharedStore
@@ -51,7 +53,9 @@ class Replication:
         backoff = _FIRST_RETRY_SECONDS
         while deployment in self._registry.defaults():
             try:
-                await deployment.load()
+                # With no memory for both versions, the old one must leave before this can load.
+                with suppress(NoRoom):
+                    await deployment.load()
                 await self._registry.hand_over(name)
                 return
             except ServiceError as error:
