@@ -12,6 +12,15 @@ function withoutBlankParts(request) {
   return request;
 }
 
+/** Swagger UI would put the key, which may be the admin key, in the command that it offers to copy. */
+function curlWithoutKey(Curl, { React }) {
+  const hide = (value, name) => (/^authorization$/i.test(name) ? "Bearer YOUR_KEY" : value);
+  return (props) => {
+    const request = props.request.update("headers", (headers) => headers?.map(hide));
+    return React.createElement(Curl, { ...props, request });
+  };
+}
+
 SwaggerUIBundle({
   url: "openapi.json",
   dom_id: "#docs",
@@ -19,4 +28,5 @@ SwaggerUIBundle({
   defaultModelsExpandDepth: 0,
   validatorUrl: null,
   requestInterceptor: withoutBlankParts,
+  plugins: [() => ({ wrapComponents: { curl: curlWithoutKey } })],
 });

@@ -92,3 +92,17 @@ def test_the_example_is_offered_while_there_is_no_model(page):
     page.goto("/")
     button(page, "Try a tiny example").click()
     expect(page.get_by_label("Name")).to_have_value("example")
+
+
+def test_the_apis_page_sends_the_key_but_leaves_it_out_of_its_commands(page):
+    page.goto("/docs")
+    button(page, "Authorize").click()
+    page.locator(".modal-ux input").fill(ADMIN)
+    page.keyboard.press("Enter")
+    page.locator(".modal-ux .btn-done").click()
+    listing = page.locator(".opblock-get", has=page.locator("[data-path='/models']"))
+    listing.locator(".opblock-summary-control").click()
+    button(listing, "Execute").click()
+    expect(listing.locator(".live-responses-table")).to_contain_text('"adder"')
+    expect(listing.locator(".curl-command")).to_contain_text("Authorization: Bearer YOUR_KEY")
+    assert ADMIN not in page.content()
