@@ -39,17 +39,19 @@ async function show() {
 }
 
 async function follow(name, version, signal) {
-  let page, shownError;
+  let page, shown; // the last error, with its notice
   for (let background = false; ; background = true) {
     page ??= name ? new ModelPage(main, name, version) : new ModelList(main);
     try {
       await page.update({ signal, background });
-      shownError = null;
     } catch (error) {
       if (signal.aborted || !(error instanceof ApiError)) throw error;
-      if (error.message !== shownError) replace(main, trouble(error, name));
+      if (error.message !== shown?.message)
+        shown = { message: error.message, notice: trouble(error, name) };
+      // A page may have drawn a part of itself over the notice before it failed again.
+      if (!shown.notice.isConnected) replace(main, shown.notice);
       if (error.code === "unauthorized") return;
-      [page, shownError] = [null, error.message];
+      page = null;
     }
     await pause(page?.building ? POLL_MS.building : POLL_MS.idle, signal);
   }

@@ -1,10 +1,12 @@
 """A model's versions in a real browser, while others change them."""
 
+from contextlib import ExitStack
+
 import pytest
 from playwright.sync_api import expect
 
-from tests.service.browser import button
-from tests.service.harness import adder, parse
+from tests.service.browser import button, tab, url_of
+from tests.service.harness import adder, parse, running
 
 pytestmark = pytest.mark.slow
 
@@ -81,3 +83,31 @@ def test_each_page_comes_back_by_itself_when_the_service_does(page):
         expect(page.locator(".notice")).to_contain_text("No connection")
         page.context.set_offline(False)
         expect(page.locator(content)).to_be_visible()
+
+
+def test_open_pages_outlast_a_restart_of_the_service(browser, tmp_path):
+    with ExitStack() as tabs:
+        with running(tmp_path) as before:
+            before.serve("kept", adder(1))
+            listing, _ = tabs.enter_context(tab(browser, url_of(before)))
+            model = listing.context.new_page()
+            listing.goto("/")
+            model.goto("/#/models/kept")
+            expect(listing.locator(".models")).to_be_visible()
+            expect(model.locator(".command")).to_be_visible()
+        for each in (listing, model):
+            expect(each.locator(".notice")).to_contain_text("No connection")
+        with running(tmp_path, "--port", str(before.http.base_url.port)):
+            expect(listing.get_by_role("row", name="kept")).to_contain_text("ready")
+            expect(model.locator(".command")).to_contain_text('"kept"')
+
+
+def test_a_plan_that_keeps_failing_keeps_its_reason_on_the_page(page):
+    refusal = {"error": "there is no memory", "code": "not_ready"}
+    page.route("**/plan?*", lambda route: route.fulfill(status=503, json=refusal))
+    page.goto("/#/models/layers")
+    expect(page.locator(".notice")).to_contain_text("There is no memory")
+    page.wait_for_event("requestfinished", lambda sent: "/plan" in sent.url)
+    expect(page.locator(".notice")).to_contain_text("There is no memory")
+    page.unroute("**/plan?*")
+    expect(page.locator(".tiles")).to_be_visible()
