@@ -23,7 +23,7 @@ def check_inputs(
         tensors[name] = decode(name, value, ports[name].datatype)
         if not ports[name].takes(tensors[name].shape):
             raise _misshapen(ports[name], tensors[name].shape)
-        check_empty_shape(name, tensors[name])
+        check_empty_shape(name, tensors[name], ports[name].shape)
     return tensors
 
 

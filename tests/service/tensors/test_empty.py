@@ -2,8 +2,11 @@
 
 import json
 
+import numpy as np
 import pytest
 
+from fuseline_planner.contract.signature import Port, Signature
+from fuseline_service.api.checks import check_inputs
 from tests.service.harness import expect, parse, refused
 
 RELU = parse("g (float[n, s, k] x) => (float[n, s, k] y) { y = Relu(x) }")
@@ -38,3 +41,10 @@ def test_any_other_empty_tensor_takes_one_run(service, send, shape):
     (output,) = outputs.values() if isinstance(outputs, dict) else outputs
     assert (output["shape"], output["data"]) == (shape, [])
     assert runs() == before + 1
+
+
+def test_an_empty_batch_is_taken_whatever_sizes_the_model_fixes():
+    images = Port(name="x", datatype="FP32", shape=("n", 3, 4096, 4096))
+    given = {"x": np.empty((0, 3, 4096, 4096), np.float32)}
+    signature = Signature(inputs=(images,), outputs=())
+    assert check_inputs(signature, given, lambda name, value, datatype: value)["x"] is given["x"]
