@@ -50,7 +50,10 @@ class Machine:
 
     @cached_property
     def memory(self) -> WorkerMemory:
-        return WorkerMemory(self.settings.max_total_worker_bytes)
+        limit = self.settings.max_total_worker_bytes
+        if "max_total_worker_bytes" not in self.settings.model_fields_set:
+            limit = max(limit, self.settings.max_worker_bytes)  # or raising that would do nothing
+        return WorkerMemory(limit)
 
     @property
     def device(self) -> DeviceInfo:

@@ -30,7 +30,8 @@ class Evictable(Protocol):
     name: str  # of its model
 
     @property
-    def resident(self) -> bool: ...
+    def resident(self) -> bool:
+        """It stays loaded while idle, as a default version does."""
 
     @property
     def preloading(self) -> bool:
@@ -38,13 +39,14 @@ class Evictable(Protocol):
 
     @property
     def idle_since(self) -> float | None:
-        """None if it is busy."""
+        """None if it is busy, and minus infinity if its workers are already ending."""
 
     @property
     def copies(self) -> int:
         """How many workers it is to have."""
 
-    def needs(self, copy: int) -> bool: ...
+    def needs(self, copy: int) -> bool:
+        """Whether this worker should be running."""
 
     def evict(self) -> None: ...
 

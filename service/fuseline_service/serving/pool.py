@@ -83,8 +83,11 @@ class WorkerPool:
     @property
     def idle_since(self) -> float | None:
         working = any(slot.runs for slot in self._dispatcher.slots)
-        if working or self.depth or self._awaiting_load or not self._up:
+        if working or self.depth or self._awaiting_load:
             return None
+        if not self._up:
+            # While its workers end, no other version need be unloaded for the same memory.
+            return None if self.needs(0) else -math.inf
         return self._used_at if time.monotonic() > self._used_at + _BUSY_SECONDS else None
 
     @property
@@ -93,6 +96,7 @@ class WorkerPool:
         return None if busy else self._wanted_until
 
     def needs(self, copy: int) -> bool:
+        """Whether this worker should be running."""
         stays = self._resident and not self._evicted
         return copy < self._copies and bool(stays or self.depth or self._awaiting_load)
 
@@ -103,7 +107,7 @@ class WorkerPool:
 
     def evict(self) -> None:
         """Unload an idle version, even a default one, to free its memory. It stays ready."""
-        if not self._evicted:
+        if self._up and not self._evicted:
             log.warning("an idle version of model %r is unloaded to free memory", self.name)
         self._evicted, self._wanted_until = True, 0.0
         self._reconcile()

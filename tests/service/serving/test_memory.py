@@ -2,13 +2,18 @@
 
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from types import SimpleNamespace
 
 import pytest
 
 from fuseline_service.errors import ServiceError
+from fuseline_service.models.deployment import Machine
 from fuseline_service.serving.capacity import Capacity
 from fuseline_service.serving.memory import Footprint, WorkerMemory
 from fuseline_service.serving.pool import WorkerPool
+from fuseline_service.settings import Settings
 from tests.service.harness import (
     COUNTER,
     FOR_EVER,
@@ -68,7 +73,10 @@ def test_busy_versions_stay_and_the_one_that_finds_no_room_loses_nothing(service
     stored = service.stored()
     with service.unanswered("a", FOR_EVER), service.unanswered("b", FOR_EVER):
         workers = service.children()
-        refused(service.infer("c", THREE), 503, "not_ready", "no memory", "'a'", "'b'", VARIABLE)
+        with ThreadPoolExecutor() as threads:  # so that both wait out the same ten seconds
+            swap = threads.submit(service.upload, "a", adder(1))
+            for response in (service.infer("c", THREE), swap.result()):
+                refused(response, 503, "not_ready", "no memory", "'a'", "'b'", VARIABLE)
         assert service.children() == workers
         assert_all_ready(service)
     assert service.stored() == stored
@@ -117,6 +125,79 @@ def test_an_idle_version_gives_way_to_a_worker_that_grows(limit_and_service):
         eventually(lambda: len(service.children()) == 1)
     assert_all_ready(service)
     assert service.answer("b", THREE) == 3
+
+
+def test_a_replica_with_room_for_one_worker_follows_the_others(limit_and_service, tmp_path):
+    def replica(name, **environment):
+        (folder := tmp_path / name).mkdir()
+        return running(folder, "--store", str(tmp_path / "store"), environment=environment)
+
+    def follows(number):
+        eventually(lambda: small.http.get("/models/m").json().get("default_version") == number)
+
+    half = {VARIABLE: str(limit_and_service[0] // 2)}
+    with replica("roomy") as roomy, replica("small", **half) as small:
+        roomy.serve("m", adder(1))
+        follows(1)
+        assert small.answer("m", {"x": [1]}) == [2]
+        roomy.serve("m", COUNTER, samples=[SHORT_COUNT])
+        follows(2)
+        assert small.answer("m", THREE) == 3
+        assert "unloaded to free memory" in small.log.read_text()
+
+        expect(roomy.http.patch("/models/m", json={"timeout_ms": 600_000}), 200)
+        eventually(lambda: small.get("/models/m")["timeout_ms"] == 600_000)
+        with small.unanswered("m", FOR_EVER):
+            expect(roomy.http.patch("/models/m", json={"default_version": 1}), 200)
+            follows(1)
+            expect(small.http.get("/v2/models/m/ready"), 200)
+        assert small.answer("m", {"x": [1]}) == [2]
+        assert len(small.children()) == 1
+
+        expect(roomy.http.patch("/models/m", json={"workers": 3}), 200)
+        eventually(lambda: small.get("/models/m")["workers"] == 3)
+        assert small.answer("m", {"x": [1]}) == [2]
+        assert expect(small.http.patch("/models/m", json={"workers": 1}), 200)["workers"] == 1
+
+
+def test_a_worker_that_is_slow_to_end_costs_no_other_version_its_place():
+    memory, capacity, ended = WorkerMemory(2), Capacity(3), []
+
+    def pool_of(name):
+        @asynccontextmanager
+        async def start_worker(copy):
+            async with memory.reserve(pool, copy, Footprint(private=1, mapped=0)):
+                yield SimpleNamespace(our_kernels=False, listen=lambda _: asyncio.Event().wait())
+                await asyncio.sleep(0.5)  # as the system takes back gigabytes
+                ended.append(name)
+
+        return (pool := WorkerPool(name, start_worker, None, None, capacity, 1))
+
+    async def load_three():
+        first, second, third = map(pool_of, "abc")
+        await first.load()
+        await second.load()
+        while second.idle_since is None:
+            await asyncio.sleep(0.05)
+        await third.load()
+        assert ended == ["a"]
+        assert second.loaded
+
+    asyncio.run(load_three())
+
+
+@pytest.mark.parametrize(("given", "fits"), [({}, True), ({"max_total_worker_bytes": 9}, False)])
+def test_the_limit_of_one_worker_raises_that_of_all_unless_it_is_set(given, fits):
+    machine = Machine(None, (), Settings(max_worker_bytes=1 << 50, **given), None, None)
+
+    async def load():
+        pool = WorkerPool("large", None, None, None, Capacity(1), 1)
+        with suppress(ServiceError):
+            async with machine.memory.reserve(pool, 0, Footprint(private=1 << 50, mapped=0)):
+                return True
+        return False
+
+    assert asyncio.run(load()) == fits
 
 
 def test_a_model_is_expected_to_need_its_weights_and_refused_if_they_could_never_fit(tmp_path):
