@@ -1,21 +1,21 @@
 """The deadline for a client that sends or reads too slowly."""
 
-_STEP_BYTES = 1 << 20
+_MIB = 1 << 20
 
 
 class Pace:
-    """A client has `seconds` for each MiB. Call `note` at least once in each `interval`."""
+    """A client has `seconds` for each `step` bytes. Call `note` once in an `interval`, or more."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, step: int = _MIB) -> None:
         self.interval = seconds / 40
-        self._seconds = seconds
+        self._seconds, self._step = seconds, step
         self._moved, self._waited = 0, 0.0
 
     def note(self, moved: int, waited: float) -> None:
         # Any longer wait means that the event loop was busy, which is not the client's fault.
         self._waited += min(waited, self.interval)
         self._moved += moved
-        if self._moved >= _STEP_BYTES:
+        if self._moved >= self._step:
             self._moved, self._waited = 0, 0.0
 
     @property

@@ -66,10 +66,13 @@ async def read_unchecked(request: Request, json_bytes: int | None = None) -> mem
     return body if coding == "identity" else await _inflate(request, body, coding, json_bytes)
 
 
-async def paced_chunks(request: Request) -> AsyncIterator[bytes]:
-    """The rest of the body, from a client that keeps up."""
+async def paced_chunks(request: Request, *, any_speed: bool = False) -> AsyncIterator[bytes]:
+    """The rest of the body, from a client that keeps up, or with `any_speed` does not stall."""
     seconds = settings_of(request).max_transfer_seconds
-    pace, more = Pace(seconds), True
+    pace, too_little = (
+        (Pace(seconds, 1), "no more") if any_speed else (Pace(seconds), "under 1 MiB")
+    )
+    more = True
     while more:
         start = time.monotonic()
         try:
@@ -81,10 +84,11 @@ async def paced_chunks(request: Request) -> AsyncIterator[bytes]:
         if more and pace.too_slow:
             raise ServiceError(
                 "request_timeout",
-                f"less than 1 MiB of the body came in {seconds:g} s; send it faster,"
+                f"{too_little} of the body came in {seconds:g} s; send it faster,"
                 " or raise FUSELINE_MAX_TRANSFER_SECONDS",
             )
-        yield chunk
+        if chunk:
+            yield chunk
 
 
 async def _read_on(

@@ -10,10 +10,8 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from fuseline_service.api.uploads import ReceivedUpload, UploadParts, assemble, check_upload_size
 from fuseline_service.errors import ServiceError
-from fuseline_service.http.bodies import paced_chunks, settings_of, share_of
+from fuseline_service.http.bodies import paced_chunks, settings_of
 from fuseline_service.settings import Settings
-
-_BLOCK_BYTES = 1 << 20  # handed to a thread at once, so that the event loop never waits for disk
 
 
 async def receive_upload(request: Request, folder: Path) -> ReceivedUpload:
@@ -35,16 +33,12 @@ async def receive_upload(request: Request, folder: Path) -> ReceivedUpload:
 
 
 async def _stream(request: Request, write: Callable[[bytes], object], settings: Settings) -> None:
-    block, size = bytearray(), 0
-    await share_of(request).grow_to(3 * _BLOCK_BYTES)  # a block, its copy, and the next chunks
-    async for chunk in paced_chunks(request):
+    """Holding only one chunk, an upload needs no share of the budget, and so may be slow."""
+    size = 0
+    async for chunk in paced_chunks(request, any_speed=True):
         check_upload_size(size := size + len(chunk), settings)
-        block += chunk
-        if len(block) >= _BLOCK_BYTES:
-            await asyncio.to_thread(write, bytes(block))
-            block.clear()
-    await asyncio.to_thread(write, bytes(block))
-    share_of(request).release()  # the build may take minutes
+        await asyncio.to_thread(write, chunk)
+    await asyncio.to_thread(write, b"")  # an empty body is a file too
 
 
 class _MultipartReader:

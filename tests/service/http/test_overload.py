@@ -5,6 +5,7 @@ import json
 import resource
 import socket
 import sys
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -69,14 +70,25 @@ def test_past_the_budget_large_bodies_get_429_and_small_requests_go_on(tight):
     assert tight.metric("fuseline_requests_total", status="429") >= len(forms)
 
 
-@pytest.mark.parametrize("path", ["/infer", "/models?name=slow"])
-def test_a_body_that_trickles_gets_408_and_gives_its_share_back(tight, path):
+def test_an_upload_may_be_slow_but_gets_408_if_it_stalls(tight):
+    model = adder(9)
+    with tight.half_done("/models?name=slow&wait=false", b"", len(model)) as connection:
+        for byte in model:  # for twice the time that a MiB may take
+            time.sleep(2 / len(model))
+            connection.sendall(bytes([byte]))
+        expect(response_on(connection), 202)
+    expect(tight.http.delete("/models/slow"), 204)
+    with tight.half_done("/models?name=slow", b"x", MIB) as connection:
+        refused(response_on(connection), 408, "request_timeout", "no more of the body")
+
+
+def test_a_body_that_trickles_gets_408_and_gives_its_share_back(tight):
     def answered():
         with suppress(BlockingIOError):
             connection.send(b" ")
             return connection.recv(1, socket.MSG_PEEK)
 
-    with tight.half_done(path, b"{", MIB) as connection:
+    with tight.half_done("/infer", b"{", MIB) as connection:
         connection.setblocking(False)
         eventually(answered)
         connection.setblocking(True)
