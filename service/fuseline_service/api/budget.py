@@ -5,13 +5,17 @@ answer has left.
 """
 
 import asyncio
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fuseline_service.errors import ServiceError
+from fuseline_service.serving.batch_tensors import size_of
+from fuseline_service.tensors.raw_codec import Array
 
 # Bytes of memory for each byte of a body. "0.5," becomes a float, a place in a list, an element.
 JSON_WEIGHT = 12
 BINARY_WEIGHT = 2  # the tensors, and their copy in a batch
+STRING_BYTES = 64  # for each string of a tensor, beside its text
 SMALL_BYTES = 1 << 16  # not counted, since a connection's own buffers may hold as much
 
 _WAIT_SECONDS = 5
@@ -63,6 +67,14 @@ class ByteBudget:
         if not admitted.done():
             raise self._overloaded("other requests and their answers")
 
+    def resize(self, share: "Share", size: int) -> None:
+        """For memory that is taken already, so that waiting would save none."""
+        if size <= share.size:
+            share.move(share.account, size)
+            self._wake()
+        elif not self.try_admit(share, size):
+            raise self._overloaded("other requests and their answers")
+
     def admit_answer(self, share: "Share", size: int) -> None:
         """An answer exists already, so it can't wait. It is dropped only if others pile up."""
         if not self._fits_reserve(size) and sum(self._answers.values()) >= self._limit:
@@ -100,17 +112,27 @@ class ByteBudget:
 class Share:
     """What one request holds of the budget."""
 
-    __slots__ = ("_account", "_budget", "size")
+    __slots__ = ("_budget", "account", "size")
 
     def __init__(self, budget: ByteBudget) -> None:
         self._budget = budget
-        self._account: _Account | None = None
+        self.account: _Account | None = None
         self.size = 0
 
     async def grow_to(self, size: int) -> None:
         """Waits briefly for room, and then raises `overloaded`."""
         if size > SMALL_BYTES and size > self.size and not self._budget.try_admit(self, size):
             await self._budget.admit(self, size)
+
+    def keep_inputs(self, tensors: Iterable[Array]) -> None:
+        """Hold decoded tensors in place of the objects of their JSON, or raise `overloaded`."""
+        if self.account:
+            size = sum(
+                size_of(each) * BINARY_WEIGHT + each.dtype.hasobject * each.size * STRING_BYTES
+                for each in tensors
+            )
+            # Tensors may be views of the body, and then all of it stays.
+            self._budget.resize(self, max(size, self.size * BINARY_WEIGHT // JSON_WEIGHT))
 
     def keep_answer(self, size: int) -> None:
         """Hold an answer in place of its request, or raise `overloaded`."""
@@ -122,13 +144,13 @@ class Share:
         self._budget.count_answer(self, max(size, self.size))
 
     def release(self) -> None:
-        if self._account:
+        if self.account:
             self._budget.release(self)
 
     def move(self, account: _Account | None, size: int) -> None:
         """For the budget alone to call."""
-        if self._account:
-            self._account.held -= self.size
+        if self.account:
+            self.account.held -= self.size
         if account:
             account.held += size
-        self._account, self.size = account, size
+        self.account, self.size = account, size

@@ -55,6 +55,7 @@ async def infer(
         built = deployment.built or await asyncio.wait_for(deployment.load(), timeout_ms / 1000)
         inputs = check_inputs(built.signature, request.inputs, request.decode)
         request.inputs.clear()
+        share.keep_inputs(inputs.values())
         names = check_outputs(built.signature, request.outputs, request.tensors_only)
         entry = QueueEntry(inputs, names, start + timeout_ms / 1000)
         outputs = await deployment.pool.run(entry, model.settings.max_queue)

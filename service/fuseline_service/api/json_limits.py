@@ -14,6 +14,9 @@ from fuseline_service.tensors.json_codec import parse_json
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes, one up or one down
 _NO_BRACKET = bytes(set(range(256)) - set(b"[{]}"))
+_LIST_BYTES, _OBJECT_BYTES = 96, 240  # of memory, for one that holds a single item
+_CONTAINER_BYTES_ALWAYS_ALLOWED = 512 << 20
+_FLAT = 'send a tensor as {"shape": [...], "data": [...]} with flat data'
 
 
 def parse_within_limits(body: memoryview, subject: str, limits: Settings) -> Any:
@@ -25,6 +28,11 @@ def parse_within_limits(body: memoryview, subject: str, limits: Settings) -> Any
 def check_json(text: bytes, subject: str, limits: Settings) -> None:
     if len(text) > limits.max_elements or _containers(text) > limits.max_json_depth:
         _check(_as_utf8(text), subject, limits)
+
+
+def memory_of_containers(text: bytes) -> int:
+    """Two bytes of text can make a list, so a body's length says little of this."""
+    return text.count(b"[") * _LIST_BYTES + text.count(b"{") * _OBJECT_BYTES
 
 
 def too_many_elements(subject: str, noun: str, limits: Settings) -> ServiceError:
@@ -41,12 +49,19 @@ def _check(text: bytes, subject: str, limits: Settings) -> None:
     containers = _containers(bare)
     if containers + bare.count(b",") > limits.max_elements:
         raise too_many_elements(subject, "JSON values", limits)
+    most = max(limits.max_inflight_bytes, _CONTAINER_BYTES_ALWAYS_ALLOWED)
+    if memory_of_containers(bare) > most:
+        raise ServiceError(
+            "request_too_large",
+            f"{subject} has lists and objects that would take more than {most:,} bytes; {_FLAT},"
+            " or raise FUSELINE_MAX_INFLIGHT_BYTES",
+        )
     steps = np.frombuffer(bare.translate(_STEPS, _NO_BRACKET), np.int8)[: 2 * containers]
     if steps.cumsum(dtype=np.int32).max(initial=0) > limits.max_json_depth:
         raise ServiceError(
             "request_too_large",
-            f"{subject} is nested more than {limits.max_json_depth} deep; send a tensor as"
-            ' {"shape": [...], "data": [...]} with flat data, or raise FUSELINE_MAX_JSON_DEPTH',
+            f"{subject} is nested more than {limits.max_json_depth} deep; {_FLAT},"
+            " or raise FUSELINE_MAX_JSON_DEPTH",
         )
 
 

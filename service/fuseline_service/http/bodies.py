@@ -12,7 +12,7 @@ from fastapi import Request
 from pydantic import BaseModel, ValidationError
 
 from fuseline_service.api.budget import BINARY_WEIGHT, JSON_WEIGHT, SMALL_BYTES, Share
-from fuseline_service.api.json_limits import check_json, parse_within_limits
+from fuseline_service.api.json_limits import check_json, memory_of_containers, parse_within_limits
 from fuseline_service.api.pace import Pace
 from fuseline_service.errors import ServiceError, suggest
 from fuseline_service.http.compression import STEP_BYTES, WINDOW_BITS, inflate
@@ -63,7 +63,11 @@ async def read_unchecked(request: Request, json_bytes: int | None = None) -> mem
         body = await _read_on(request, start, length, json_bytes) if more else memoryview(start)
     else:
         body = await _read_on(request, b"", length, json_bytes)
-    return body if coding == "identity" else await _inflate(request, body, coding, json_bytes)
+    if coding != "identity":
+        body = await _inflate(request, body, coding, json_bytes)
+    if len(text := body[:json_bytes]) > SMALL_BYTES:
+        await share_of(request).grow_to(memory_of_containers(bytes(text)))
+    return body
 
 
 async def paced_chunks(request: Request, *, any_speed: bool = False) -> AsyncIterator[bytes]:

@@ -1,5 +1,6 @@
 import asyncio
 
+import numpy as np
 import pytest
 
 from fuseline_service.api.budget import ByteBudget, Share
@@ -69,3 +70,23 @@ def test_a_large_answer_is_dropped_only_while_unread_ones_fill_the_budget():
     unread.release()
     Share(budget).keep_answer(2 * MIB)
     assert budget.held == 3 * MIB
+
+
+def test_decoded_inputs_count_for_what_they_hold():
+    async def scenario():
+        budget = ByteBudget(64 * MIB, wait_seconds=90)
+        numbers = await admitted(budget, 60 * MIB)
+        waiting = asyncio.create_task(admitted(budget, 2 * MIB))
+        await asyncio.sleep(0)
+        numbers.keep_inputs([np.zeros(6 * MIB, np.uint8)])
+        assert budget.held == 14 * MIB
+        strings, short = await waiting, np.full(MIB, "ab", object)
+        strings.keep_inputs([short])
+        assert strings.size > 64 * MIB
+        with pytest.raises(ServiceError, match="FUSELINE_MAX_INFLIGHT_BYTES"):
+            numbers.keep_inputs([short])
+        numbers.release()
+        strings.release()
+        assert budget.held == 0
+
+    asyncio.run(scenario())

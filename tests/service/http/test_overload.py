@@ -131,6 +131,11 @@ def test_the_work_of_a_client_that_has_left_is_dropped(tight):
         eventually(lambda: counted() == before + 1, seconds=20)
 
 
+def test_json_of_millions_of_tiny_lists_is_refused_unparsed(tight):
+    body = b"[" + b"[[[[[[]]]]]]," * MIB + b"0]"
+    refused(tight.http.post("/infer", content=body), 413, "request_too_large", "lists and objects")
+
+
 def test_the_limit_on_descriptors_is_raised_and_running_out_is_named(tight):
     process = psutil.Process(tight.process.pid)
     soft, hard = process.rlimit(resource.RLIMIT_NOFILE)
