@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from fuseline_service.settings import Settings
 from fuseline_service.tensors.json_codec import parse_json
 
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+_STRINGS_AT_ONCE = 1 << 16
+_SOME_STRINGS = re.compile(rb'(?:[^"]*+%b){0,%d}+' % (_STRING.pattern, _STRINGS_AT_ONCE), re.DOTALL)
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes, one up or one down
 _NO_BRACKET = bytes(set(range(256)) - set(b"[{]}"))
 _LIST_BYTES, _OBJECT_BYTES = 96, 240  # of memory, for one that holds a single item
@@ -30,7 +33,7 @@ def check_json(text: bytes, subject: str, limits: Settings) -> None:
         _check(_as_utf8(text), subject, limits)
 
 
-def memory_of_containers(text: bytes) -> int:
+def memory_of_containers(text: bytes | bytearray) -> int:
     """Two bytes of text can make a list, so a body's length says little of this."""
     return text.count(b"[") * _LIST_BYTES + text.count(b"{") * _OBJECT_BYTES
 
@@ -45,7 +48,7 @@ def too_many_elements(subject: str, noun: str, limits: Settings) -> ServiceError
 
 def _check(text: bytes, subject: str, limits: Settings) -> None:
     # Past this many strings, keys included, the count below is over the limit in any case.
-    bare = _STRING.sub(b"0", text, count=2 * limits.max_elements + 2)
+    bare = _without_strings(text, 2 * limits.max_elements + 2)
     containers = _containers(bare)
     if containers + bare.count(b",") > limits.max_elements:
         raise too_many_elements(subject, "JSON values", limits)
@@ -65,7 +68,19 @@ def _check(text: bytes, subject: str, limits: Settings) -> None:
         )
 
 
-def _containers(text: bytes) -> int:
+def _without_strings(text: bytes, count: int) -> bytearray:
+    """The first `count` or more become 0. In steps, since `sub` takes 200 bytes for each."""
+    bare, end = bytearray(), 0
+    for some in islice(_SOME_STRINGS.finditer(text), count // _STRINGS_AT_ONCE + 1):
+        if some.end() == end:
+            break
+        bare += _STRING.sub(b"0", some[0])
+        end = some.end()
+    bare += memoryview(text)[end:]
+    return bare
+
+
+def _containers(text: bytes | bytearray) -> int:
     return text.count(b"[") + text.count(b"{")
 
 
