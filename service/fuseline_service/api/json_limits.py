@@ -19,6 +19,7 @@ _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes, one u
 _NO_BRACKET = bytes(set(range(256)) - set(b"[{]}"))
 _LIST_BYTES, _OBJECT_BYTES = 96, 240  # of memory, for one that holds a single item
 _CONTAINER_BYTES_ALWAYS_ALLOWED = 512 << 20
+_TEXT_BYTES_OF_A_LIST = 3  # the least in a tensor of shape [n, 1, 1], whose rows are "[[0]],"
 _FLAT = 'send a tensor as {"shape": [...], "data": [...]} with flat data'
 
 
@@ -52,7 +53,8 @@ def _check(text: bytes, subject: str, limits: Settings) -> None:
     containers = _containers(bare)
     if containers + bare.count(b",") > limits.max_elements:
         raise too_many_elements(subject, "JSON values", limits)
-    most = max(limits.max_inflight_bytes, _CONTAINER_BYTES_ALWAYS_ALLOWED)
+    as_a_tensor = len(text) // _TEXT_BYTES_OF_A_LIST * _LIST_BYTES
+    most = max(limits.max_inflight_bytes, _CONTAINER_BYTES_ALWAYS_ALLOWED, as_a_tensor)
     if memory_of_containers(bare) > most:
         raise ServiceError(
             "request_too_large",

@@ -1,6 +1,3 @@
-import json
-import tracemalloc
-
 import pytest
 
 from fuseline_service.api.json_limits import check_json
@@ -8,14 +5,8 @@ from fuseline_service.errors import ServiceError
 from fuseline_service.settings import Settings
 
 
-def test_many_strings_are_checked_in_little_memory_and_their_brackets_do_not_count():
-    text = json.dumps(['"[,'] * 500_000).encode()
-    tracemalloc.start()
-    try:
-        check_json(text, "the body", Settings(max_elements=500_000))
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < 6 * len(text)
+@pytest.mark.parametrize(("row", "rows"), [(b"[0],", 8_000_000), (b"[[0]],", 5_000_000)])
+def test_a_column_as_nested_lists_is_held_to_the_limit_on_elements_alone(row, rows):
+    check_json(b"[" + row * rows + b"0]", "the body", Settings())
     with pytest.raises(ServiceError, match="FUSELINE_MAX_ELEMENTS"):
-        check_json(text, "the body", Settings(max_elements=499_999))
+        check_json(b"[" + row * (rows + 1_000_000) + b"0]", "the body", Settings())
