@@ -55,7 +55,7 @@ def _converts_half(operation: Operation) -> bool:
 @dataclass
 class Claims:
     graph: SemanticGraph
-    target: Literal["cpu", "cuda"] = "cpu"  # for where kernels differ so much that matches must
+    target: Literal["cpu", "cuda"] = "cpu"  # a CPU has no convolution or half-precision kernels
     owners: dict[Operation, Match] = field(default_factory=dict)
     shared: set[Operation] = field(default_factory=set)
     written: set[ir.Value] = field(default_factory=set)  # of all calls so far, and of fused nodes
