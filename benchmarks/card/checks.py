@@ -20,7 +20,7 @@ from fuseline_kernels.tensors import Array
 from fuseline_planner.contract.options import Options
 from fuseline_planner.contract.plan import Plan
 from fuseline_planner.pipeline.build import build
-from fuseline_planner.runtime.sessions import Placement, Session
+from fuseline_planner.runtime.sessions import Session, SessionSettings
 from fuseline_planner.verification.compare import output_errors
 
 
@@ -75,9 +75,9 @@ def fixture(machine: Machine, name: str, precision: Precision) -> Result:
     feeds = feeds_for(source)
     with tempfile.TemporaryDirectory() as folder:
         plan = build_without_defect(machine, source, Path(folder), options)
-        placement = Placement.of(plan, threads=1, device=machine.device)
-        actual = Session(Path(folder, "model.onnx"), placement, our_kernels=True).run(feeds)
-    expected = Session(source, Placement(threads=1).literal()).run(feeds)
+        settings = SessionSettings.of(plan, threads=1, device=machine.device)
+        actual = Session(Path(folder, "model.onnx"), settings, our_kernels=True).run(feeds)
+    expected = Session(source, SessionSettings(threads=1).literal()).run(feeds)
     error = max(output_errors(actual, expected).values())
     tolerance = plan.verification.tolerance
     assert error <= tolerance, f"{error:.1e} from its source, and {tolerance:.1e} is allowed"

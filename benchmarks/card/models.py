@@ -20,7 +20,7 @@ from benchmarks.card.networks import (
 )
 from fuseline_planner.contract.options import Options
 from fuseline_planner.probes.model_inputs import shapes_of
-from fuseline_planner.runtime.sessions import Placement, Session
+from fuseline_planner.runtime.sessions import Session, SessionSettings
 from fuseline_planner.tuning.model import time_pair
 
 _RACE_SECONDS = 0.5
@@ -57,9 +57,9 @@ def race(machine: Machine, name: str, kind: str, tuned: bool) -> Result:
         ir.save(Network(dtype, width).model(write, layers, shape), source)
         options = Options(tuning="measure" if tuned else "off")
         plan = build_without_defect(machine, source, built, options)
-        placement = Placement.of(plan, threads=1, device=machine.device)
-        planned = Session(built / "model.onnx", placement, our_kernels=True)
-        stock = Session(source, replace(placement, ort_fusions=True))
+        settings = SessionSettings.of(plan, threads=1, device=machine.device)
+        planned = Session(built / "model.onnx", settings, our_kernels=True)
+        stock = Session(source, replace(settings, ort_fusions=True))
     result: Result = {
         "partitions": count_outcomes(plan),
         "verification": plan.verification.model_dump(exclude={"shapes"}),

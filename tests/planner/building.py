@@ -8,7 +8,7 @@ import onnx
 from fuseline_kernels.targets import select
 from fuseline_planner.contract.options import Options
 from fuseline_planner.pipeline import build as pipeline
-from fuseline_planner.runtime.sessions import Placement, Session
+from fuseline_planner.runtime.sessions import Session, SessionSettings
 from fuseline_service.worker.runner import Runner
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -86,7 +86,7 @@ class Workshop:
         return Runner(self.output, lambda: self.source, threads=1, **settings)
 
     def expected(self, feeds):
-        return Session(self.source, Placement(threads=1).literal()).run(feeds)
+        return Session(self.source, SessionSettings(threads=1).literal()).run(feeds)
 
     def error(self, feeds, **settings):
         """Of the built model, which must serve the request itself."""

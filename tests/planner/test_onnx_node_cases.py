@@ -9,7 +9,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 from fuseline_planner.contract.errors import ModelError
 from fuseline_planner.runtime.failures import SessionFailure
-from fuseline_planner.runtime.sessions import Placement, Session
+from fuseline_planner.runtime.sessions import Session, SessionSettings
 from fuseline_planner.verification.compare import relative_error
 from tests.planner.unverified import Unverified
 
@@ -65,7 +65,11 @@ def test_the_planner_passes_what_stock_ort_passes(cases, tmp_path):
         for model, feeds in variants(case):
             onnx.save(model, tmp_path / "stock.onnx")
             try:
-                check(case, Session(tmp_path / "stock.onnx", Placement(threads=1).literal()), feeds)
+                check(
+                    case,
+                    Session(tmp_path / "stock.onnx", SessionSettings(threads=1).literal()),
+                    feeds,
+                )
             except (SessionFailure, AssertionError, TypeError, ValueError):
                 continue
             try:

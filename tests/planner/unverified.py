@@ -18,7 +18,7 @@ from fuseline_planner.loading.weights import save_model
 from fuseline_planner.lowering.lower import lower
 from fuseline_planner.pipeline.recognition import recognise
 from fuseline_planner.runtime.padding import zeroed
-from fuseline_planner.runtime.sessions import Placement, Session
+from fuseline_planner.runtime.sessions import Session, SessionSettings
 
 TOLERANCE = 1e-5  # relative L2: a tenth of the contract's, as for one partition
 SIZES = {"batch": 2, "seq": 11, "past": 5, "total": 16, "height": 21, "width": 34}
@@ -46,7 +46,7 @@ class Unverified:
                     self.applied.append(part)
         self.lowered = lower(self.graph, backend, choices, packing=self.independence.packing)
         save_model(self.lowered, folder / "lowered.onnx")
-        alone = Placement(threads=1)
+        alone = SessionSettings(threads=1)
         self.source = like.source if like else Session(self.path, alone.literal())
         self.planned = Session(folder / "lowered.onnx", alone.literal(), our_kernels=True)
 

@@ -83,7 +83,7 @@ def _analysed(
     path = folder / "branch.onnx"
     save_model(branch(source.model, flag, value), path)
     alone = runnable(
-        Source(path, load_model(path)), target.placement, folder, offline=target.offline
+        Source(path, load_model(path)), target.settings, folder, offline=target.offline
     )
     return analysed(alone, target)
 
@@ -99,7 +99,7 @@ def _reference(
     """The source's own answers, to the samples and to a made-up request for each branch."""
     made_up = []
     for value, one in branches.items():
-        alone = Session(one.bench.source, one.bench.placement.literal())
+        alone = Session(one.bench.source, one.bench.settings.literal())
         if made := RequestGenerator(one.bench.graph, one.bench.sizer, alone).near(_SCALE):
             shapes = shapes_of(made.feeds)
             rng = np.random.default_rng(0)
@@ -111,7 +111,7 @@ def _reference(
 
 def _that_run(whole: Workbench, requests: Sequence[Feeds]) -> list[Feeds]:
     """The source also computes what only the other branch reads, which made-up inputs may fail."""
-    source, running = Session(whole.source, whole.placement.literal()), []
+    source, running = Session(whole.source, whole.settings.literal()), []
     for feeds in requests:
         with suppress(SessionFailure, OutOfMemory, Terminated):
             running.append(timed_run(source, feeds).feeds)
@@ -120,9 +120,9 @@ def _that_run(whole: Workbench, requests: Sequence[Feeds]) -> list[Feeds]:
 
 def _defect(path: Path, plan: Plan, whole: Workbench, reference: Reference) -> Fallback | None:
     """Each branch is verified already, so this finds faults in opening the If and in joining."""
-    placement = replace(whole.placement, **plan.runtime.model_dump())
+    settings = replace(whole.settings, **plan.runtime.model_dump())
     try:
-        session = Session(path, placement, our_kernels=True)
+        session = Session(path, settings, our_kernels=True)
         judgement = judge_again(whole, session, reference, plan.verification)
     except SessionFailure as failure:
         return Fallback.because("execution", f"the joined branches failed: {failure}")

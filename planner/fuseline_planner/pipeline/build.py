@@ -22,7 +22,7 @@ from fuseline_planner.pipeline.branches import planned_by_branch
 from fuseline_planner.pipeline.stages import Target, analysed, planned
 from fuseline_planner.probes.model_inputs import Sample, typed_sample
 from fuseline_planner.rewriting.source import Source, runnable
-from fuseline_planner.verification.placement import placement_for
+from fuseline_planner.verification.session_settings import settings_for
 
 
 @dataclass(frozen=True)
@@ -50,15 +50,15 @@ def build(
     options.check_target(backend.kind)
     if output.resolve() == model.absolute().parent.resolve():
         raise InvalidOptions("the output folder holds the model, which could be overwritten")
-    placement = placement_for(backend, options, threads)
+    settings = settings_for(backend, options, threads)
     say = progress or (lambda stage: None)
-    target = Target(backend, options, placement, limits, cache, Journal(journal), say)
+    target = Target(backend, options, settings, limits, cache, Journal(journal), say)
     with tempfile.TemporaryDirectory(prefix="fuseline-") as scratch:
         say("loading")
         upload = Source(model, spilled(load_model(model, limits), model, Path(scratch)))
         signature = signature_of(upload.model)
         feeds = [typed_sample(upload.model, sample, n) for n, sample in enumerate(samples, 1)]
-        source = runnable(upload, placement, output, offline=target.offline)
+        source = runnable(upload, settings, output, offline=target.offline)
         hashed, path = graph_hash(upload.model, options), output / "model.onnx"
 
         whole = analysed(source, target)

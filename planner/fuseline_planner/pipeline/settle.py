@@ -72,7 +72,7 @@ def settle(
         say("timing against stock")
         verified, speedup = tune_model(bench, verified, reference, path, samples)
         timed = TimedModel(verified.decisions, speedup)
-    independence = confirmed(independence, bench, path, verified.placement, samples)
+    independence = confirmed(independence, bench, path, verified.settings, samples)
     if not complete or (as_cached and timed):
         plans.keep(tuned, timed, samples, as_cached)
     return Settled(verified, independence, speedup or (), plan_cached=recalled is not None)
@@ -94,7 +94,7 @@ def report(
         batching=settled.independence.batching,
         padding=settled.independence.padding,
         speedup=settled.speedup,
-        runtime=verified.placement.runtime,
+        runtime=verified.settings.runtime,
     )
 
 
@@ -102,4 +102,4 @@ def _unverified(bench: Workbench, decisions: Decisions, path: Path) -> Verified:
     bench.write(decisions, path)
     note = f"it was compiled for {bench.policy.backend.name} without a device, and has not run"
     verification = Verification(scope="none", tolerance=bench.tolerance, note=note)
-    return Verified(decisions, bench.placement, verification)
+    return Verified(decisions, bench.settings, verification)

@@ -25,7 +25,7 @@ from fuseline_planner.pipeline.recognition import recognise
 from fuseline_planner.pipeline.settle import report, settle
 from fuseline_planner.probes.sizes import Sizer
 from fuseline_planner.rewriting.source import Source
-from fuseline_planner.runtime.sessions import Feeds, Placement
+from fuseline_planner.runtime.sessions import Feeds, SessionSettings
 from fuseline_planner.tuning.scales import LARGE
 from fuseline_planner.verification.feasibility import check_feasible
 from fuseline_planner.verification.workbench import Workbench
@@ -37,7 +37,7 @@ class Target:
 
     backend: Backend
     options: Options
-    placement: Placement
+    settings: SessionSettings
     limits: Limits
     cache: Cache | None
     journal: Journal
@@ -77,7 +77,7 @@ def analysed(source: Source, target: Target) -> Analysed:
     large = LARGE[target.backend.kind]
     typical = next(sizer.attempts(large, ()), sizer.assign(large))  # that the model can take
     policy = Policy(target.backend, target.options, typical)
-    bench = Workbench(source.path, graph, sizer, policy, target.placement, target.journal, packing)
+    bench = Workbench(source.path, graph, sizer, policy, target.settings, target.journal, packing)
     return Analysed(bench, found, independence)
 
 
@@ -86,7 +86,7 @@ def planned(
 ) -> Planned:
     """Writes the model that is to be served to `path`."""
     bench, partitions = model.bench, model.found.partitions
-    key = digest(graph_hash, target_key(target.backend, target.placement.threads))
+    key = digest(graph_hash, target_key(target.backend, target.settings.threads))
     plans = PlanCache(target.cache, key, bench.policy)
     settled = settle(bench, partitions, model.independence, plans, samples, path, target.say)
     return Planned(

@@ -10,7 +10,7 @@ from fuseline_planner.loading.weights import save_model
 from fuseline_planner.rewriting.locales import needing_a_locale, use_c_locale
 from fuseline_planner.rewriting.widening import can_widen, widen
 from fuseline_planner.runtime.failures import SessionFailure
-from fuseline_planner.runtime.sessions import Placement, Session
+from fuseline_planner.runtime.sessions import Session, SessionSettings
 
 REPAIRED = "source.onnx"  # its name in a built folder
 
@@ -23,7 +23,7 @@ class Source:
     model: ir.Model  # as `load_model` leaves it
 
 
-def runnable(upload: Source, placement: Placement, folder: Path, *, offline: bool) -> Source:
+def runnable(upload: Source, settings: SessionSettings, folder: Path, *, offline: bool) -> Source:
     """Raises `UnsupportedModel`. A repaired copy is written to `folder`.
 
     ONNX Runtime checks each node against its schema here, so later stages need not.
@@ -33,7 +33,7 @@ def runnable(upload: Source, placement: Placement, folder: Path, *, offline: boo
         source = Source(folder / REPAIRED, upload.model.clone())
         use_c_locale(source.model)
         save_model(source.model, source.path)
-    failure = _failure(source.path, replace(placement, provider="cpu") if offline else placement)
+    failure = _failure(source.path, replace(settings, provider="cpu") if offline else settings)
     if failure and "Could not find an implementation" in str(failure):
         if offline:  # the CPU provider stands in for the device, and lacks some of its operators
             return source
@@ -41,15 +41,15 @@ def runnable(upload: Source, placement: Placement, folder: Path, *, offline: boo
             source = Source(folder / REPAIRED, source.model.clone())
             widen(source.model)
             save_model(source.model, source.path)
-            failure = _failure(source.path, placement)
+            failure = _failure(source.path, settings)
     if failure:
         raise UnsupportedModel(f"ONNX Runtime can't load the model: {failure}") from failure
     return source
 
 
-def _failure(path: Path, placement: Placement) -> SessionFailure | None:
+def _failure(path: Path, settings: SessionSettings) -> SessionFailure | None:
     try:
-        Session(path, placement.literal())
+        Session(path, settings.literal())
     except SessionFailure as failure:
         return failure
     return None

@@ -24,8 +24,8 @@ import onnxruntime as ort
 __all__ = [
     "Feeds",
     "Outputs",
-    "Placement",
     "Session",
+    "SessionSettings",
     "Stop",
     "cuda_provider_problem",
     "loads",
@@ -49,7 +49,7 @@ _IDENTITY = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Placement:
+class SessionSettings:
     provider: Literal["cpu", "cuda"] = "cpu"
     device: int = 0
     threads: int = 0  # 0 is one for each core
@@ -93,17 +93,17 @@ class Session:
     """A loaded model. It raises `SessionFailure`, `OutOfMemory`, `Terminated` or `DeviceLost`."""
 
     def __init__(
-        self, model: Path | bytes, placement: Placement, *, our_kernels: bool = False
+        self, model: Path | bytes, settings: SessionSettings, *, our_kernels: bool = False
     ) -> None:
         """Give weights by a path: given bytes, ONNX Runtime keeps them beside the weights."""
-        self._path, self._placement = model if isinstance(model, Path) else Path("/"), placement
-        options = _options(placement)
+        self._path, self._settings = model if isinstance(model, Path) else Path("/"), settings
+        options = _options(settings)
         if our_kernels:
             options.register_custom_ops_library(fuseline_kernels.library_path())
         with self._translated():
-            self._session = _open(model, options, placement)
-        if placement.provider == "cuda" and _CUDA not in self._session.get_providers():
-            raise RuntimeError(cuda_provider_problem(placement.device) or "CUDA did not start")
+            self._session = _open(model, options, settings)
+        if settings.provider == "cuda" and _CUDA not in self._session.get_providers():
+            raise RuntimeError(cuda_provider_problem(settings.device) or "CUDA did not start")
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
         self.input_shapes: dict[str, list[int | str | None]] = {i.name: i.shape for i in inputs}
         self._output_names: list[str] = list(dict.fromkeys(port.name for port in outputs))
@@ -128,7 +128,7 @@ class Session:
 
         ONNX Runtime does that only as a run ends, so this begins one that is stopped already.
         """
-        on_card = [f"gpu:{self._placement.device}"] if self._placement.provider == "cuda" else []
+        on_card = [f"gpu:{self._settings.device}"] if self._settings.provider == "cuda" else []
         for arena in ("cpu:0", *on_card):
             (stop := Stop()).set()
             stop.options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arena)
@@ -137,7 +137,7 @@ class Session:
 
     def bound(self, feeds: Feeds) -> Callable[[], object]:
         """One run to its end, for timing. On CUDA its tensors stay on the device."""
-        if self._placement.provider == "cpu" or any(a.dtype.hasobject for a in feeds.values()):
+        if self._settings.provider == "cpu" or any(a.dtype.hasobject for a in feeds.values()):
             return lambda: self.run(feeds)
         with self._translated():
             binding = self._session.io_binding()
@@ -150,7 +150,7 @@ class Session:
             with self._translated():
                 # Binding again lets go of the last results, whose shapes may depend on chance.
                 for name in self._output_names:
-                    binding.bind_output(name, "cuda", self._placement.device)
+                    binding.bind_output(name, "cuda", self._settings.device)
                 self._session.run_with_iobinding(binding)
                 binding.synchronize_outputs()
 
@@ -167,7 +167,7 @@ class Session:
 
 def loads(model: bytes) -> bool:
     try:
-        _open(model, _options(Placement(threads=1)), Placement())
+        _open(model, _options(SessionSettings(threads=1)), SessionSettings())
     except Exception:
         return False
     return True
@@ -178,27 +178,27 @@ def cuda_provider_problem(device: int = 0) -> str | None:
     if _CUDA not in ort.get_available_providers():
         return "this ONNX Runtime has no CUDA provider; install onnxruntime-gpu in its place"
     remedy = "check the NVIDIA driver, and install fuseline[cuda] for the CUDA libraries"
-    placement = Placement(provider="cuda", device=device, threads=1)
+    settings = SessionSettings(provider="cuda", device=device, threads=1)
     try:
         # Where the provider fails to load, ONNX Runtime goes on with the CPU and raises nothing.
-        started = _CUDA in _open(_IDENTITY, _options(placement), placement).get_providers()
+        started = _CUDA in _open(_IDENTITY, _options(settings), settings).get_providers()
     except Exception as error:
         return f"ONNX Runtime's CUDA provider failed ({translate(error, Path('/'))}); {remedy}"
     return None if started else f"ONNX Runtime's CUDA provider did not load; {remedy}"
 
 
-def _options(placement: Placement) -> Any:
+def _options(settings: SessionSettings) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
-    options.intra_op_num_threads = placement.threads
-    options.use_deterministic_compute = placement.deterministic
+    options.intra_op_num_threads = settings.threads
+    options.use_deterministic_compute = settings.deterministic
     entries = {"optimization.constant_folding_max_output_size_in_bytes": str(_MAX_FOLDED_BYTES)}
-    if placement.shares_cores:
+    if settings.shares_cores:
         entries["session.force_spinning_stop"] = "1"
         entries["session.intra_op.spin_duration_us"] = str(_SPIN_MICROSECONDS)
-    if not placement.ort_fusions:
+    if not settings.ort_fusions:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if placement.frugal:
+    if settings.frugal:
         entries["session.disable_prepacking"] = "1"
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     for key, value in entries.items():
@@ -206,11 +206,11 @@ def _options(placement: Placement) -> Any:
     return options
 
 
-def _open(model: Path | bytes, options: Any, placement: Placement) -> Any:
+def _open(model: Path | bytes, options: Any, settings: SessionSettings) -> Any:
     providers: list[Any] = [_CPU]
-    if placement.provider == "cuda":
+    if settings.provider == "cuda":
         _load_cuda_libraries()
-        providers.insert(0, (_CUDA, {"device_id": placement.device, "use_tf32": +placement.tf32}))
+        providers.insert(0, (_CUDA, {"device_id": settings.device, "use_tf32": +settings.tf32}))
     return ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
 
 

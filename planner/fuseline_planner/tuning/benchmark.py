@@ -33,8 +33,8 @@ from fuseline_planner.tuning.model import open_stock, small_and_large, time_pair
 from fuseline_planner.tuning.scales import LARGE
 from fuseline_planner.tuning.timing import PairedTimes, Times
 from fuseline_planner.verification.judgement import judge_again
-from fuseline_planner.verification.placement import placement_for
 from fuseline_planner.verification.reference import Reference, take_reference
+from fuseline_planner.verification.session_settings import settings_for
 from fuseline_planner.verification.workbench import Workbench
 
 GivenShapes = Mapping[str, Sequence[int]]
@@ -52,14 +52,14 @@ class Benchmark:
         options.check_target(backend.kind)
         upload = Source(model, load_model(model))
         self._ports = signature_of(upload.model).input_named
-        placement = placement_for(backend, options, threads)
+        settings = settings_for(backend, options, threads)
         folder = Path(tempfile.mkdtemp(prefix="fuseline-"))  # for a repaired copy of the upload
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        source = runnable(upload, placement, folder, offline=False)
+        source = runnable(upload, settings, folder, offline=False)
         graph = capture(source.model)
         sizer = Sizer(graph)
         policy = Policy(backend, options, sizer.assign(LARGE[backend.kind]))
-        self._bench = Workbench(source.path, graph, sizer, policy, placement, Journal(None))
+        self._bench = Workbench(source.path, graph, sizer, policy, settings, Journal(None))
 
     def prepare(self, shapes: Sequence[GivenShapes], samples: Sequence[Sample]) -> list[Reference]:
         """The right answer to each case. With none given, they are the two that tuning uses."""
@@ -76,10 +76,10 @@ class Benchmark:
     ) -> Comparison:
         """`path` is the model that `plan` describes."""
         bench, cases = self._bench, []
-        threads, tolerance = bench.placement.threads, plan.verification.tolerance
-        placement = replace(bench.placement, **plan.runtime.model_dump())
+        threads, tolerance = bench.settings.threads, plan.verification.tolerance
+        settings = replace(bench.settings, **plan.runtime.model_dump())
         try:
-            planned = Session(path, placement, our_kernels=True)
+            planned = Session(path, settings, our_kernels=True)
             stock = open_stock(bench)
             for number, reference in enumerate(references, 1):
                 say(f"comparing case {number} of {len(references)}")

@@ -34,7 +34,7 @@ _LAYOUT_LOST = (
 
 def open_stock(bench: Workbench) -> Session:
     """With all its optimisations, even where the planned model has to run without them."""
-    return Session(bench.source, bench.placement)
+    return Session(bench.source, bench.settings)
 
 
 def time_pair(planned: Session, stock: Session, feeds: Feeds, seconds: float) -> PairedTimes:
@@ -43,7 +43,7 @@ def time_pair(planned: Session, stock: Session, feeds: Feeds, seconds: float) ->
 
 
 def small_and_large(bench: Workbench) -> list[Feeds]:
-    source = Session(bench.source, bench.placement.literal())
+    source = Session(bench.source, bench.settings.literal())
     scales = (SMALL, LARGE[bench.policy.backend.kind])
     found = RequestGenerator(bench.graph, bench.sizer, source).across(scales, _LONGEST_SECONDS)
     return [request.feeds for request in found]
@@ -98,7 +98,7 @@ class _ModelTuner:
         try:
             other = open_other()
             with journal.running(key):
-                planned = Session(self.path, verified.placement, our_kernels=True)
+                planned = Session(self.path, verified.settings, our_kernels=True)
                 for feeds in self.requests:
                     timings.append(time_pair(planned, other, feeds, _TIMING_SECONDS))
         except (OutOfMemory, SessionFailure):
@@ -115,17 +115,17 @@ class _ModelTuner:
             return verified
         with tempfile.TemporaryDirectory(prefix="fuseline-") as folder:
             self.bench.write(without, other := Path(folder, "model.onnx"))
-            opened = partial(Session, other, verified.placement, our_kernels=True)
+            opened = partial(Session, other, verified.settings, our_kernels=True)
             timings = self.time_against(verified, opened)
         return self._verify(without) if stock_wins(timings) else verified
 
     def with_stock(self, planned: Verified) -> Verified:
         """Where the source is right only without ONNX Runtime's fusions, it must win that way."""
         stock = self._verify(all_declined(planned.decisions, "slower", _STOCK_WON))
-        if stock.placement == self.bench.placement:
+        if stock.settings == self.bench.settings:
             return stock
         self.bench.write(planned.decisions, self.path)
-        unfused = partial(Session, self.bench.source, stock.placement)
+        unfused = partial(Session, self.bench.source, stock.settings)
         if not stock_wins(self.time_against(planned, unfused)):
             return planned
         self.bench.write(stock.decisions, self.path)

@@ -159,7 +159,7 @@ def _small_and_large(verifier: PartitionVerifier) -> dict[str, Example]:
 
 
 def _against_stock(verifier: PartitionVerifier, variant: _Variant) -> Decision:
-    stock = verifier.bench.open(verifier.source, verifier.bench.placement)
+    stock = verifier.bench.open(verifier.source, verifier.bench.settings)
     timing: dict[str, float] = {}
     losses = []
     for name, case in _small_and_large(verifier).items():

@@ -80,7 +80,7 @@ class ActivationCheck:
         graph.outputs.clear()
         graph.outputs.extend(value for value in inner if value.graph is graph)
         try:
-            session = self._bench.open(model, self._bench.placement.literal())
+            session = self._bench.open(model, self._bench.settings.literal())
             return {**feeds, **timed_run(session, feeds).outputs}
         except (SessionFailure, OutOfMemory, Terminated):
             return {}

@@ -13,7 +13,7 @@ from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.probes.requests import RequestGenerator, TimedRun, timed_run
 from fuseline_planner.probes.sizes import Scale
 from fuseline_planner.runtime.failures import SessionFailure
-from fuseline_planner.runtime.sessions import Feeds, Outputs, Placement, Session
+from fuseline_planner.runtime.sessions import Feeds, Outputs, Session, SessionSettings
 from fuseline_planner.verification.compare import output_errors
 from fuseline_planner.verification.workbench import Workbench
 
@@ -25,12 +25,12 @@ def confirmed(
     independence: Independence,
     bench: Workbench,
     path: Path,
-    placement: Placement,
+    settings: SessionSettings,
     samples: Sequence[Feeds],
 ) -> Independence:
     if not independence.batching.enabled:
         return independence
-    session = Session(path, placement, our_kernels=True)
+    session = Session(path, settings, our_kernels=True)
     try:
         doubt = _doubt(session, request := _request(session, bench, samples), bench.tolerance)
     except (SessionFailure, OutOfMemory, Terminated) as failure:

@@ -20,7 +20,7 @@ from fuseline_planner.decisions.fused_nodes import declined_together
 from fuseline_planner.partition.partitions import Partition
 from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.runtime.failures import SessionFailure
-from fuseline_planner.runtime.sessions import Placement, Session
+from fuseline_planner.runtime.sessions import Session, SessionSettings
 from fuseline_planner.verification.activations import ActivationCheck
 from fuseline_planner.verification.compare import UNRELATED
 from fuseline_planner.verification.judgement import Judgement, judge
@@ -35,14 +35,14 @@ class Verified:
     """The model that is at the path now, and how it is to be run."""
 
     decisions: Decisions
-    placement: Placement
+    settings: SessionSettings
     verification: Verification
 
 
 @dataclass(frozen=True)
 class _Outcome:
     judgement: Judgement
-    placement: Placement
+    settings: SessionSettings
     reference: Reference  # with the noise floor that the judgement rests on
 
     @property
@@ -66,7 +66,7 @@ def verify_model(
     if outcome.judgement.verdict == "fails":
         raise UnsupportedModel(f"ONNX Runtime can't run the model: {outcome.judgement.reason}")
     verification = _report(bench, decisions, outcome, activations.compared)
-    return Verified(decisions, outcome.placement, verification)
+    return Verified(decisions, outcome.settings, verification)
 
 
 def journal_key(decisions: Decisions) -> str:
@@ -78,29 +78,33 @@ def _run_model(
 ) -> _Outcome:
     """Judges the model at `path`, and before it is blamed, rules out the other causes."""
 
-    def run(placement: Placement, against: Reference) -> _Outcome:
-        judgement = _judge_file(bench, decisions, against, path, placement)
-        return _Outcome(judgement, placement, against)
+    def run(settings: SessionSettings, against: Reference) -> _Outcome:
+        judgement = _judge_file(bench, decisions, against, path, settings)
+        return _Outcome(judgement, settings, against)
 
-    fused = run(bench.placement, reference)
+    fused = run(bench.settings, reference)
     if fused.judgement.verdict == "disagrees":
         closer = remeasured(bench, reference, fused.judgement.suspects, applied(decisions))
-        fused = run(bench.placement, closer)
+        fused = run(bench.settings, closer)
     if fused.passes:
         return fused
-    unfused = run(replace(bench.placement, ort_fusions=False, tf32=False), fused.reference)
+    unfused = run(replace(bench.settings, ort_fusions=False, tf32=False), fused.reference)
     return unfused if unfused.passes else fused
 
 
 def _judge_file(
-    bench: Workbench, decisions: Decisions, reference: Reference, path: Path, placement: Placement
+    bench: Workbench,
+    decisions: Decisions,
+    reference: Reference,
+    path: Path,
+    settings: SessionSettings,
 ) -> Judgement:
     key = journal_key(decisions)
     if applied(decisions) and bench.journal.crashed(key):
         return Judgement("fails", reason="it crashed the build that ran it")
     try:
         with bench.journal.running(key) if applied(decisions) else nullcontext():
-            return judge(Session(path, placement, our_kernels=True), reference, bench.tolerance)
+            return judge(Session(path, settings, our_kernels=True), reference, bench.tolerance)
     except SessionFailure as failure:
         return Judgement("fails", reason=str(failure))
 
@@ -150,7 +154,7 @@ def _report(
     whole = judgement.verdict == "agrees"
     if kernels and (judgement.suspects or not whole):
         notes.append(_how_kernels_were_checked(len(kernels.keys() & compared), len(kernels)))
-    if not outcome.placement.ort_fusions:
+    if not outcome.settings.ort_fusions:
         notes.append("ONNX Runtime's own fusions are off, because the model agrees without them")
     errors = [made.error for made in kernels.values() if made.error is not None]
     outputs = reference.nudged_floor | reference.fused_floor

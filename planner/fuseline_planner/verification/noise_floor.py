@@ -51,7 +51,7 @@ def with_nudged_first_floats(bench: Workbench, requests: Sequence[TimedRun]) -> 
 def with_ort_fusions(bench: Workbench, requests: Sequence[TimedRun]) -> Floor:
     floors = []
     with suppress(*_FAILURES):
-        stock = Session(bench.source, bench.placement)
+        stock = Session(bench.source, bench.settings)
         for request in requests:
             with suppress(*_FAILURES):
                 fused = timed_run(stock, request.feeds)
@@ -102,7 +102,7 @@ def _nudged_inside(
         return floors
     copy = NudgedModel(bench.graph, steps)
     with suppress(*_FAILURES):
-        session = bench.open(copy.model, bench.placement.literal())
+        session = bench.open(copy.model, bench.settings.literal())
         for request in requests:
             with suppress(*_FAILURES):
                 # Against the uploaded file's answer, a fault in loading it would pass for noise.

@@ -102,7 +102,7 @@ class PartitionVerifier:
             if not examples:
                 return decision, None
             with self.bench.journal.running(key):
-                session = self.bench.open(model, replace(self.bench.placement, tf32=False))
+                session = self.bench.open(model, replace(self.bench.settings, tf32=False))
             return self._compare(session, examples, decision), session
         except SupportError as refusal:
             return Decision.declined(refusal.code, str(refusal)), None
@@ -159,7 +159,7 @@ class PartitionVerifier:
     @cached_property
     def _reference(self) -> Session | None:
         try:
-            return self.bench.open(self.source, self.bench.placement.literal())
+            return self.bench.open(self.source, self.bench.settings.literal())
         except SessionFailure:
             return None
 

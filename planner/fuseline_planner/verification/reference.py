@@ -69,7 +69,7 @@ class Reference:
 
 def take_reference(bench: Workbench, samples: Sequence[Feeds]) -> Reference:
     traits = sensitivity(bench.graph)
-    source = Session(bench.source, bench.placement.literal())
+    source = Session(bench.source, bench.settings.literal())
     generated = RequestGenerator(bench.graph, bench.sizer, source)
     loops = any(node.op_type == "Loop" for node in bench.graph.model.graph.all_nodes())
     patience = _LOOP_SECONDS if loops else threading.TIMEOUT_MAX

@@ -19,7 +19,7 @@ from fuseline_planner.lowering.lower import lower
 from fuseline_planner.partition.partitions import Call, Partition
 from fuseline_planner.probes.sizes import Sizer
 from fuseline_planner.rewriting.origins import source_of
-from fuseline_planner.runtime.sessions import Placement, Session
+from fuseline_planner.runtime.sessions import Session, SessionSettings
 from fuseline_planner.verification.tolerance import Rounding, rounding
 
 
@@ -29,7 +29,7 @@ class Workbench:
     graph: SemanticGraph
     sizer: Sizer
     policy: Policy
-    placement: Placement
+    settings: SessionSettings
     journal: Journal
     packing: Packing | None = None  # only if padding is skipped
 
@@ -57,11 +57,11 @@ class Workbench:
         else:
             self._save(source_of(self.graph.model), path)
 
-    def open(self, model: ir.Model, placement: Placement) -> Session:
+    def open(self, model: ir.Model, settings: SessionSettings) -> Session:
         with tempfile.TemporaryDirectory(prefix="fuseline-") as folder:
             path = Path(folder, "model.onnx")
             self._save(model, path)
-            return Session(path, placement, our_kernels=True)
+            return Session(path, settings, our_kernels=True)
 
     def _save(self, model: ir.Model, path: Path) -> None:
         save_model(model, path)

@@ -13,7 +13,7 @@ from fuseline_planner.contract.errors import InvalidInput, OutOfMemory
 from fuseline_planner.contract.plan import Plan
 from fuseline_planner.runtime.failures import Cause, SessionFailure
 from fuseline_planner.runtime.padding import zeroed
-from fuseline_planner.runtime.sessions import Feeds, Outputs, Placement, Session, Stop
+from fuseline_planner.runtime.sessions import Feeds, Outputs, Session, SessionSettings, Stop
 from fuseline_service.worker.standby import Standby
 from fuseline_service.worker.tables import check_tables
 
@@ -43,15 +43,15 @@ class Runner:
         if (loadable := built / "source.onnx").exists():
             source = loadable.absolute
         plan = Plan.model_validate_json((built / "plan.json").read_bytes())
-        placement = Placement.of(plan, threads=threads, device=device)
-        placement = replace(placement, shares_cores=True)  # with other models, and with the server
+        settings = SessionSettings.of(plan, threads=threads, device=device)
+        settings = replace(settings, shares_cores=True)  # with other models, and with the server
         self._padding = plan.padding
         self._bounds = Bounds.read(built)
-        self.on_gpu = placement.provider == "cuda"
+        self.on_gpu = settings.provider == "cuda"
         # Nothing has verified ONNX Runtime's fusions on the source model, so they stay off.
-        literal, self._source = placement.literal(), None
+        literal, self._source = settings.literal(), None
         if our_kernels:
-            self._session = Session(built / "model.onnx", placement, our_kernels=True)
+            self._session = Session(built / "model.onnx", settings, our_kernels=True)
             self._source = Standby(lambda: Session(source(), literal), idle_seconds)
         else:
             self._session = Session(source(), replace(literal, frugal=False))

@@ -9,7 +9,7 @@ from fuseline_planner.contract.bounds import Bounds
 from fuseline_planner.graph.capture import capture
 from fuseline_planner.loading.load import load_model
 from fuseline_planner.runtime.failures import SessionFailure
-from fuseline_planner.runtime.sessions import Placement, Session
+from fuseline_planner.runtime.sessions import Session, SessionSettings
 from tests.planner.building import save
 from tests.planner.nets import Net
 
@@ -52,7 +52,7 @@ class Case:
     def __init__(self, folder, net, *outputs):
         path = save(folder, net.model(*outputs))
         find_bounds(capture(load_model(path))).write(folder)
-        self.bounds, self.source = Bounds.read(folder), Session(path, Placement().literal())
+        self.bounds, self.source = Bounds.read(folder), Session(path, SessionSettings().literal())
 
     def said(self, **shapes):
         return explain_sizes(self.bounds, shapes)

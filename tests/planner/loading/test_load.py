@@ -7,7 +7,7 @@ from fuseline_planner.loading import load
 from fuseline_planner.loading.load import load_model, spilled
 from fuseline_planner.loading.ports import signature_of
 from fuseline_planner.loading.weights import save_model
-from fuseline_planner.runtime.sessions import Placement, Session
+from fuseline_planner.runtime.sessions import Session, SessionSettings
 from tests.planner.building import layers, normal, parse, save
 
 RELU = "(float[n] x) => (float[n] y) { y = Relu(x) }"
@@ -15,7 +15,7 @@ EXTERNAL = {"save_as_external_data": True, "location": "weights.bin", "size_thre
 
 
 def run(path, **feeds):
-    return Session(path, Placement(threads=1).literal()).run(feeds)
+    return Session(path, SessionSettings(threads=1).literal()).run(feeds)
 
 
 def run_loaded(path, **feeds):

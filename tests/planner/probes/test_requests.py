@@ -7,14 +7,14 @@ from fuseline_planner.pipeline.recognition import recognise
 from fuseline_planner.probes.model_inputs import typed_sample
 from fuseline_planner.probes.requests import RequestGenerator
 from fuseline_planner.probes.sizes import Scale, Sizer
-from fuseline_planner.runtime.sessions import Placement, Session
+from fuseline_planner.runtime.sessions import Session, SessionSettings
 from tests.planner.building import FIXTURES, normal, parse, save
 from tests.planner.nets import Net
 
 
 def draw(path, scale):
     graph, _ = recognise(load_model(path))
-    source = Session(path, Placement(threads=1).literal())
+    source = Session(path, SessionSettings(threads=1).literal())
     return RequestGenerator(graph, Sizer(graph), source).near(scale).feeds
 
 

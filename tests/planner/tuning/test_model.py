@@ -19,9 +19,9 @@ def fix_times(monkeypatch):
     """Takes the other side's seconds, by its session; the planned model takes one."""
 
     class Described(Session):
-        def __init__(self, path, placement, our_kernels=False):
-            super().__init__(path, placement, our_kernels=our_kernels)
-            self.fusions, self.ours = placement.ort_fusions, our_kernels
+        def __init__(self, path, settings, our_kernels=False):
+            super().__init__(path, settings, our_kernels=our_kernels)
+            self.fusions, self.ours = settings.ort_fusions, our_kernels
 
     def fix(seconds_of):
         def time_pair(planned, other, feeds, seconds):
@@ -45,7 +45,7 @@ def test_stock_is_timed_with_its_fusions_and_serves_only_if_it_wins_as_it_would_
     def verify_model(*arguments):
         """As for a model that ONNX Runtime's fusions make wrong."""
         verified = verification.verify_model(*arguments)
-        return replace(verified, placement=replace(verified.placement, ort_fusions=False))
+        return replace(verified, settings=replace(verified.settings, ort_fusions=False))
 
     monkeypatch.setattr("fuseline_planner.pipeline.settle.verify_model", verify_model)
     monkeypatch.setattr(model, "verify_model", verify_model)

@@ -3,7 +3,7 @@ import numpy as np
 from fuseline_planner.graph.capture import capture
 from fuseline_planner.loading.load import load_model
 from fuseline_planner.loading.weights import save_model
-from fuseline_planner.runtime.sessions import Placement, Session
+from fuseline_planner.runtime.sessions import Session, SessionSettings
 from fuseline_planner.verification.nudging import NudgedModel, first_float_tensors, nudged
 from tests.planner.building import normal, parse, save
 
@@ -35,7 +35,7 @@ def test_a_nudged_model_moves_by_what_each_run_asks_and_leaves_whole_numbers(tmp
     graph = capture(load_model(save(tmp_path, parse(text, table=-table))))
     copy = NudgedModel(graph, dict.fromkeys(first_float_tensors(graph), 2))
     save_model(copy.model, tmp_path / "nudged.onnx")
-    session = Session(tmp_path / "nudged.onnx", Placement(threads=1).literal())
+    session = Session(tmp_path / "nudged.onnx", SessionSettings(threads=1).literal())
 
     def run(**amounts):
         return session.run({"ids": np.arange(5), **copy.controls(**amounts)})["y"]

@@ -12,7 +12,7 @@ import pytest
 
 from fuseline_planner.contract.errors import DeviceLost, InvalidInput, OutOfMemory, Terminated
 from fuseline_planner.runtime.failures import SessionFailure, translate
-from fuseline_planner.runtime.sessions import Placement, Session, cuda_provider_problem
+from fuseline_planner.runtime.sessions import Session, SessionSettings, cuda_provider_problem
 from fuseline_service.worker.runner import Runner, Stop
 from tests.planner.building import Workshop, normal, parse, save
 
@@ -107,7 +107,7 @@ def test_what_the_source_refuses_too_is_the_clients_error(shop, feeds, said):
 def test_no_error_of_onnx_runtime_shows_its_sources_or_our_folders(tmp_path, node):
     results = "y, unused" if node.startswith("TopK") else "y"
     text = f"(float[a, b] x, int64[c] n) => (float[] y) {{ {results} = {node} }}"
-    session = Session(save(tmp_path, parse(text)), Placement(threads=1))
+    session = Session(save(tmp_path, parse(text)), SessionSettings(threads=1))
     with pytest.raises(SessionFailure, match=rf"^{node.partition('(')[0]} node '': .") as failure:
         session.run({"x": normal(2, 3), "n": np.int64([7])})
     assert not re.search(r"/|::|\.(h|cc)\b|ONNXRuntimeError", str(failure.value))
@@ -174,7 +174,7 @@ def test_a_cuda_session_is_never_quietly_a_cpu_session(tmp_path):
     path = save(tmp_path, parse(RESIDUAL, scale=normal(32)))
     assert "provider" in cuda_provider_problem(device=999)
     with pytest.raises((RuntimeError, SessionFailure)):
-        Session(path, Placement(provider="cuda", device=999))
+        Session(path, SessionSettings(provider="cuda", device=999))
 
 
 def test_a_fault_is_read_from_the_status_and_not_from_a_nodes_name():

@@ -17,7 +17,7 @@ from fuseline_kernels.tensors import Array, Tensor
 from fuseline_planner.contract.options import Options
 from fuseline_planner.runtime.sessions import Session
 from fuseline_planner.verification.compare import relative_error
-from fuseline_planner.verification.placement import placement_for
+from fuseline_planner.verification.session_settings import settings_for
 from fuseline_service.building.doctor.problems import EXPERTS, PROBLEMS, SIZES
 
 # Relative L2: what verification at upload allows one partition.
@@ -40,10 +40,10 @@ class Trial:
         inputs = [_random(tensor, random) for tensor in problem.inputs]
         program = self.backend.build(problem, self.candidate)
         model = _model(program, self.backend.pack(problem, self.candidate, weights))
-        placement = placement_for(self.backend, Options.parse(None), threads=0)
+        settings = settings_for(self.backend, Options.parse(None), threads=0)
         with tempfile.TemporaryDirectory(prefix="fuseline-") as folder:
             onnx.save(model, path := Path(folder, "kernel.onnx"))
-            session = Session(path, placement, our_kernels=True)
+            session = Session(path, settings, our_kernels=True)
         feeds = {
             f"x{slot}": np.array(_laid_out(inputs[slot], tensor), tensor.dtype, order="C")
             for slot, tensor in enumerate(program.inputs)

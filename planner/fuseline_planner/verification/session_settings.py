@@ -2,15 +2,15 @@
 
 from fuseline_kernels.backend import Backend
 from fuseline_planner.contract.options import Options
-from fuseline_planner.runtime.sessions import Placement
+from fuseline_planner.runtime.sessions import SessionSettings
 from fuseline_planner.verification.tolerance import TF32
 
 
-def placement_for(backend: Backend, options: Options, threads: int) -> Placement:
+def settings_for(backend: Backend, options: Options, threads: int) -> SessionSettings:
     on_device = backend.kind == "cuda" and backend.mode != "staged"
     # With TF32 on, its error would pass for the source's own noise and excuse the tolerance.
     is_strict = options.tolerance is not None and options.tolerance < TF32.tolerance
-    return Placement(
+    return SessionSettings(
         provider="cuda" if on_device else "cpu",
         device=backend.device,
         threads=threads,
