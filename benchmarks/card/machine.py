@@ -14,7 +14,7 @@ from fuseline_kernels.cuda.compiler import require_triton
 from fuseline_kernels.cuda.device import DRIVER_VARIABLE, Driver, describe
 from fuseline_kernels.cuda.limits import architecture
 from fuseline_kernels.targets import select
-from fuseline_planner.runtime.sessions import cuda_provider_problem
+from fuseline_planner.runtime.cuda_provider import cuda_provider_problem
 
 _PACKAGES = ("onnxruntime", "onnxruntime-gpu", "onnx", "onnx-ir", "triton", "torch", "numpy")
 _REHEARSAL = (

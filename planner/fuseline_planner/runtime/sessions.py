@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -22,12 +22,14 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, on import
 import onnxruntime as ort
 
 __all__ = [
+    "AssignedNode",
+    "CudaUnavailable",
     "Feeds",
     "Outputs",
     "Session",
     "SessionSettings",
     "Stop",
-    "cuda_provider_problem",
+    "has_cuda_provider",
     "loads",
 ]
 
@@ -41,11 +43,6 @@ _MAX_FOLDED_BYTES = 64 << 20  # a file of a few bytes can fold into gigabytes
 # lost 2% by it, and two at once gained 15% (38% over stopping only between runs).
 _SPIN_MICROSECONDS = 50
 _BFLOAT16 = 16  # its number in ONNX
-# y = Identity(x) on one float, at opset 13. Workers do without the onnx package.
-_IDENTITY = (
-    b'\x08\x07:(\n\x10\n\x01x\x12\x01y"\x08IdentityZ\t\n\x01x\x12\x04\n\x02\x08\x01'
-    b"b\t\n\x01y\x12\x04\n\x02\x08\x01B\x02\x10\r"
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +75,17 @@ class SessionSettings:
         return replace(self, tf32=False, ort_fusions=False, shares_cores=True, frugal=True)
 
 
+class AssignedNode(NamedTuple):
+    name: str
+    domain: str
+    op_type: str
+    provider: Literal["cpu", "cuda"]
+
+
+class CudaUnavailable(RuntimeError):
+    """A session was asked for on a card, and ONNX Runtime would have run it on the CPU."""
+
+
 class Stop:
     """Ends the runs that it is given to, from any thread."""
 
@@ -103,7 +111,8 @@ class Session:
         with self._translated():
             self._session = _open(model, options, settings)
         if settings.provider == "cuda" and _CUDA not in self._session.get_providers():
-            raise RuntimeError(cuda_provider_problem(settings.device) or "CUDA did not start")
+            # Where the provider fails to load, ONNX Runtime silently goes on with the CPU.
+            raise CudaUnavailable("ONNX Runtime's CUDA provider did not load")
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
         self.input_shapes: dict[str, list[int | str | None]] = {i.name: i.shape for i in inputs}
         self._output_names: list[str] = list(dict.fromkeys(port.name for port in outputs))
@@ -122,6 +131,17 @@ class Session:
             return dict(zip(wanted, results, strict=True))
         except Exception as error:
             raise translate(error, self._path) from error
+
+    def assigned_nodes(self) -> list[AssignedNode]:
+        """ONNX Runtime's record of where each node runs. Only a session on CUDA keeps one.
+
+        It is made before the copies between host and device are inserted, so it lacks those.
+        """
+        return [
+            AssignedNode(n.name, n.domain, n.op_type, "cuda" if part.ep_name == _CUDA else "cpu")
+            for part in self._session.get_provider_graph_assignment_info()
+            for n in part.get_nodes()
+        ]
 
     def trim(self, feeds: Feeds) -> None:
         """Give back the memory that earlier runs left in the arenas, and reset their growth.
@@ -173,18 +193,9 @@ def loads(model: bytes) -> bool:
     return True
 
 
-def cuda_provider_problem(device: int = 0) -> str | None:
-    """Why ONNX Runtime can't use the device, with the remedy; None if it can."""
-    if _CUDA not in ort.get_available_providers():
-        return "this ONNX Runtime has no CUDA provider; install onnxruntime-gpu in its place"
-    remedy = "check the NVIDIA driver, and install fuseline[cuda] for the CUDA libraries"
-    settings = SessionSettings(provider="cuda", device=device, threads=1)
-    try:
-        # Where the provider fails to load, ONNX Runtime goes on with the CPU and raises nothing.
-        started = _CUDA in _open(_IDENTITY, _options(settings), settings).get_providers()
-    except Exception as error:
-        return f"ONNX Runtime's CUDA provider failed ({translate(error, Path('/'))}); {remedy}"
-    return None if started else f"ONNX Runtime's CUDA provider did not load; {remedy}"
+def has_cuda_provider() -> bool:
+    """Whether this build of ONNX Runtime has the provider. That doesn't mean that it will start."""
+    return _CUDA in ort.get_available_providers()
 
 
 def _options(settings: SessionSettings) -> Any:
@@ -193,6 +204,8 @@ def _options(settings: SessionSettings) -> Any:
     options.intra_op_num_threads = settings.threads
     options.use_deterministic_compute = settings.deterministic
     entries = {"optimization.constant_folding_max_output_size_in_bytes": str(_MAX_FOLDED_BYTES)}
+    if settings.provider == "cuda":
+        entries["session.record_ep_graph_assignment_info"] = "1"
     if settings.shares_cores:
         entries["session.force_spinning_stop"] = "1"
         entries["session.intra_op.spin_duration_us"] = str(_SPIN_MICROSECONDS)
@@ -210,8 +223,17 @@ def _open(model: Path | bytes, options: Any, settings: SessionSettings) -> Any:
     providers: list[Any] = [_CPU]
     if settings.provider == "cuda":
         _load_cuda_libraries()
-        providers.insert(0, (_CUDA, {"device_id": settings.device, "use_tf32": +settings.tf32}))
+        providers.insert(0, (_CUDA, _cuda_options(settings)))
     return ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
+
+
+def _cuda_options(settings: SessionSettings) -> dict[str, int | str]:
+    return {
+        "device_id": settings.device,
+        "use_tf32": int(settings.tf32),
+        # A convolution remembers only its last shape, so a search by timing would run for each.
+        "cudnn_conv_algo_search": "HEURISTIC",
+    }
 
 
 @cache

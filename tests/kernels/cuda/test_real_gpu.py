@@ -13,7 +13,7 @@ from benchmarks.conformance.exports import FIXTURES, VARIED, feeds_for
 from fuseline_kernels import library_path, targets
 from fuseline_kernels.cuda.device import DRIVER_VARIABLE
 from fuseline_kernels.support import Unavailable
-from fuseline_planner.runtime.sessions import cuda_provider_problem
+from fuseline_planner.runtime.cuda_provider import cuda_provider_problem
 from tests.planner.building import Workshop, outcomes
 
 pytestmark = pytest.mark.slow

@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 from fuseline_planner.contract.errors import DeviceLost, InvalidInput, OutOfMemory, Terminated
+from fuseline_planner.runtime.cuda_provider import cuda_provider_problem
 from fuseline_planner.runtime.failures import SessionFailure, translate
-from fuseline_planner.runtime.sessions import Session, SessionSettings, cuda_provider_problem
+from fuseline_planner.runtime.sessions import Session, SessionSettings
 from fuseline_service.worker.runner import Runner, Stop
 from tests.planner.building import Workshop, normal, parse, save
 

@@ -97,7 +97,7 @@ def triton() -> str:
 
 def provider(index: int) -> str:
     from fuseline_kernels.cuda.device import Driver
-    from fuseline_planner.runtime.sessions import cuda_provider_problem
+    from fuseline_planner.runtime.cuda_provider import cuda_provider_problem
 
     if (problem := cuda_provider_problem(index)) is None:
         return "ONNX Runtime's CUDA provider starts"
