@@ -164,6 +164,17 @@ class Runtime(Record):
     provider: Literal["cpu", "cuda"] = "cpu"
     tf32: bool = False
     ort_fusions: bool = True
+    # ONNX Runtime's own kernels do not run on the card, or they gave wrong answers there.
+    source_on_cpu: bool = False
+
+
+class Placement(Record):
+    """Where ONNX Runtime runs the built model's nodes, on a card."""
+
+    host_nodes: tuple[str, ...] = ()  # without arithmetic on shapes, which costs no copy
+    copies: int = 0  # between the host and the card in each run, besides inputs and outputs
+    cuda_graphs: bool = False  # whether requests replay from CUDA graphs
+    reason: str | None = None  # why they do not
 
 
 class Plan(Record):
@@ -178,6 +189,7 @@ class Plan(Record):
     padding: Padding | None = None
     speedup: tuple[Speedup, ...] = ()
     runtime: Runtime = Runtime()
+    placement: Placement | None = None  # only if the model has been loaded on a card
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -206,6 +218,6 @@ class Plan(Record):
             for part in self.partitions
         )
         counts = self.counts.model_copy(update=tally(partitions) | {"virtual_values": 0})
-        runtime = Runtime(provider=self.runtime.provider, ort_fusions=False)
-        changes = {"partitions": partitions, "counts": counts, "runtime": runtime, "speedup": ()}
-        return self.model_validate(dict(self) | changes)
+        runtime = self.runtime.model_copy(update={"tf32": False, "ort_fusions": False})
+        changes = {"partitions": partitions, "counts": counts, "runtime": runtime}
+        return self.model_validate(dict(self) | changes | {"speedup": (), "placement": None})

@@ -31,6 +31,7 @@ def joined_plan(graph_hash: str, flag: str, if_true: Plan, if_false: Plan) -> Pl
             provider=if_true.runtime.provider,
             tf32=all(plan.runtime.tf32 for plan in plans),
             ort_fusions=all(plan.runtime.ort_fusions for plan in plans),
+            source_on_cpu=any(plan.runtime.source_on_cpu for plan in plans),
         ),
     )
 

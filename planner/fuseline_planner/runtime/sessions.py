@@ -52,6 +52,7 @@ class SessionSettings:
     threads: int = 0  # 0 is one for each core
     tf32: bool = False
     ort_fusions: bool = True
+    source_on_cpu: bool = False  # ONNX Runtime's own kernels can't be trusted on the card
     deterministic: bool = False  # some of ONNX Runtime's reductions use atomics without it
     shares_cores: bool = False  # with other sessions, which threads that spin when idle would slow
     frugal: bool = False  # it runs now and then beside another copy, so memory counts, not time
@@ -68,11 +69,15 @@ class SessionSettings:
 
     @property
     def runtime(self) -> Runtime:
-        return Runtime(provider=self.provider, tf32=self.tf32, ort_fusions=self.ort_fusions)
+        return Runtime(**{name: getattr(self, name) for name in Runtime.model_fields})
+
+    def stock(self) -> Self:
+        """For a model without our kernels, which runs on the CPU if the card can't run it."""
+        return replace(self, provider="cpu", tf32=False) if self.source_on_cpu else self
 
     def literal(self) -> Self:
         """Runs a model just as it is written. That defines the right answer."""
-        return replace(self, tf32=False, ort_fusions=False, shares_cores=True, frugal=True)
+        return replace(self.stock(), tf32=False, ort_fusions=False, shares_cores=True, frugal=True)
 
 
 class AssignedNode(NamedTuple):

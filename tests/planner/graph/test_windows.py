@@ -8,7 +8,7 @@ import pytest
 from fuseline_kernels.extents import evaluate
 from fuseline_planner.graph.capture import capture
 from fuseline_planner.loading.load import load_model
-from fuseline_planner.runtime.sessions import Placement, Session
+from fuseline_planner.runtime.sessions import Session, SessionSettings
 from tests.planner.building import save
 from tests.planner.nets import Net
 
@@ -31,7 +31,7 @@ def test_a_pooled_extent_is_what_onnx_runtime_gives(tmp_path, op_type):
         if kernel >= stride or "ceil_mode" in setting
     ]
     path = save(tmp_path, net.model(*pooled))
-    graph, source = capture(load_model(path)), Session(path, Placement().literal())
+    graph, source = capture(load_model(path)), Session(path, SessionSettings().literal())
     assert not all(guard.holds({"n": 4}) for guard in graph.assumptions)
     for n in range(5, 18):
         assert all(guard.holds({"n": n}) for guard in graph.assumptions)
@@ -48,7 +48,7 @@ def test_a_pool_that_rounds_up_takes_less_than_one_window(tmp_path, op_type):
     x = net.input("x", 1, 1, "n")
     pooled = getattr(net, op_type)(x, kernel_shape=[3], strides=[3], ceil_mode=1)
     path = save(tmp_path, net.model(pooled))
-    graph, source = capture(load_model(path)), Session(path, Placement().literal())
+    graph, source = capture(load_model(path)), Session(path, SessionSettings().literal())
     (output,) = graph.model.graph.outputs
     for n in (1, 2):
         assert all(guard.holds({"n": n}) for guard in graph.assumptions)
