@@ -18,7 +18,7 @@ VERSION = 1
 Attributes: TypeAlias = dict[str, list[int] | Array]
 
 _FORMAT = 1
-_OP_TYPES = {"cpu": "CpuProgram", "cuda": "CudaProgram"}
+OP_TYPES = {"cpu": "CpuProgram", "cuda": "CudaProgram"}
 # fmt: off
 _ONNX_TYPES = {
     "float32": 1, "uint8": 2, "int8": 3, "uint16": 4, "int16": 5, "int32": 6, "int64": 7,
@@ -36,7 +36,7 @@ def encode(program: Program) -> tuple[str, Attributes]:
     """The node's op type and its attributes."""
     encoder = _Encoder(program)
     words = [int(word) for word in encoder.words()]
-    return _OP_TYPES[program.backend], {"words": words, "bytes": np.array(encoder.bytes, np.uint8)}
+    return OP_TYPES[program.backend], {"words": words, "bytes": np.array(encoder.bytes, np.uint8)}
 
 
 def _list(items: Sequence[_Item], write: Callable[[_Item], Iterable[int]]) -> list[int]:

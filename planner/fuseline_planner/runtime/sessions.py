@@ -42,6 +42,7 @@ _MAX_FOLDED_BYTES = 64 << 20  # a file of a few bytes can fold into gigabytes
 # A thread this long without work sleeps, in the middle of a run too. On two cores a lone MiniLM
 # lost 2% by it, and two at once gained 15% (38% over stopping only between runs).
 _SPIN_MICROSECONDS = 50
+_SAVED_WEIGHTS = "session.optimized_model_external_initializers_file_name"
 _BFLOAT16 = 16  # its number in ONNX
 
 
@@ -106,13 +107,21 @@ class Session:
     """A loaded model. It raises `SessionFailure`, `OutOfMemory`, `Terminated` or `DeviceLost`."""
 
     def __init__(
-        self, model: Path | bytes, settings: SessionSettings, *, our_kernels: bool = False
+        self,
+        model: Path | bytes,
+        settings: SessionSettings,
+        *,
+        our_kernels: bool = False,
+        save_as: Path | None = None,  # for the model as it is once optimised and placed
     ) -> None:
         """Give weights by a path: given bytes, ONNX Runtime keeps them beside the weights."""
         self._path, self._settings = model if isinstance(model, Path) else Path("/"), settings
         options = _options(settings)
         if our_kernels:
             options.register_custom_ops_library(fuseline_kernels.library_path())
+        if save_as:
+            options.optimized_model_filepath = str(save_as)
+            options.add_session_config_entry(_SAVED_WEIGHTS, f"{save_as.name}.data")
         with self._translated():
             self._session = _open(model, options, settings)
         if settings.provider == "cuda" and _CUDA not in self._session.get_providers():
