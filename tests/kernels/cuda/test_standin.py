@@ -1,7 +1,7 @@
 """The stand-in refuses what a real driver would, or its silence would prove nothing."""
 
 import ctypes
-import os
+import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +12,7 @@ import pytest
 from benchmarks.conformance.cuda_accuracy import everywhere
 from benchmarks.conformance.cuda_cases import CASES
 from fuseline_kernels import targets
-from fuseline_kernels.cuda.device import DRIVER_VARIABLE, Driver
+from fuseline_kernels.cuda.device import Driver
 from fuseline_kernels.extents import evaluate
 from fuseline_kernels.program import Pointer
 from fuseline_kernels.support import Unavailable
@@ -181,11 +181,11 @@ def test_an_empty_or_vast_allocation_or_a_copy_past_the_end_is_refused(launch):
 
 def test_the_documented_switch_works_in_a_fresh_process_which_must_start_the_driver(tmp_path):
     command = [sys.executable, "-m", "tests.kernels.cuda.standin"]
-    path = subprocess.check_output(command, cwd=ROOT, text=True).strip()
+    exports = subprocess.check_output(command, cwd=ROOT, text=True)
     script = (
-        f"import ctypes; print(ctypes.CDLL({path!r}).cuDeviceGetCount(None));"
+        "import ctypes; print(ctypes.CDLL('libcuda.so.1').cuDeviceGetCount(None));"
         "from fuseline_kernels import targets; print(targets.select('cuda:2').hardware)"
     )
-    environment = os.environ | {DRIVER_VARIABLE: path}
-    said = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment)
+    shell = exports + shlex.join([sys.executable, "-c", script])
+    said = subprocess.check_output(["sh", "-c", shell], cwd=tmp_path)
     assert said.decode().splitlines() == ["3", "Stand-in sm_86"]  # 3 is NOT_INITIALIZED

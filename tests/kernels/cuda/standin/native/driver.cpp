@@ -1,9 +1,10 @@
-// The stand-in's face: NVIDIA's own prototypes, each handed on to driver.py in the Python process
-// that loaded this. cuda.h renames some of them, so the exports are those of a real driver.
+// The driver's face: NVIDIA's own prototypes, each handed on to driver.py. cuda.h renames some of
+// them, so the exports are those of a real driver.
 #include <cuda.h>
 
-#include <cstdint>
 #include <type_traits>
+
+#include "forward.h"
 
 // The launcher declares the driver for itself; this holds that against the real header.
 #define FUSELINE_REAL_CUDA_TYPES
@@ -19,39 +20,6 @@ static_assert(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT == 16);
 static_assert(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR == 75);
 static_assert(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR == 76);
 static_assert(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN == 97);
-
-extern "C" {
-int Py_IsInitialized();
-int PyGILState_Ensure();
-void PyGILState_Release(int);
-int PyRun_SimpleString(const char*);
-
-int (*standin_dispatch)(const char* name, const uint64_t* words, int count);
-}
-
-namespace {
-
-template <class... Arguments>
-CUresult forward(const char* name, Arguments... arguments) {
-  if (!Py_IsInitialized()) return CUDA_ERROR_DEINITIALIZED;
-  if (!standin_dispatch) {
-    const int state = PyGILState_Ensure();
-    PyRun_SimpleString("__import__('sys').path.append(r'" ROOT
-                       "'); __import__('importlib').import_module("
-                       "'tests.kernels.cuda.standin.driver').connect()");
-    PyGILState_Release(state);
-    if (!standin_dispatch) return CUDA_ERROR_NO_DEVICE;
-  }
-  const uint64_t words[] = {uint64_t(arguments)...};
-  return CUresult(standin_dispatch(name, words, sizeof...(arguments)));
-}
-
-}  // namespace
-
-#define FORWARD(...)                       \
-  {                                        \
-    return forward(__func__, __VA_ARGS__); \
-  }
 
 // clang-format off
 CUresult cuInit(unsigned a) FORWARD(a)
@@ -86,6 +54,27 @@ CUresult cuMemFree(CUdeviceptr a) FORWARD(a)
 CUresult cuMemsetD8(CUdeviceptr a, unsigned char b, size_t c) FORWARD(a, b, c)
 CUresult cuMemcpyHtoD(CUdeviceptr a, const void* b, size_t c) FORWARD(a, b, c)
 CUresult cuMemcpyDtoH(void* a, CUdeviceptr b, size_t c) FORWARD(a, b, c)
+CUresult cuGetErrorName(CUresult a, const char** b) FORWARD(a, b)
+CUresult cuDeviceTotalMem(size_t* a, CUdevice b) FORWARD(a, b)
+CUresult cuDevicePrimaryCtxRelease(CUdevice a) FORWARD(a)
+CUresult cuCtxSynchronize() { return forward(__func__); }
+CUresult cuStreamWaitEvent(CUstream a, CUevent b, unsigned c) FORWARD(a, b, c)
+CUresult cuStreamIsCapturing(CUstream a, CUstreamCaptureStatus* b) FORWARD(a, b)
+CUresult cuEventCreate(CUevent* a, unsigned b) FORWARD(a, b)
+CUresult cuEventRecord(CUevent a, CUstream b) FORWARD(a, b)
+CUresult cuEventSynchronize(CUevent a) FORWARD(a)
+CUresult cuEventElapsedTime(float* a, CUevent b, CUevent c) FORWARD(a, b, c)
+CUresult cuLaunchHostFunc(CUstream a, CUhostFn b, void* c) FORWARD(a, b, c)
+CUresult cuEventDestroy(CUevent a) FORWARD(a)
+CUresult cuMemGetInfo(size_t* a, size_t* b) FORWARD(a, b)
+CUresult cuMemHostAlloc(void** a, size_t b, unsigned c) FORWARD(a, b, c)
+CUresult cuMemFreeHost(void* a) FORWARD(a)
+CUresult cuMemHostRegister(void* a, size_t b, unsigned c) FORWARD(a, b, c)
+CUresult cuMemHostUnregister(void* a) FORWARD(a)
+CUresult cuMemsetD8Async(CUdeviceptr a, unsigned char b, size_t c, CUstream d) FORWARD(a, b, c, d)
+CUresult cuMemcpyDtoD(CUdeviceptr a, CUdeviceptr b, size_t c) FORWARD(a, b, c)
+CUresult cuMemcpyHtoDAsync(CUdeviceptr a, const void* b, size_t c, CUstream d) FORWARD(a, b, c, d)
+CUresult cuMemcpyDtoHAsync(void* a, CUdeviceptr b, size_t c, CUstream d) FORWARD(a, b, c, d)
 CUresult cuLaunchKernel(CUfunction a, unsigned b, unsigned c, unsigned d, unsigned e, unsigned f,
                         unsigned g, unsigned h, CUstream i, void** j, void** k)
     FORWARD(a, b, c, d, e, f, g, h, i, j, k)
