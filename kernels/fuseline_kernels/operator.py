@@ -9,7 +9,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from fuseline_kernels.extents import Atom, Extent, Guard, symbol_name, terms
-from fuseline_kernels.program import Argument, Bucket, Launch, Pointer, Program
+from fuseline_kernels.program import Argument, Bucket, Launch, Nonce, Pointer, Program, TensorMap
 from fuseline_kernels.tensors import Array, Tensor
 
 DOMAIN = "ai.fuseline"
@@ -28,7 +28,7 @@ _ONNX_TYPES = {
 # fmt: on
 
 _Term = IntEnum("_Term", "constant axis add multiply div min max", start=0)
-_Kind = IntEnum("_Kind", "null integer real input output workspace", start=0)
+_Kind = IntEnum("_Kind", "null integer real input output workspace nonce tensor_map", start=0)
 _Item = TypeVar("_Item")
 
 
@@ -121,8 +121,17 @@ class _Encoder:
                 return [_Kind.input, len(self.program.inputs) + slot, *self.extent(offset)]
             case Pointer():
                 return [_Kind[argument.space], argument.slot, *self.extent(argument.offset)]
+            case Nonce():
+                return [_Kind.nonce]
+            case TensorMap(start, data_type, swizzle, shape, strides, box):
+                axes = _list(list(zip(shape, strides, box, strict=True)), self.map_axis)
+                return [_Kind.tensor_map, *self.argument(start), data_type, swizzle, *axes]
             case _:
                 return [_Kind.integer, *self.extent(argument)]
+
+    def map_axis(self, axis: tuple[Extent, Extent, int]) -> list[int]:
+        size, stride, box = axis
+        return [*self.extent(size), *self.extent(stride), box]
 
     def launch(self, launch: Launch) -> list[int]:
         words = [*self.text(launch.entry), *_list(launch.arguments, self.argument)]

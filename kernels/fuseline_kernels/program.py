@@ -16,8 +16,32 @@ class Pointer:
     offset: Extent = 0
 
 
+@dataclass(frozen=True)
+class TensorMap:
+    """What TMA needs to move boxes of a tensor. The launcher encodes it for each launch.
+
+    Axes go innermost first, as the CUDA driver takes them. A tensor without elements has no map:
+    the kernel gets zeros in its place, and must not use them.
+    """
+
+    start: Pointer
+    data_type: int  # a CUtensorMapDataType
+    swizzle: int  # a CUtensorMapSwizzle
+    shape: tuple[Extent, ...]
+    strides: tuple[Extent, ...]  # in bytes; 0 for the innermost axis, which is dense
+    box: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Nonce:
+    """A random 64-bit integer from 2^61 to 2^62, which the launcher draws and no request can know.
+
+    By it a kernel tells what it wrote to a workspace from what lay there before.
+    """
+
+
 # None is a null pointer.
-Argument: TypeAlias = Pointer | Extent | float | None
+Argument: TypeAlias = Pointer | TensorMap | Nonce | Extent | float | None
 
 
 @dataclass(frozen=True)

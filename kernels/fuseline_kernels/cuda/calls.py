@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from fuseline_kernels.cuda import limits
-from fuseline_kernels.cuda.specialization import Cubin, Specialization
-from fuseline_kernels.extents import Extent, Guard, product, terms
-from fuseline_kernels.program import Argument, DeviceCode, Launch, Pointer
+from fuseline_kernels.cuda.specialization import Box, Cubin, Specialization
+from fuseline_kernels.extents import Extent, Guard, Shape, never_negative, product, terms
+from fuseline_kernels.program import Argument, DeviceCode, Launch, Nonce, Pointer, TensorMap
 from fuseline_kernels.tensors import DType
 
 _VECTOR_BYTES = 16
@@ -26,6 +26,8 @@ ELEMENTS = {
     "int32": "i32",
     "int64": "i64",
 }
+# CUtensorMapDataType, by the names of `ELEMENTS`.
+_MAP_TYPES = {"u8": 0, "i32": 3, "i64": 5, "fp16": 6, "fp32": 7, "bf16": 9, "tf32": 11}
 
 
 def multiple(extent: Extent) -> int:
@@ -64,7 +66,37 @@ class Real:
     value: float
 
 
-LaunchArgument: TypeAlias = Address | Count | Offset | Real
+@dataclass(frozen=True)
+class Descriptor:
+    """A tensor that the kernel loads or stores by TMA, a block at a time, with zeros around it."""
+
+    start: Address
+    shape: Shape
+    strides: Shape  # in elements
+    block: tuple[int, ...]
+    rounds: bool = False  # fp32 is rounded to the nearest TF32 as it is loaded
+
+    @property
+    def encodable(self) -> bool:
+        """Whether TMA can follow the strides, whatever the sizes are."""
+        *outer, inner = self.strides
+        forward = all(stride != 0 and never_negative(stride) for stride in outer)
+        starts_aligned = multiple(self.start.pointer.offset) == _VECTOR_BYTES
+        return inner == 1 and forward and starts_aligned and aligned(self.start.dtype, *outer)
+
+    def tensor_map(self, box: Box) -> TensorMap:
+        dtype = self.start.dtype
+        return TensorMap(
+            self.start.pointer,
+            _MAP_TYPES["tf32" if self.rounds else ELEMENTS[dtype.name]],
+            box.swizzle,
+            self.shape[::-1],
+            (0, *(stride * dtype.itemsize for stride in reversed(self.strides[:-1]))),
+            box.shape[::-1],
+        )
+
+
+LaunchArgument: TypeAlias = Address | Count | Offset | Real | Descriptor | Nonce
 # Plain values are compiled in. A mapping reaches the kernel as a named tuple.
 TritonArgument: TypeAlias = (
     "LaunchArgument | int | float | str | tuple[TritonArgument, ...]"
@@ -86,17 +118,38 @@ def offset(extent: Extent) -> TritonArgument:
     return Offset(extent)
 
 
-def _passed(value: LaunchArgument) -> tuple[str, int, Argument]:
-    """The parameter's type, what divides it, and the argument."""
+def _declared(value: LaunchArgument) -> tuple[str, int]:
+    """The parameter's type, and what the compiler is told divides it."""
     match value:
         case Address(pointer, dtype):
-            return "*" + ELEMENTS[dtype.name], multiple(pointer.offset), pointer
+            return "*" + ELEMENTS[dtype.name], multiple(pointer.offset)
         case Count(extent):
-            return "i32", multiple(extent) if value.aligned else 1, extent
+            return "i32", multiple(extent) if value.aligned else 1
         case Offset(extent):
-            return "i64", multiple(extent), extent
+            return "i64", multiple(extent)
+        case Real():
+            return "fp32", 1
+        case Nonce():
+            return "i64", 1
+        case Descriptor(start, block=block):
+            return f"tensordesc<{ELEMENTS[start.dtype.name]}{list(block)}>", 1
+
+
+def _passed(value: LaunchArgument, boxes: Iterator[Box]) -> list[tuple[int, Argument]]:
+    """The arguments that stand for the value, each with what must divide it."""
+    alignment = _declared(value)[1]
+    match value:
+        case Address(pointer):
+            return [(alignment, pointer)]
+        case Count(extent) | Offset(extent):
+            return [(alignment, extent)]
         case Real(number):
-            return "fp32", 1, float(number)
+            return [(alignment, float(number))]
+        case Nonce():
+            return [(alignment, value)]
+        case Descriptor(_, shape, strides):
+            extents: list[tuple[int, Argument]] = [(1, each) for each in (*shape, *strides)]
+            return [(_VECTOR_BYTES, value.tensor_map(next(boxes))), *extents]
 
 
 def _runtime(value: TritonArgument) -> Iterator[LaunchArgument]:
@@ -126,7 +179,7 @@ class TritonCall:
         return product(self.grid) * self.block_scratch_bytes
 
     def specialization(self, capability: int) -> Specialization:
-        signature = json.dumps(self.arguments, default=lambda value: {"$": _passed(value)[:2]})
+        signature = json.dumps(self.arguments, default=lambda value: {"$": _declared(value)})
         return Specialization(
             self.function, signature, capability, self.warps, self.stages, self.contracts
         )
@@ -137,9 +190,12 @@ class TritonCall:
         for value in _runtime(self.arguments):
             if isinstance(value, Count):
                 yield Guard(value.value, "<=", limits.COUNT)
+            elif isinstance(value, Descriptor):
+                yield from (Guard(size, "<=", limits.COUNT) for size in value.shape)
 
     def launch(self, cubin: Cubin, scratch: Pointer | None) -> Launch:
-        passed = [_passed(value)[1:] for value in _runtime(self.arguments)]
+        boxes = iter(cubin.boxes)
+        passed = [each for value in _runtime(self.arguments) for each in _passed(value, boxes)]
         # Triton ends each parameter list with its global scratch and its profiler's.
         passed += [(DESCRIPTOR_BYTES, scratch), (1, None)]
         alignments, arguments = zip(*passed, strict=True)

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from fuseline_kernels.cuda.cuobjdump import resources
-from fuseline_kernels.cuda.specialization import Cubin, Parameter, Path, Specialization
+from fuseline_kernels.cuda.specialization import Box, Cubin, Parameter, Path, Specialization
 
 
 def compile_cubin(source: Specialization) -> Cubin:
@@ -47,8 +47,16 @@ def compile_cubin(source: Specialization) -> Cubin:
     if used["STACK"] and used["REG"] < most:
         compiled = triton.compile(tree, target, options | {"maxnreg": most})
     facts = compiled.metadata
+    boxes = tuple(
+        Box(tuple(each["block_size"]), each["swizzle"]) for each in facts.tensordesc_meta or ()
+    )
     return Cubin(
-        source, 32 * facts.num_warps, facts.shared, facts.global_scratch_size, compiled.kernel
+        source,
+        32 * facts.num_warps,
+        facts.shared,
+        facts.global_scratch_size,
+        compiled.kernel,
+        boxes,
     )
 
 

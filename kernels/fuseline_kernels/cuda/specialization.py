@@ -57,12 +57,21 @@ class Specialization:
 
 
 @dataclass(frozen=True)
+class Box:
+    """What one TMA instruction moves. The compiler may cut a descriptor's block into several."""
+
+    shape: tuple[int, ...]  # outermost first
+    swizzle: int  # a CUtensorMapSwizzle
+
+
+@dataclass(frozen=True)
 class Cubin:
     source: Specialization
     threads: int
     shared_bytes: int
     scratch_bytes: int  # of global memory, for each block
     elf: bytes
+    boxes: tuple[Box, ...] = ()  # one for each descriptor among the parameters
 
     def image(self) -> bytes:
         """The ELF file and then its label, which the driver never reads."""
@@ -83,5 +92,6 @@ def read_cubins(images: bytes) -> Iterator[Cubin]:
             return
         facts = json.loads(images[end - text_size : end])
         source = Specialization(**facts.pop("source"))
-        yield Cubin(source, elf=images[start : end - text_size], **facts)
+        boxes = tuple(Box(tuple(box["shape"]), box["swizzle"]) for box in facts.pop("boxes", ()))
+        yield Cubin(source, elf=images[start : end - text_size], boxes=boxes, **facts)
         end = start - _LABEL.size

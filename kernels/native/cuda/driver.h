@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 
 namespace fuseline::cuda {
@@ -10,6 +11,14 @@ namespace fuseline::cuda {
 #ifndef FUSELINE_REAL_CUDA_TYPES
 enum CUresult : int;
 enum CUfunction_attribute : int;
+enum CUtensorMapDataType : int;
+enum CUtensorMapInterleave : int;
+enum CUtensorMapSwizzle : int;
+enum CUtensorMapL2promotion : int;
+enum CUtensorMapFloatOOBfill : int;
+struct alignas(64) CUtensorMap {
+  uint64_t opaque[16];
+};
 using CUdevice = int;
 using CUdeviceptr = unsigned long long;
 using CUcontext = struct Context*;
@@ -19,6 +28,9 @@ using CUstream = struct Stream*;
 #endif
 
 constexpr auto kMaxDynamicSharedBytes = CUfunction_attribute(8);
+constexpr auto kNoInterleave = CUtensorMapInterleave(0);
+constexpr auto kFetch128Bytes = CUtensorMapL2promotion(2);
+constexpr auto kFillWithZeros = CUtensorMapFloatOOBfill(0);
 
 // CALL(exported name, parameters...). The names without _v2 are older calls with other types.
 // clang-format off
@@ -36,6 +48,7 @@ constexpr auto kMaxDynamicSharedBytes = CUfunction_attribute(8);
   CALL(cuModuleGetFunction, CUfunction*, CUmodule, const char*) \
   CALL(cuFuncSetAttribute, CUfunction, CUfunction_attribute, int) \
   CALL(cuLaunchKernel, CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, CUstream, void**, void**) \
+  CALL(cuTensorMapEncodeTiled, CUtensorMap*, CUtensorMapDataType, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*, const uint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill) \
   CALL(cuStreamSynchronize, CUstream) \
   CALL(cuMemAlloc_v2, CUdeviceptr*, size_t) \
   CALL(cuMemFree_v2, CUdeviceptr) \

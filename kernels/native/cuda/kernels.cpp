@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <climits>
 #include <cstring>
+#include <random>
 
 #include "program/errors.h"
 
@@ -15,6 +16,20 @@ constexpr std::array<int64_t, 3> kMaxGrid = {INT_MAX, 65535, 65535};
 // bytes right for a 32-bit integer or a float too.
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
+// The driver copies each parameter during the launch, or into the graph that is being captured.
+union Parameter {
+  uint64_t bits;
+  CUtensorMap map;
+};
+
+uint64_t nonce() {
+  static const uint64_t drawn = [] {
+    std::random_device source;
+    return std::uniform_int_distribution<uint64_t>(uint64_t(1) << 61, uint64_t(1) << 62)(source);
+  }();
+  return drawn;
+}
+
 uint64_t bits_of(const Argument& argument, const Invocation& size, const Addresses& addresses) {
   uint64_t bits = 0;
   switch (argument.kind) {
@@ -26,12 +41,42 @@ uint64_t bits_of(const Argument& argument, const Invocation& size, const Address
       return addresses.outputs[argument.slot] + size[argument.extent];
     case Argument::kWorkspace:
       return addresses.workspace[argument.slot] + size[argument.extent];
+    case Argument::kNonce:
+      return nonce();
     case Argument::kReal:
       std::memcpy(&bits, &argument.real, sizeof argument.real);
       [[fallthrough]];
     default:
       return bits;
   }
+}
+
+// This is work for the host alone, so it may happen while a graph is captured.
+CUtensorMap encode(const TensorMap& map, CUdeviceptr start, const Invocation& size,
+                   const Driver& driver, const std::string& entry) {
+  constexpr int64_t kMaxStride = (int64_t(1) << 40) - 1;
+  std::array<uint64_t, TensorMap::kMaxRank> shape, strides;
+  std::array<uint32_t, TensorMap::kMaxRank> box, steps;
+  steps.fill(1);
+  CUtensorMap encoded{};
+  for (size_t i = 0; i < map.axes.size(); ++i) {
+    const int64_t length = size[map.axes[i].size], stride = size[map.axes[i].stride];
+    if (length == 0) return encoded;
+    if (length < 0 || length > INT_MAX || stride < 0 || stride > kMaxStride || stride % 16)
+      throw GuardError("a tensor map of " + entry + " can't have an axis of " +
+                       std::to_string(length) + " with a stride of " + std::to_string(stride) +
+                       " bytes");
+    shape[i] = length;
+    strides[i] = stride;
+    box[i] = uint32_t(map.axes[i].box);
+  }
+  driver.check(driver.cuTensorMapEncodeTiled(
+                   &encoded, CUtensorMapDataType(map.data_type), uint32_t(map.axes.size()),
+                   reinterpret_cast<void*>(start), shape.data(), strides.data() + 1, box.data(),
+                   steps.data(), kNoInterleave, CUtensorMapSwizzle(map.swizzle), kFetch128Bytes,
+                   kFillWithZeros),
+               "encoding a tensor map for", entry);
+  return encoded;
 }
 
 }  // namespace
@@ -49,7 +94,7 @@ Kernels::Kernels(const Program& program, Device& device) : device(device) {
 }
 
 void Kernels::start(const Invocation& size, const Addresses& addresses, CUstream stream) const {
-  std::vector<uint64_t> values;
+  std::vector<Parameter> values;
   std::vector<void*> parameters;
   for (const Launch& launch : size.bucket->launches) {
     const DeviceCode& code = *launch.code;
@@ -66,12 +111,17 @@ void Kernels::start(const Invocation& size, const Addresses& addresses, CUstream
     values.resize(launch.arguments.size());
     parameters.resize(values.size());
     for (size_t i = 0; i < values.size(); ++i) {
-      values[i] = bits_of(launch.arguments[i], size, addresses);
-      parameters[i] = &values[i];
+      const Argument& argument = launch.arguments[i];
+      const uint64_t bits = bits_of(argument, size, addresses);
       // A misaligned vector access would take down the whole context.
-      if (code.alignments[i] > 1 && int64_t(values[i]) % code.alignments[i])
+      if (code.alignments[i] > 1 && int64_t(bits) % code.alignments[i])
         throw GuardError("argument " + std::to_string(i) + " of " + launch.entry +
                          " is not aligned to " + std::to_string(code.alignments[i]));
+      if (argument.map)
+        values[i].map = encode(*argument.map, bits, size, device.driver, launch.entry);
+      else
+        values[i].bits = bits;
+      parameters[i] = &values[i];
     }
     device.driver.check(device.driver.cuLaunchKernel(
                             functions_.at(&launch), grid[0], grid[1], grid[2], unsigned(code.block),

@@ -8,6 +8,7 @@ namespace fuseline {
 namespace {
 
 constexpr int64_t kFormat = 1;
+constexpr int64_t kMapFollows = Argument::kKinds;  // in place of an argument's kind
 constexpr int64_t kAny = std::numeric_limits<int64_t>::max();
 
 void require(bool condition, const char* complaint) {
@@ -78,9 +79,24 @@ class Decoder {
 
   Guard guard() { return {extent(), extent(), below(2) == 1, text()}; }
 
+  TensorMap::Axis map_axis() { return {extent(), extent(), below(257)}; }
+
   Argument argument() {
-    Argument argument{Argument::Kind(below(Argument::kKinds)), 0, {}, 0};
-    if (argument.kind == Argument::kNull) return argument;
+    const int64_t kind = below(kMapFollows + 1);
+    if (kind != kMapFollows) return plain_argument(kind);
+    Argument start = plain_argument(below(Argument::kWorkspace + 1));
+    require(start.kind >= Argument::kInput, "a tensor map starts at no pointer");
+    TensorMap map{int(below(256)), int(below(256)), {}};
+    fill(map.axes, &Decoder::map_axis);
+    require(!map.axes.empty() && map.axes.size() <= TensorMap::kMaxRank,
+            "a tensor map has no axes, or too many");
+    start.map = std::move(map);
+    return start;
+  }
+
+  Argument plain_argument(int64_t kind) {
+    Argument argument{Argument::Kind(kind), 0, {}, 0, {}};
+    if (argument.kind == Argument::kNull || argument.kind == Argument::kNonce) return argument;
     if (argument.kind == Argument::kReal) {
       const auto bits = uint32_t(below(uint64_t(1) << 32));
       std::memcpy(&argument.real, &bits, sizeof bits);

@@ -31,11 +31,22 @@ struct Guard {
   std::string meaning;
 };
 
+struct TensorMap {
+  static constexpr size_t kMaxRank = 5;
+  struct Axis {
+    Extent size, stride;  // the stride is in bytes
+    int64_t box;
+  };
+  int data_type, swizzle;  // the CUDA driver's numbers
+  std::vector<Axis> axes;  // innermost first
+};
+
 struct Argument {
-  enum Kind { kNull, kInteger, kReal, kInput, kOutput, kWorkspace, kKinds } kind;
+  enum Kind { kNull, kInteger, kReal, kInput, kOutput, kWorkspace, kNonce, kKinds } kind;
   size_t slot;    // of a pointer; weights are counted among the inputs
   Extent extent;  // an integer's value, or a pointer's offset in bytes
   float real;
+  std::optional<TensorMap> map;  // passed in place of the pointer at which its tensor starts
 };
 
 struct DeviceCode {

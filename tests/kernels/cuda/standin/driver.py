@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from fuseline_kernels.cuda.device import DRIVER_VARIABLE
 from fuseline_kernels.cuda.specialization import Cubin
-from tests.kernels.cuda.standin import CAPABILITIES
+from tests.kernels.cuda.standin import CAPABILITIES, tensor_maps
 from tests.kernels.cuda.standin.card import MEMORY_BYTES, Card, record
 from tests.kernels.cuda.standin.errors import Code, Refusal, require
 from tests.kernels.cuda.standin.image import Image, read_image
@@ -469,6 +469,9 @@ class Driver:
 
     # Kernels
 
+    def cuTensorMapEncodeTiled(self, *words):
+        tensor_maps.encode(self._context.capability, *words)
+
     def cuLaunchKernel(self, function, *words):
         grid, block, (shared, stream, parameters, _) = words[:3], words[3:6], words[6:]
         module = self._owned(function, Module)
@@ -513,7 +516,7 @@ def _execute(cubin, grid, shared, values, memory):
         require(address % 128 == 0, Code.MISALIGNED_ADDRESS, "the scratch for TMA descriptors")
         memory.bytes(address, size, Code.ILLEGAL_ADDRESS)[:] = 0xFF
     parameters = iter(declared)
-    interpreter.run(cubin.source, grid, parameters, memory)
+    interpreter.run(cubin, grid, parameters, memory)
     assert next(parameters, None) is None, "the cubin has more parameters than its source"
 
 

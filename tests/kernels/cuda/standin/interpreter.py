@@ -16,6 +16,7 @@ from triton.runtime.jit import JITFunction
 
 from fuseline_kernels.cuda.specialization import Parameter
 from tests.kernels.cuda.standin.errors import Code, require
+from tests.kernels.cuda.standin.tensor_maps import MAP_BYTES, Descriptor
 
 _TF32_BITS = np.uint32(0xFFFFE000)
 _LIBDEVICE = {"tanh": np.tanh, "exp": np.exp, "atan": np.arctan, "pow": np.power}
@@ -42,6 +43,18 @@ def _handle(numbers, dtype):
     if dtype == tl.bfloat16:
         return TensorHandle(numbers.astype(ml_dtypes.bfloat16).view(np.uint16), dtype)
     return TensorHandle(numbers.astype(_get_np_dtype(dtype)), dtype)
+
+
+def _to_tf32(values, ties_away=False):
+    bits = values.view(np.uint32)
+    half = np.uint32(0x1000) if ties_away else 0xFFF + (bits >> 13 & 1)
+    return np.where(np.isnan(values), values, ((bits + half) & _TF32_BITS).view(np.float32))
+
+
+def _block(descriptor, corner):
+    addresses, inside = descriptor.locate([index.data.item() for index in corner])
+    pointer = tl.pointer_type(tl.dtype(descriptor.element))
+    return TensorHandle(addresses, pointer), TensorHandle(inside, tl.int1)
 
 
 class _Card:
@@ -74,6 +87,25 @@ class _Card:
         starts = [base.data.item(), *(stride.data.item() * size for stride in strides[:-1])]
         require(not any(at % 16 for at in starts), Code.MISALIGNED_ADDRESS, "a TMA descriptor")
         return interpreter.TensorDescHandle(base, shape, strides, box, padding)
+
+    def create_descriptor_load(self, descriptor, corner, *options):
+        if not isinstance(descriptor, Descriptor):
+            return type(_builder).create_descriptor_load(_builder, descriptor, corner, *options)
+        zero = _handle(np.zeros(1), tl.dtype(descriptor.element))
+        block = self.create_masked_load(*_block(descriptor, corner), zero)
+        return TensorHandle(_to_tf32(block.data), tl.float32) if descriptor.rounds else block
+
+    def create_descriptor_store(self, descriptor, values, corner):
+        require(min(index.data.item() for index in corner) >= 0, Code.LAUNCH_FAILED, "a TMA store")
+        pointers, inside = _block(descriptor, corner)
+        self.create_masked_store(pointers, values, inside)
+
+    def create_atomic_rmw(self, operation, pointers, values, mask, *_):
+        """Of one integer for each block."""
+        before = self.create_masked_load(pointers, mask, None)
+        after = {ir.ATOMIC_OP.XCHG: values.data, ir.ATOMIC_OP.ADD: before.data + values.data}
+        self.create_masked_store(pointers, TensorHandle(after[operation], values.dtype), mask)
+        return before
 
     def cast_impl(self, source, target):
         return _handle(_numbers(source), target.scalar)
@@ -113,10 +145,8 @@ def _assembly(text, constraints, operands, *_):
     x, instruction = operands[0].handle.data, text.split()[0]
     if instruction == "mov.b32":
         return operands[0]
-    bits = x.view(np.uint32)
-    half = {"cvt.rna.tf32.f32": np.uint32(0x1000), "cvt.rn.tf32.f32": 0xFFF + (bits >> 13 & 1)}
-    rounded = ((bits + half[instruction]) & _TF32_BITS).view(np.float32)
-    return tl.tensor(TensorHandle(np.where(np.isnan(x), x, rounded), tl.float32), operands[0].type)
+    ties_away = {"cvt.rna.tf32.f32": True, "cvt.rn.tf32.f32": False}[instruction]
+    return tl.tensor(TensorHandle(_to_tf32(x, ties_away), tl.float32), operands[0].type)
 
 
 def _elementwise(function):
@@ -156,13 +186,25 @@ def _interpreting(kernel, memory):
             scope.restore()
 
 
-def run(source, grid, parameters, memory):
+def run(cubin, grid, parameters, memory):
     """`parameters` yields the bytes of each one that is not compiled in."""
+    source, boxes = cubin.source, iter(cubin.boxes)
+
+    def descriptor(path, block):
+        encoded = next(parameters)
+        require(len(encoded) == MAP_BYTES, Code.INVALID_VALUE, f"parameter {path} is no tensor map")
+        shape, strides = (
+            [argument(path, Parameter(kind)) for _ in block.shape] for kind in ("i32", "i64")
+        )
+        handle = Descriptor(encoded, block.element_ty.name, tuple(block.shape), next(boxes))
+        return tl.tensor_descriptor(handle, shape, strides, block)
 
     def argument(path, value):
         if not isinstance(value, Parameter):
             return value
         dtype = tl.str_to_ty(value.type, None)
+        if value.type.startswith("tensordesc"):
+            return descriptor(path, dtype.block_type)
         data = np.frombuffer(next(parameters), _get_np_dtype(dtype)).copy()
         require(len(data) == 1, Code.INVALID_VALUE, f"parameter {path} is no {value.type}")
         kept = value.multiple == 1 or data.item() % value.multiple == 0

@@ -13,6 +13,16 @@
 FUSELINE_CUDA_CALLS(SAME_TYPE)
 static_assert(fuseline::cuda::kMaxDynamicSharedBytes ==
               CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
+static_assert(fuseline::cuda::kNoInterleave == CU_TENSOR_MAP_INTERLEAVE_NONE);
+static_assert(fuseline::cuda::kFetch128Bytes == CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+static_assert(fuseline::cuda::kFillWithZeros == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+static_assert(sizeof(CUtensorMap) == 128);
+
+// The numbers that the back end's calls.py and tensor_maps.py use.
+static_assert(CU_TENSOR_MAP_DATA_TYPE_UINT8 == 0 && CU_TENSOR_MAP_DATA_TYPE_INT32 == 3);
+static_assert(CU_TENSOR_MAP_DATA_TYPE_INT64 == 5 && CU_TENSOR_MAP_DATA_TYPE_FLOAT16 == 6);
+static_assert(CU_TENSOR_MAP_DATA_TYPE_FLOAT32 == 7 && CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 == 9);
+static_assert(CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 == 11 && CU_TENSOR_MAP_SWIZZLE_128B == 3);
 
 // The numbers that driver.py, the back end's device.py and the benchmark use.
 static_assert(CU_STREAM_CAPTURE_MODE_RELAXED == 2);
@@ -75,6 +85,7 @@ CUresult cuMemsetD8Async(CUdeviceptr a, unsigned char b, size_t c, CUstream d) F
 CUresult cuMemcpyDtoD(CUdeviceptr a, CUdeviceptr b, size_t c) FORWARD(a, b, c)
 CUresult cuMemcpyHtoDAsync(CUdeviceptr a, const void* b, size_t c, CUstream d) FORWARD(a, b, c, d)
 CUresult cuMemcpyDtoHAsync(void* a, CUdeviceptr b, size_t c, CUstream d) FORWARD(a, b, c, d)
+CUresult cuTensorMapEncodeTiled(CUtensorMap* a, CUtensorMapDataType b, cuuint32_t c, void* d, const cuuint64_t* e, const cuuint64_t* f, const cuuint32_t* g, const cuuint32_t* h, CUtensorMapInterleave i, CUtensorMapSwizzle j, CUtensorMapL2promotion k, CUtensorMapFloatOOBfill l) FORWARD(a, b, c, d, e, f, g, h, i, j, k, l)
 CUresult cuLaunchKernel(CUfunction a, unsigned b, unsigned c, unsigned d, unsigned e, unsigned f,
                         unsigned g, unsigned h, CUstream i, void** j, void** k)
     FORWARD(a, b, c, d, e, f, g, h, i, j, k)
