@@ -66,7 +66,7 @@ def test_metrics_and_their_documentation(service):
         plan_partitions plan_fallbacks fallback_executions_total runtime_fallbacks_total
         plan_cache_requests_total device_info requests_total request_seconds queue_seconds
         compute_seconds build_seconds batch_rows queue_depth worker_restarts_total
-        model_versions host_gpus
+        model_versions host_gpus plan_host_nodes plan_host_copies
     """)
     assert set(re.findall(r"# TYPE fuseline_(\w+)", service.http.get("/metrics").text)) == promised
     assert set(re.findall(r"`fuseline_(\w+)`", (ROOT / "docs/http-api.md").read_text())) == promised

@@ -10,8 +10,8 @@ from fuseline_kernels.manifest import kernel_build
 from fuseline_planner.contract.digest import digest
 
 
-def target_key(backend: Backend, threads: int) -> str:
-    target = (backend.name, backend.hardware, backend.mode, threads)
+def target_key(backend: Backend, threads: int, *, source_on_cpu: bool = False) -> str:
+    target = (backend.name, backend.hardware, backend.mode, threads, source_on_cpu)
     return digest(target, _ort_versions(), kernel_build(), _planner_build())
 
 

@@ -209,6 +209,12 @@ class Plan(Record):
         _require(len(ids) == len(self.partitions), "partition ids repeat")
         return self
 
+    def with_note(self, note: str) -> Self:
+        """With one more remark on its verification."""
+        notes = "; ".join(filter(None, [self.verification.note, note]))
+        verification = self.verification.model_copy(update={"note": notes})
+        return self.model_copy(update={"verification": verification})
+
     def without_kernels(self, reason: Fallback) -> Self:
         """The plan of the same model once its source serves it, exactly as it is written."""
         declined = {"state": "fallback", "fallback": reason, "kernel": None, "saved": ()}

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from fuseline_planner.contract.bounds import Bounds
 from fuseline_planner.contract.digest import digest
-from fuseline_planner.contract.errors import ModelError, OutOfMemory, Terminated
+from fuseline_planner.contract.errors import ModelError, OutOfMemory, Terminated, UnsupportedModel
 from fuseline_planner.contract.plan import Fallback, Plan
 from fuseline_planner.decisions.branches import joined_plan
 from fuseline_planner.loading.load import load_model
@@ -26,6 +26,7 @@ from fuseline_planner.rewriting.source import Source, runnable
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Session
 from fuseline_planner.verification.judgement import judge_again
+from fuseline_planner.verification.placement import ELSEWHERE, open_planned
 from fuseline_planner.verification.reference import Reference, take_reference
 from fuseline_planner.verification.workbench import Workbench
 
@@ -62,6 +63,10 @@ def planned_by_branch(
             models = (ir.load(folder / "model.onnx") for folder in folders.values())
             save_model(joined(source.model, flag, *models), path)
             if reference and (defect := _defect(path, plan, whole, reference)):
+                if plan.runtime.source_on_cpu:
+                    raise UnsupportedModel(
+                        f"{defect.message}, and the source can't run on this card; {ELSEWHERE}"
+                    )
                 plan = plan.without_kernels(defect)
         if not plan.counts.applied:
             whole.write({}, path)
@@ -122,8 +127,7 @@ def _defect(path: Path, plan: Plan, whole: Workbench, reference: Reference) -> F
     """Each branch is verified already, so this finds faults in opening the If and in joining."""
     settings = replace(whole.settings, **plan.runtime.model_dump())
     try:
-        session = Session(path, settings, our_kernels=True)
-        judgement = judge_again(whole, session, reference, plan.verification)
+        judgement = judge_again(whole, open_planned(path, settings), reference, plan.verification)
     except SessionFailure as failure:
         return Fallback.because("execution", f"the joined branches failed: {failure}")
     if judgement.verdict != "disagrees":

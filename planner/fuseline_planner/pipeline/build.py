@@ -3,7 +3,7 @@
 import hashlib
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fuseline_kernels.backend import Backend
@@ -19,9 +19,13 @@ from fuseline_planner.decisions.decision import Decisions, work
 from fuseline_planner.loading.load import load_model, spilled
 from fuseline_planner.loading.ports import signature_of
 from fuseline_planner.pipeline.branches import planned_by_branch
-from fuseline_planner.pipeline.stages import Target, analysed, planned
+from fuseline_planner.pipeline.cross_check import WrongOnCard
+from fuseline_planner.pipeline.placement import placement_of
+from fuseline_planner.pipeline.stages import Planned, Target, analysed, planned
 from fuseline_planner.probes.model_inputs import Sample, typed_sample
 from fuseline_planner.rewriting.source import Source, runnable
+from fuseline_planner.runtime.sessions import Feeds
+from fuseline_planner.verification.placement import missing_kernels
 from fuseline_planner.verification.session_settings import settings_for
 
 
@@ -58,19 +62,34 @@ def build(
         upload = Source(model, spilled(load_model(model, limits), model, Path(scratch)))
         signature = signature_of(upload.model)
         feeds = [typed_sample(upload.model, sample, n) for n, sample in enumerate(samples, 1)]
-        source = runnable(upload, settings, output, offline=target.offline)
-        hashed, path = graph_hash(upload.model, options), output / "model.onnx"
+        path, distrust = output / "model.onnx", None
+        if problem := missing_kernels(settings):
+            distrust = f"ONNX Runtime's own kernels do not run on this card ({problem})"
+        try:
+            result = _planned(upload, feeds, path, target)
+        except WrongOnCard as wrong:
+            distrust, on_cpu = str(wrong), replace(settings, source_on_cpu=True)
+            result = _planned(upload, feeds, path, replace(target, settings=on_cpu))
 
-        whole = analysed(source, target)
-        result = planned_by_branch(source, whole.bench, hashed, feeds, path, target)
-        result = result or planned(whole, hashed, feeds, path, target)
-
+    plan = result.plan
+    if distrust:
+        plan = plan.with_note(f"the reference was taken on the CPU, because {distrust}")
+    if settings.provider == "cuda" and not target.offline:
+        placement = placement_of(path, replace(settings, **plan.runtime.model_dump()))
+        plan = plan.model_copy(update={"placement": placement})
     _write_cubins(result.decisions, backend, output / "kernels")
     result.bounds.write(output)
     if write_graph:
         (output / "graph.txt").write_text(result.graph_text(), "utf-8")
-    (output / "plan.json").write_text(result.plan.model_dump_json(indent=1))
-    return Built(result.plan, signature, result.plan_cached)
+    (output / "plan.json").write_text(plan.model_dump_json(indent=1))
+    return Built(plan, signature, result.plan_cached)
+
+
+def _planned(upload: Source, samples: Sequence[Feeds], path: Path, target: Target) -> Planned:
+    source = runnable(upload, target.settings, path.parent, offline=target.offline)
+    hashed, whole = graph_hash(upload.model, target.options), analysed(source, target)
+    result = planned_by_branch(source, whole.bench, hashed, samples, path, target)
+    return result or planned(whole, hashed, samples, path, target)
 
 
 def _write_cubins(decisions: Decisions, backend: Backend, folder: Path) -> None:

@@ -12,13 +12,14 @@ from fuseline_planner.decisions.policy import compiled
 from fuseline_planner.decisions.report import count, describe
 from fuseline_planner.independence.analysis import Independence
 from fuseline_planner.partition import partitions
+from fuseline_planner.pipeline.cross_check import checked_reference
 from fuseline_planner.runtime.sessions import Feeds
 from fuseline_planner.tuning.model import tune_model
 from fuseline_planner.tuning.partitions import tune_partitions
 from fuseline_planner.verification.batching import confirmed
 from fuseline_planner.verification.model import Verified, verify_model
 from fuseline_planner.verification.partitions import verify_partitions
-from fuseline_planner.verification.reference import take_reference
+from fuseline_planner.verification.placement import missing_kernels, require_runnable
 from fuseline_planner.verification.workbench import Workbench
 
 
@@ -52,8 +53,12 @@ def settle(
             plans.keep(decisions, None, samples, None)
         return Settled(verified, independence, (), plan_cached=recalled is not None)
 
+    if missing_kernels(bench.settings):  # a refusal need not wait for verifying and tuning
+        bench.write(first := declined_together(decisions), path)
+        require_runnable(bench, first, path)
+
     say("running the source")
-    reference = take_reference(bench, samples).under(independence.padding)
+    reference = checked_reference(bench, samples).under(independence.padding)
     say("verifying partitions")
     decisions = verify_partitions(bench, decisions)
     # Staged kernels wait on copies to and from the device, so their timings mean nothing.
@@ -68,7 +73,8 @@ def settle(
     as_cached = complete if complete and choices(tuned) == choices(complete.decisions) else None
     speedup = as_cached.speedup if as_cached else None
     # With no input that the source runs, timing would only wait for it to fail again.
-    if speedup is None and measure and applied(tuned) and reference.groups:
+    has_rival = bool(reference.groups) and not bench.settings.source_on_cpu
+    if speedup is None and measure and applied(tuned) and has_rival:
         say("timing against stock")
         verified, speedup = tune_model(bench, verified, reference, path, samples)
         timed = TimedModel(verified.decisions, speedup)

@@ -86,7 +86,8 @@ def planned(
 ) -> Planned:
     """Writes the model that is to be served to `path`."""
     bench, partitions = model.bench, model.found.partitions
-    key = digest(graph_hash, target_key(target.backend, target.settings.threads))
+    threads, source_on_cpu = target.settings.threads, target.settings.source_on_cpu
+    key = digest(graph_hash, target_key(target.backend, threads, source_on_cpu=source_on_cpu))
     plans = PlanCache(target.cache, key, bench.policy)
     settled = settle(bench, partitions, model.independence, plans, samples, path, target.say)
     return Planned(

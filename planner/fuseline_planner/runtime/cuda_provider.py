@@ -14,10 +14,12 @@ from fuseline_planner.runtime.sessions import (
     has_cuda_provider,
 )
 
-# Each of these runs on the code of another library.
-OWN_KERNELS = "s = Softmax(x)  t = Transpose<perm = [0, 1, 3, 2]>(x)  y = Add(s, t)"
-CUBLAS = "y = MatMul(x, x)"
-CUDNN = "y = Conv<pads = [2, 2, 2, 2]>(x, x)"
+# Nodes to try, by the library whose code they run.
+TRIALS = {
+    "ort_kernels": "s = Softmax(x)  t = Transpose<perm = [0, 1, 3, 2]>(x)  y = Add(s, t)",
+    "cublas": "y = MatMul(x, x)",
+    "cudnn": "y = Conv<pads = [2, 2, 2, 2]>(x, x)",
+}
 _SHAPE = (2, 3, 8, 8)
 _ALLOWED = 1e-4  # relative L2, in fp32
 
@@ -53,16 +55,17 @@ def ort_kernel_problem(device: int = 0) -> str | None:
     do without it.
     """
     try:
-        for nodes in (OWN_KERNELS, CUBLAS):
-            compare_with_cpu(nodes, device)
+        for library in ("ort_kernels", "cublas"):
+            compare_with_cpu(library, device)
     except (SessionFailure, WrongResult) as failure:
         return str(failure)
     return None
 
 
-def compare_with_cpu(nodes: str, device: int) -> float:
-    """The relative error of the nodes on the card. Raises `WrongResult`, or what a session does."""
-    model, feeds = _model(nodes), {"x": np.random.default_rng(0).random(_SHAPE, np.float32)}
+def compare_with_cpu(library: str, device: int) -> float:
+    """The relative error of a trial on the card. Raises `WrongResult`, or what a session does."""
+    model = _model(TRIALS[library])
+    feeds = {"x": np.random.default_rng(0).random(_SHAPE, np.float32)}
     expected = Session(model, SessionSettings(threads=1).literal()).run(feeds)["y"]
     actual = Session(model, _on_card(device)).run(feeds)["y"].astype(float)
     with np.errstate(all="ignore"):
@@ -99,4 +102,4 @@ def _model(nodes: str) -> bytes:
 
     header = '<ir_version: 8, opset_import: ["" : 17]>'
     ports = f"(float{list(_SHAPE)} x) => (float[?, ?, ?, ?] y)"
-    return onnx.parser.parse_model(f"{header} probe {ports} {{ {nodes} }}").SerializeToString()
+    return bytes(onnx.parser.parse_model(f"{header} g {ports} {{ {nodes} }}").SerializeToString())

@@ -20,12 +20,13 @@ from fuseline_planner.decisions.fused_nodes import declined_together
 from fuseline_planner.partition.partitions import Partition
 from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.runtime.failures import SessionFailure
-from fuseline_planner.runtime.sessions import Session, SessionSettings
+from fuseline_planner.runtime.sessions import SessionSettings
 from fuseline_planner.verification.activations import ActivationCheck
 from fuseline_planner.verification.compare import UNRELATED
 from fuseline_planner.verification.judgement import Judgement, judge
 from fuseline_planner.verification.partition_verifier import PartitionVerifier
 from fuseline_planner.verification.partitions import finer_precision, refine
+from fuseline_planner.verification.placement import ELSEWHERE, open_planned, require_runnable
 from fuseline_planner.verification.reference import Reference, remeasured
 from fuseline_planner.verification.workbench import Workbench
 
@@ -57,6 +58,7 @@ def verify_model(
     while True:
         decisions = declined_together(decisions)
         bench.write(decisions, path)
+        require_runnable(bench, decisions, path)
         outcome = _run_model(bench, decisions, reference, path)
         checked = activations.run(decisions, outcome.judgement.suspects)
         if choices(checked) != choices(decisions):
@@ -65,6 +67,11 @@ def verify_model(
             break
     if outcome.judgement.verdict == "fails":
         raise UnsupportedModel(f"ONNX Runtime can't run the model: {outcome.judgement.reason}")
+    if outcome.judgement.verdict == "disagrees" and bench.settings.source_on_cpu:
+        raise UnsupportedModel(
+            "ONNX Runtime's own kernels give wrong answers on this card, and the model needs them:"
+            f" {outcome.judgement.reason}, where the source ran on the CPU; {ELSEWHERE}"
+        )
     verification = _report(bench, decisions, outcome, activations.compared)
     return Verified(decisions, outcome.settings, verification)
 
@@ -104,7 +111,7 @@ def _judge_file(
         return Judgement("fails", reason="it crashed the build that ran it")
     try:
         with bench.journal.running(key) if applied(decisions) else nullcontext():
-            return judge(Session(path, settings, our_kernels=True), reference, bench.tolerance)
+            return judge(open_planned(path, settings), reference, bench.tolerance)
     except SessionFailure as failure:
         return Judgement("fails", reason=str(failure))
 

@@ -21,6 +21,7 @@ from fuseline_planner.partition.partitions import Partition
 from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.probes.partition_inputs import partition_inputs
 from fuseline_planner.probes.sizes import Scale
+from fuseline_planner.runtime.cuda_provider import nodes_on_ort_kernels, staged_nodes
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Outputs, Session
 from fuseline_planner.verification.compare import (
@@ -87,7 +88,7 @@ class PartitionVerifier:
         self._examples: dict[object, Example | None] = {}
 
     def judge(self, decision: Decision) -> tuple[Decision, Session | None]:
-        """The decision with its error, and the session that ran it; or the fallback in its place.
+        """The decision with its error, and a session to time it by; or the fallback in its place.
 
         Where nothing could be run there is no verdict, and the decision comes back as it was.
         """
@@ -102,8 +103,8 @@ class PartitionVerifier:
             if not examples:
                 return decision, None
             with self.bench.journal.running(key):
-                session = self.bench.open(model, replace(self.bench.settings, tf32=False))
-            return self._compare(session, examples, decision), session
+                session, is_staged = self._open(model)
+            return self._compare(session, examples, decision), None if is_staged else session
         except SupportError as refusal:
             return Decision.declined(refusal.code, str(refusal)), None
         except SessionFailure as failure:
@@ -155,6 +156,17 @@ class PartitionVerifier:
             self._names |= names
             self._examples.clear()
         return model
+
+    def _open(self, model: ir.Model) -> tuple[Session, bool]:
+        """The session, and whether our CUDA nodes are staged in it though there is a provider."""
+        settings = replace(self.bench.settings, tf32=False)
+        session = self.bench.open(model, settings)
+        if settings.provider == "cpu":
+            return session, False
+        # Cut out of its model, a kernel may have nodes of ONNX Runtime's at its edges.
+        if settings.source_on_cpu and nodes_on_ort_kernels(session):
+            return self.bench.open(model, settings.stock()), True
+        return session, bool(staged_nodes(session))
 
     @cached_property
     def _reference(self) -> Session | None:

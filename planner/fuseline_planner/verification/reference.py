@@ -58,6 +58,9 @@ class Reference:
         """With one more measurement of what rounding does."""
         return replace(self, nudged_floor=highest([self.nudged_floor, floor]))
 
+    def with_note(self, note: str) -> Self:
+        return replace(self, note="; ".join(filter(None, [self.note, note])))
+
     def under(self, padding: Padding | None) -> Self:
         """With zeros where a model that skips padding gives them."""
         groups = [

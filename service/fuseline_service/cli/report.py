@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from fuseline_planner.contract.comparison import BenchmarkCase, Comparison
-from fuseline_planner.contract.plan import Plan, Shapes, Speedup, State, Verification
+from fuseline_planner.contract.plan import Placement, Plan, Shapes, Speedup, State, Verification
 from fuseline_service.api.schemas import ModelView
 from fuseline_service.cli.terminal import print_lines, print_table
 
@@ -16,6 +16,7 @@ _LEFT_TO_ORT = {
 }
 _WORTH_TELLING = 0.01  # of the arithmetic
 _SHAPES_SHOWN = 3  # a decoder has two inputs for each layer's cache
+_NODES_SHOWN = 5
 
 
 def print_plan(plan: Plan) -> None:
@@ -35,6 +36,21 @@ def print_plan(plan: Plan) -> None:
     print_table([("engine", *_STATES), *rows, total])
     verdict, speeds = _verdict(plan.verification), map(_speed, plan.speedup)
     print_lines("", *_reasons(plan), verdict, *_batching(plan), *speeds)
+    if plan.placement:
+        print_lines(*_placement(plan.placement))
+
+
+def _placement(placement: Placement) -> list[str]:
+    nodes, copies = placement.host_nodes, placement.copies
+    where = "every node runs on the card"
+    if nodes:
+        where = f"{_count(len(nodes), 'node')} on the host ({_first(nodes, _NODES_SHOWN, ', ')})"
+    cost = f"{copies or 'no'} {'copy' if copies == 1 else 'copies'}"
+    graphs = "on" if placement.cuda_graphs else f"off: {placement.reason}"
+    return [
+        f"Placement: {where}, with {cost} between host and card within a run",
+        f"CUDA graphs are {graphs}",
+    ]
 
 
 def _batching(plan: Plan) -> list[str]:
@@ -164,7 +180,11 @@ def _with_error(text: str, error: float | None, tolerance: float, note: str | No
 
 def _shapes(shapes: Shapes) -> str:
     each = [f"{name}={'x'.join(map(str, shape))}" for name, shape in shapes.items()]
-    return " ".join(each[:_SHAPES_SHOWN] + ["..."] * (len(each) > _SHAPES_SHOWN)) or "no inputs"
+    return _first(each, _SHAPES_SHOWN, " ") or "no inputs"
+
+
+def _first(items: Sequence[str], most: int, separator: str) -> str:
+    return separator.join([*items[:most], *["..."] * (len(items) > most)])
 
 
 def _percent(share: float) -> str:

@@ -27,6 +27,16 @@ class Gauges(Collector):
             "Those of them that fell back.",
             labels=("model", "version", "engine", "code", "unexpected"),
         )
+        host_nodes = GaugeMetricFamily(
+            "fuseline_plan_host_nodes",
+            "Nodes of those plans that run on the host, though the device is a card.",
+            labels=("model", "version"),
+        )
+        copies = GaugeMetricFamily(
+            "fuseline_plan_host_copies",
+            "Copies between the host and the card that each run makes for them.",
+            labels=("model", "version"),
+        )
         depth = GaugeMetricFamily("fuseline_queue_depth", "Requests waiting.", labels=("model",))
         waiting: Counter[str] = Counter()
         for model, number, deployment in self._registry.deployments():
@@ -44,9 +54,12 @@ class Gauges(Collector):
                 if part.fallback
             ).items():
                 fallbacks.add_metric((*version, *reason), count)
+            if placement := deployment.built.plan.placement:
+                host_nodes.add_metric(version, len(placement.host_nodes))
+                copies.add_metric(version, placement.copies)
         for name, count in waiting.items():
             depth.add_metric((name,), count)
-        yield from (partitions, fallbacks, depth, self._versions())
+        yield from (partitions, fallbacks, host_nodes, copies, depth, self._versions())
         yield GaugeMetricFamily(
             "fuseline_host_gpus", "NVIDIA cards in the host, usable or not.", self._host_gpus
         )

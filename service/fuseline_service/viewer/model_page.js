@@ -8,6 +8,7 @@ import { navigate } from "./places.js";
 import { calling } from "./plan/calling.js";
 import { Drawing } from "./plan/drawing.js";
 import { findings } from "./plan/findings.js";
+import { placement } from "./plan/placement.js";
 import { provenance, summary } from "./plan/summary.js";
 import { stageList, statePill, warnings } from "./status.js";
 import { offerFiles } from "./upload.js";
@@ -51,10 +52,12 @@ export class ModelPage {
     // Asking for the plan has built it for this machine.
     if (!model.inputs) model = await getModel(this.name, model.version, how);
     const drawing = new Drawing(plan, how.signal);
+    const reveal = (id) => drawing.reveal(id);
     replace(
       this.body,
       summary(plan),
-      findings(plan, (id) => drawing.reveal(id)),
+      findings(plan, reveal),
+      placement(plan, reveal),
       drawing.element,
       model.inputs && calling(model, plan),
       provenance(model, plan),

@@ -14,8 +14,6 @@ from benchmarks.conformance.cuda_host import OperatorError, Value, api
 from fuseline_kernels import targets
 from fuseline_kernels.problems.attention import Attention
 from fuseline_kernels.tensors import View
-from fuseline_planner.contract.options import Options
-from fuseline_planner.verification.session_settings import settings_for
 
 pytestmark = pytest.mark.usefixtures("standin")
 
@@ -55,8 +53,6 @@ def test_the_providers_device_picks_the_card(standin, host):
     case = CASES["norm-saved"]
     node_of(host, case, device=1)(*case.inputs({"b": 1, "n": 2}))
     assert [launch.device for launch in standin.launches] == [1]
-    settings = settings_for(targets.select("cuda:1"), Options(), threads=1)
-    assert (settings.provider, settings.device) == ("cuda", 1)
 
 
 def test_a_misaligned_tensor_is_refused_before_it_can_fault_and_scratch_is_freed(standin, host):

@@ -10,6 +10,12 @@ from fuseline_kernels.support import Unavailable
 
 REINSTALL = "reinstall Fuseline: `pip install --force-reinstall .` in its source tree"
 ADD_CUDA = "install fuseline[cuda]"
+OPERATOR_REMEDIES = {
+    "ort_kernels": "install an ONNX Runtime that is built for this card; until then, a model that"
+    " needs its kernels is refused",
+    "cublas": f"{ADD_CUDA}; until then, a model that needs ONNX Runtime's kernels is refused",
+    "cudnn": f"{ADD_CUDA}; until then, a model that leaves convolutions to ONNX Runtime is refused",
+}
 
 _LEAST_CUDA = 13  # what onnxruntime-gpu is built for, and drivers from 580 on provide
 _CUDA_LIBRARIES = {
@@ -77,7 +83,7 @@ def card(index: int) -> str:
     try:
         architecture(limits.capability)
     except Unavailable as obstacle:
-        remedy = "use one of those cards; on this one, ONNX Runtime's own kernels serve"
+        remedy = "use one of those cards; on this one, only ONNX Runtime's own kernels can serve"
         raise Missing(f"cuda:{index} is {found.model}, and {obstacle}", remedy) from None
     return (
         f"cuda:{index} is {found.model}: sm_{limits.capability}, {limits.multiprocessors}"
@@ -105,6 +111,17 @@ def provider(index: int) -> str:
     if Driver().integer("cuDriverGetVersion") // 1000 < _LEAST_CUDA:
         remedy = f"update NVIDIA's driver to 580 or later, for CUDA {_LEAST_CUDA}"
     raise Missing(detail, remedy)
+
+
+def operators(library: str, index: int) -> str:
+    """Runs operators that use the library, a key of `cuda_provider.TRIALS`, on the card."""
+    from fuseline_planner.runtime.cuda_provider import compare_with_cpu
+    from fuseline_planner.runtime.failures import SessionFailure
+
+    try:
+        return f"{compare_with_cpu(library, index):.1e} from the CPU's result"
+    except SessionFailure as failure:
+        raise Missing(str(failure), OPERATOR_REMEDIES[library]) from None
 
 
 def cuda_libraries() -> str:

@@ -62,6 +62,9 @@ class _Checks:
         provider = partial(installation.provider, index)
         has_provider = self.passes("provider", provider, installation.ADD_CUDA)
         self.passes("cuda_libraries", installation.cuda_libraries, installation.ADD_CUDA)
+        if has_provider:
+            for library, remedy in installation.OPERATOR_REMEDIES.items():
+                self.passes(library, partial(installation.operators, library, index), remedy)
         if has_card and has_triton:
             from fuseline_kernels.targets import select
 

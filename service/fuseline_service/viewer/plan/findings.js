@@ -47,9 +47,14 @@ function fallback(parts, reveal) {
   });
 }
 
+/** A node's name, which leads to its partition if it has one. */
+export function nodeLink(name, plan, reveal) {
+  const part = plan.partitions.find(({ nodes }) => nodes.includes(name));
+  const node = h("code", name);
+  return part ? h("button.link", { onclick: () => reveal(part.id) }, node) : node;
+}
+
 function nearMiss([miss, ...others], plan, reveal) {
-  const part = plan.partitions.find(({ nodes }) => nodes.includes(miss.node));
-  const node = h("code", miss.node);
   return finding({
     tone: "portable",
     label: "near miss",
@@ -58,7 +63,7 @@ function nearMiss([miss, ...others], plan, reveal) {
     advice: miss.advice,
     where: [
       "at ",
-      part ? h("button.link", { onclick: () => reveal(part.id) }, node) : node,
+      nodeLink(miss.node, plan, reveal),
       others.length > 0 && ` and ${count(others.length, "other")}`,
     ],
   });
