@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.conformance.cuda_host import Node
 from fuseline_kernels import targets
-from tests.kernels.cuda.fixtures import standin  # noqa: F401
+from tests.kernels.cuda.fixtures import card, standin  # noqa: F401
 from tests.kernels.cuda.standin import BUILD
 
 # Compiling is most of these tests' time. Triton keys its cache by the source and its own version.
