@@ -507,7 +507,7 @@ class Driver:
 
 
 def _execute(cubin, grid, shared, values, memory):
-    from tests.kernels.cuda.standin import interpreter  # late: Triton is slow to import
+    from tests.kernels.cuda.standin import interpreter, shortcuts  # late: Triton is slow to import
 
     require(shared >= cubin.shared_bytes, Code.ILLEGAL_ADDRESS, "too little shared memory")
     *declared, scratch, _ = values
@@ -516,7 +516,8 @@ def _execute(cubin, grid, shared, values, memory):
         require(address % 128 == 0, Code.MISALIGNED_ADDRESS, "the scratch for TMA descriptors")
         memory.bytes(address, size, Code.ILLEGAL_ADDRESS)[:] = 0xFF
     parameters = iter(declared)
-    interpreter.run(cubin, grid, parameters, memory)
+    with shortcuts.taken():
+        interpreter.run(cubin, grid, parameters, memory)
     assert next(parameters, None) is None, "the cubin has more parameters than its source"
 
 
