@@ -1,4 +1,4 @@
-"""ORT's own CUDA provider on the stand-in runtime: our nodes run there, and its own kernels fail."""
+"""ORT's own CUDA provider on the stand-in runtime: our nodes run there, and its kernels fail."""
 
 import ctypes
 import subprocess
@@ -39,9 +39,10 @@ def norm(card, tmp_path):
 
     def build(target="sm_90"):
         net = Net()
-        workshop = Workshop(tmp_path, net.model(net.rms_norm(net.input("x", "n", 32), 32)))
+        y = net.rms_norm(net.input("x", "n", 32), 32)
+        workshop = Workshop(tmp_path, net.model(y))
         workshop.build(backend=targets.select(target))
-        return workshop.output / "model.onnx", lambda x: [*workshop.expected({"x": x}).values()][0]
+        return workshop.output / "model.onnx", lambda x: workshop.expected({"x": x})[y.name]
 
     return build
 
