@@ -62,18 +62,17 @@ def build(
         upload = Source(model, spilled(load_model(model, limits), model, Path(scratch)))
         signature = signature_of(upload.model)
         feeds = [typed_sample(upload.model, sample, n) for n, sample in enumerate(samples, 1)]
-        path, distrust = output / "model.onnx", None
+        path = output / "model.onnx"
         if problem := missing_kernels(settings):
-            distrust = f"ONNX Runtime's own kernels do not run on this card ({problem})"
-        try:
-            result = _planned(upload, feeds, path, target)
-        except WrongOnCard as wrong:
-            distrust, on_cpu = str(wrong), replace(settings, source_on_cpu=True)
-            result = _planned(upload, feeds, path, replace(target, settings=on_cpu))
+            cause = f"ONNX Runtime's own kernels do not run on this card ({problem})"
+            result = _planned_against_cpu(upload, feeds, path, target, cause)
+        else:
+            try:
+                result = _planned(upload, feeds, path, target)
+            except WrongOnCard as wrong:
+                result = _planned_against_cpu(upload, feeds, path, target, str(wrong))
 
     plan = result.plan
-    if distrust:
-        plan = plan.with_note(f"the reference was taken on the CPU, because {distrust}")
     if settings.provider == "cuda" and not target.offline:
         placement = placement_of(path, replace(settings, **plan.runtime.model_dump()))
         plan = plan.model_copy(update={"placement": placement})
@@ -90,6 +89,16 @@ def _planned(upload: Source, samples: Sequence[Feeds], path: Path, target: Targe
     hashed, whole = graph_hash(upload.model, target.options), analysed(source, target)
     result = planned_by_branch(source, whole.bench, hashed, samples, path, target)
     return result or planned(whole, hashed, samples, path, target)
+
+
+def _planned_against_cpu(
+    upload: Source, samples: Sequence[Feeds], path: Path, target: Target, cause: str
+) -> Planned:
+    """For a card that can't be trusted with the source."""
+    settings = replace(target.settings, source_on_cpu=True)
+    result = _planned(upload, samples, path, replace(target, settings=settings))
+    note = f"the reference was taken on the CPU, because {cause}"
+    return replace(result, plan=result.plan.with_note(note))
 
 
 def _write_cubins(decisions: Decisions, backend: Backend, folder: Path) -> None:

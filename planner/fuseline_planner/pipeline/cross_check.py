@@ -11,6 +11,7 @@ from fuseline_planner.contract.errors import (
     OutOfMemory,
     Terminated,
     UnsupportedModel,
+    quoted,
 )
 from fuseline_planner.pipeline.recognition import recognise
 from fuseline_planner.probes.requests import timed_run
@@ -19,7 +20,7 @@ from fuseline_planner.rewriting.origins import source_of
 from fuseline_planner.rewriting.source import Source, runnable
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Session, SessionSettings
-from fuseline_planner.verification.compare import output_errors
+from fuseline_planner.verification.compare import UNRELATED, output_errors
 from fuseline_planner.verification.judgement import judge
 from fuseline_planner.verification.reference import Reference, remeasured, take_reference
 from fuseline_planner.verification.workbench import Workbench
@@ -43,7 +44,7 @@ def checked_reference(bench: Workbench, samples: Sequence[Feeds]) -> Reference:
         try:
             source = runnable(upload, on_cpu, Path(folder), offline=False)
         except UnsupportedModel:
-            return take_reference(bench, samples).with_note(_UNCHECKED)
+            return _unchecked(take_reference(bench, samples))
         try:
             reference = take_reference(bench, samples)
         except InvalidSample:
@@ -53,9 +54,21 @@ def checked_reference(bench: Workbench, samples: Sequence[Feeds]) -> Reference:
         if errors and max(errors) <= bench.rounding.tolerance:
             return reference
         if reference.groups and not errors:
-            return reference.with_note(_UNCHECKED)
+            return _unchecked(reference)
         second = _second_opinion(bench, source, on_cpu, samples)
     return second.with_note(_NOISY) if second.groups else second
+
+
+def _unchecked(reference: Reference) -> Reference:
+    """With no CPU to compare with, a reference must at least be near itself."""
+    for name, floor in reference.nudged_floor.items():
+        if floor >= UNRELATED and name not in reference.sensitivity.random:
+            raise UnsupportedModel(
+                f"two runs of the model on the card give {quoted(name)} with nothing in common, and"
+                " the CPU can't run it to tell whether the card is wrong; check the card with"
+                " `fuseline doctor`, and send a sample or export the model in fp32"
+            )
+    return reference.with_note(_UNCHECKED)
 
 
 def _errors(source: Path, on_cpu: SessionSettings, reference: Reference) -> Iterator[float]:

@@ -43,7 +43,8 @@ def runnable(upload: Source, settings: SessionSettings, folder: Path, *, offline
             save_model(source.model, source.path)
             failure = _failure(source.path, settings)
     if failure:
-        raise UnsupportedModel(f"ONNX Runtime can't load the model: {failure}") from failure
+        where = " on the CPU, where the source must run for this card" * settings.source_on_cpu
+        raise UnsupportedModel(f"ONNX Runtime can't load the model{where}: {failure}") from failure
     return source
 
 

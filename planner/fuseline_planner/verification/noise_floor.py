@@ -51,7 +51,7 @@ def with_nudged_first_floats(bench: Workbench, requests: Sequence[TimedRun]) -> 
 def with_ort_fusions(bench: Workbench, requests: Sequence[TimedRun]) -> Floor:
     floors = []
     with suppress(*_FAILURES):
-        stock = Session(bench.source, bench.settings)
+        stock = Session(bench.source, bench.settings.stock())
         for request in requests:
             with suppress(*_FAILURES):
                 fused = timed_run(stock, request.feeds)

@@ -53,8 +53,10 @@ def test_the_work_share_is_that_of_the_applied_partitions(tmp_path):
 
 def test_a_plan_of_the_last_release_reads_and_claims_no_share_or_verdict(tmp_path):
     old = Workshop(tmp_path, layers()).build().plan.model_dump(exclude={"work_share"})
+    del old["placement"], old["runtime"]["source_on_cpu"]
     for part in old["partitions"]:
         del part["flops"]
     old["speedup"] = [{"shapes": {"x": [1, 16, 32]}, "stock_ms": 2, "planned_ms": 1}]
     plan = Plan.model_validate(old)
     assert (plan.work_share, plan.speedup[0].noise, plan.speedup[0].verdict) == (None, None, None)
+    assert (plan.placement, plan.runtime.source_on_cpu) == (None, False)

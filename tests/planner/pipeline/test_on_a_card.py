@@ -1,20 +1,26 @@
 """Builds under ORT's real CUDA provider, on a stand-in card that runs none of ORT's kernels."""
 
 import numpy as np
+import onnx
 import pytest
 
 from fuseline_kernels.targets import select
 from fuseline_planner.contract.errors import UnsupportedModel
 from fuseline_planner.contract.plan import Plan
+from fuseline_planner.runtime.cuda_provider import ort_kernel_problem
+from fuseline_planner.runtime.failures import SessionFailure
+from fuseline_planner.runtime.sessions import SessionSettings
+from fuseline_planner.verification.placement import open_planned
 from tests.kernels.cuda.fixtures import card  # noqa: F401
 from tests.kernels.cuda.standin import CAPABILITIES
 from tests.kernels.cuda.standin.driver import DRIVER
-from tests.planner.building import Workshop, normal, outcomes, parse
+from tests.planner.building import Workshop, normal, outcomes, parse, save
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("card")]
 
 PORTS = "(float[batch, 32] x) => (float[batch, 32] y)"
 NORM = "LayerNormalization({}, scale, shift)"
+AROUND_ATAN = f"n = {NORM.format('x')}  [angle] a = Atan(n)  y = {NORM.format('a')}"
 
 
 def model(nodes, ports=PORTS, **how):
@@ -53,8 +59,7 @@ def test_a_fallback_that_leaves_nodes_to_ort_is_named_in_the_refusal(tmp_path):
 
 
 def test_a_node_on_the_host_is_listed_with_its_copies(tmp_path):
-    nodes = f"n = {NORM.format('x')}  [angle] a = Atan(n)  y = {NORM.format('a')}"
-    shop, plan = built(tmp_path, model(nodes))
+    shop, plan = built(tmp_path, model(AROUND_ATAN))
     assert (plan.placement.host_nodes, plan.placement.copies) == (("angle",), 2)
     assert not plan.placement.cuda_graphs
     assert plan.placement.reason
@@ -78,3 +83,54 @@ def test_a_build_uses_the_card_that_was_asked_for_and_no_other(tmp_path):
     plan = shop.build(backend=select(f"cuda:{CAPABILITIES.index(100)}")).plan
     assert (plan.target, outcomes(plan)) == ("sm_100", ["applied"])
     assert {launch.device for launch in DRIVER.launches} == {CAPABILITIES.index(100)}
+
+
+def test_a_request_that_breaks_a_guard_is_served_by_the_source_on_the_cpu(tmp_path):
+    ports = "(float[batch, 32] x, float[batch, 32] z) => (float[batch, 32] y)"
+    shop, _ = built(tmp_path, model(f"s = Add(x, z)  y = {NORM.format('s')}", ports))
+    feeds = {"x": normal(3, 32), "z": normal(1, 32)}
+    result = shop.runner().run(feeds)
+    assert result.fallback == "guard"
+    np.testing.assert_array_equal(result.outputs["y"], shop.expected(feeds)["y"])
+
+
+def test_once_the_probe_has_failed_no_kernel_of_orts_is_tried_or_timed(tmp_path, card):  # noqa: F811
+    assert ort_kernel_problem(0)
+    card.activity()
+    _, plan = built(tmp_path, model(f"y = {NORM.format('x')}"), tuning="off")
+    assert (outcomes(plan), plan.speedup) == (["applied"], ())
+    assert card.activity().refusals == []
+
+
+def test_both_branches_of_an_if_are_ours_and_a_host_node_within_one_is_listed(tmp_path):
+    nodes = f"""y = If(flag) <
+        then_branch = a () => (float[batch, 32] t) {{ t = {NORM.format("x")} }},
+        else_branch = b () => (float[batch, 32] e) {{
+            n = {NORM.format("x")}  [angle] e = Atan(n) }}>
+    """
+    ports = "(float[batch, 32] x, bool flag) => (float[batch, 32] y)"
+    shop, plan = built(tmp_path, model(nodes, ports))
+    assert (plan.counts.applied, plan.verification.scope) == (2, "model")
+    assert len(plan.placement.host_nodes) == 1
+    assert plan.placement.host_nodes[0].endswith("angle")
+    for flag in (True, False):
+        assert shop.error({"x": normal(5, 32), "flag": np.array(flag)}) < 1e-5
+
+
+def test_a_node_of_ours_that_ort_would_stage_is_never_opened_for_serving(tmp_path):
+    ports = "(float[batch, 2] x) => (float[batch, 2] y)"
+    source = parse(f"{ports} {{ y = {NORM.format('x')} }}", scale=normal(2), shift=normal(2))
+    shop, plan = built(tmp_path, source)
+    # ORT keeps a node on the host if all that it reads is small or follows from a shape.
+    lowered = onnx.load(shop.output / "model.onnx")
+    feeding = parse(
+        """(float[batch, 2] z) => (float[1, 2] x) {
+        sizes = Shape(z)  row = Unsqueeze(sizes, zero)  x = Cast<to = 1>(row) }""",
+        zero=[0],
+    ).graph
+    graph = lowered.graph
+    nodes, weights = [*feeding.node, *graph.node], [*feeding.initializer, *graph.initializer]
+    graph.CopyFrom(onnx.helper.make_graph(nodes, "g", feeding.input, graph.output, weights))
+    settings = SessionSettings.of(plan, threads=1, device=0)
+    with pytest.raises(SessionFailure, match="gave our CUDA nodes to the CPU"):
+        open_planned(save(tmp_path, lowered), settings)

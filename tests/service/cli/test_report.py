@@ -1,6 +1,6 @@
 import pytest
 
-from fuseline_planner.contract.plan import Speedup
+from fuseline_planner.contract.plan import Placement, Speedup
 from fuseline_service.cli.report import print_plan
 from tests.planner.building import Workshop, layers
 from tests.planner.nets import Net
@@ -49,3 +49,23 @@ def test_the_reason_why_texts_of_different_lengths_run_apart_is_printed(tmp_path
     assert "Batching is on" in printed
     assert "Texts of different lengths can't share a batch: padding could change" in printed
     assert "export the model with an attention mask as an input" in printed
+
+
+@pytest.mark.parametrize(
+    ("placement", "lines"),
+    [
+        (
+            Placement(cuda_graphs=True),
+            "Placement: every node runs on the card, with no copies between host and card within a"
+            " run CUDA graphs are on",
+        ),
+        (
+            Placement(host_nodes=tuple("abcdef"), copies=1, reason="it copies"),
+            "Placement: 6 nodes on the host (a, b, c, d, e, ...), with 1 copy between host and card"
+            " within a run CUDA graphs are off: it copies",
+        ),
+    ],
+)
+def test_the_nodes_on_the_host_are_printed_with_their_cost(plan, capsys, placement, lines):
+    print_plan(plan.model_copy(update={"placement": placement}))
+    assert " ".join(capsys.readouterr().out.split()).endswith(lines)

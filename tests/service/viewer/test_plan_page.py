@@ -69,6 +69,26 @@ def test_the_batching_tile_says_why_texts_of_different_lengths_run_apart(page, s
         expect(tile.get_by_text("can't share a batch: no mask")).to_have_count(lines)
 
 
+def test_placement_shows_on_a_card_alone_and_names_the_nodes_on_the_host(page, served):
+    plan = served.get("/models/layers/plan")
+    page.route("**/models/layers/plan*", lambda route: route.fulfill(json=plan))
+    page.goto("/#/models/layers")
+    expect(page.locator(".tile")).to_have_count(4)
+    expect(page.locator(".placement")).to_have_count(0)
+    nodes = [MARKUP, *map(str, range(13))]
+    plan["placement"] = {
+        "host_nodes": nodes,
+        "copies": 2,
+        "cuda_graphs": False,
+        "reason": "it does",
+    }
+    page.reload()
+    section = page.locator(".placement")
+    for text in ("and 2 others", "2 copies between host and card", "Off. It does."):
+        expect(section).to_contain_text(text)
+    expect(section.get_by_role("button")).to_have_text([MARKUP])
+
+
 def test_a_node_named_like_markup_shows_as_text(page):
     page.goto("/#/models/layers")
     miss = page.locator(".finding", has_text="near miss")

@@ -7,7 +7,7 @@ import pytest
 
 from fuseline_kernels import manifest
 from fuseline_kernels.cuda.device import DRIVER_VARIABLE
-from tests.kernels.cuda.fixtures import standin  # noqa: F401
+from tests.kernels.cuda.fixtures import card, standin  # noqa: F401
 from tests.kernels.cuda.standin import BUILD, CAPABILITIES
 from tests.service.harness import ROOT
 
@@ -77,3 +77,14 @@ def test_without_the_provider_every_cuda_kernel_is_checked_staged():
     assert "sm_90" in checks["card"]["detail"]
     staged = {name for name in having("ok", checks) if "staged" in checks[name]["detail"]}
     assert staged == kernels("cuda", "auto", "fp32", "fp16", "bf16")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("card")
+def test_a_provider_that_starts_is_not_taken_for_one_whose_operators_run():
+    old_card = CAPABILITIES.index(75)  # where there are no kernels of ours to compile and check
+    ok, checks = findings(f"cuda:{old_card}")
+    assert (ok, checks["provider"]["status"]) == (False, "ok")
+    assert having("missing", checks) >= {"ort_kernels", "cublas", "cudnn"}
+    assert "no kernel image" in checks["ort_kernels"]["detail"]
+    assert "built for this card" in checks["ort_kernels"]["remedy"]
