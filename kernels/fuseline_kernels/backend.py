@@ -49,7 +49,8 @@ class Backend(ABC):
         """Raises `Execution` if it does not compile.
 
         The program's inputs and outputs are the problem's, in the type and the channel order
-        that the kernel wants; converting them is the caller's job.
+        that the kernel wants; converting them is the caller's job. One more output may follow,
+        which is the first again in another type.
         """
 
     @abstractmethod

@@ -19,36 +19,41 @@ from fuseline_planner.lowering.lower import lower
 from fuseline_planner.pipeline.recognition import recognise
 from fuseline_planner.runtime.padding import zeroed
 from fuseline_planner.runtime.sessions import Session, SessionSettings
+from fuseline_planner.verification.session_settings import settings_for
 
 TOLERANCE = 1e-5  # relative L2: a tenth of the contract's, as for one partition
 SIZES = {"batch": 2, "seq": 11, "past": 5, "total": 16, "height": 21, "width": 34}
 
 
 class Unverified:
-    def __init__(self, model, like=None, **options):
+    def __init__(self, model, like=None, target="cpu", **options):
         """With `like`, another plan's source gives the expected results."""
+        backend, options = targets.select(target), Options(**options)
         self._folder = tempfile.TemporaryDirectory()
         folder = Path(self._folder.name)
         self.path = model if isinstance(model, Path) else folder / "source.onnx"
         if model is not self.path:
             onnx.save(model, self.path)
-        self.graph, found = recognise(load_model(self.path))
+        self.graph, found = recognise(load_model(self.path), backend.kind)
         assert not self.graph.defects
-        self.independence = analyse(self.graph, found, Options(**options))
+        self.independence = analyse(self.graph, found, options)
         self.partitions = (self.independence.packing or found).partitions
         self.near_misses = found.near_misses
-        backend, choices = targets.select("cpu"), {}
+        choices = {}
         self.applied = []
         for part in self.partitions:
-            if part.calls and "cpu" not in part.inherited_on:
+            if part.calls and backend.kind not in part.inherited_on:
                 with suppress(SupportError):
-                    choices |= {c: backend.candidates(c.problem, "auto")[0] for c in part.calls}
+                    offers = (backend.candidates(c.problem, options.precision) for c in part.calls)
+                    choices |= {c: each[0] for c, each in zip(part.calls, [*offers], strict=True)}
                     self.applied.append(part)
+        backend.prepare((call.problem, candidate) for call, candidate in choices.items())
         self.lowered = lower(self.graph, backend, choices, packing=self.independence.packing)
         save_model(self.lowered, folder / "lowered.onnx")
         alone = SessionSettings(threads=1)
         self.source = like.source if like else Session(self.path, alone.literal())
-        self.planned = Session(folder / "lowered.onnx", alone.literal(), our_kernels=True)
+        settings = settings_for(backend, options, 1) if target == "cuda" else alone.literal()
+        self.planned = Session(folder / "lowered.onnx", settings, our_kernels=True)
 
     @property
     def engines(self):

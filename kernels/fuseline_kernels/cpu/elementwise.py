@@ -13,6 +13,8 @@ from fuseline_kernels.cpu.kernel import (
 from fuseline_kernels.problems.elementwise import Elementwise, Step
 from fuseline_kernels.problems.functions import FUNCTIONS
 from fuseline_kernels.program import Argument, Bucket, Launch, Pointer
+from fuseline_kernels.support import Unavailable
+from fuseline_kernels.tensors import View
 
 MAX_REGISTERS = 64
 MAX_STEPS = 256
@@ -37,6 +39,7 @@ def _rewrite(problem: Elementwise) -> tuple[list[Step], dict[int, int]]:
     renamed = list(range(first))
     steps: list[Step] = []
     for step in problem.steps:
+        assert isinstance(step, Step)
         arguments = tuple(renamed[x] if isinstance(x, int) else x for x in step.arguments)
         steps += _cheapened(Step(step.function, arguments), first + len(steps))
         renamed.append(first + len(steps) - 1)
@@ -53,6 +56,8 @@ def _rewrite(problem: Elementwise) -> tuple[list[Step], dict[int, int]]:
 class ElementwiseKernel(CpuKernel[Elementwise]):
     def launches(self) -> Bucket:
         problem = self.problem
+        if not problem.is_plain:
+            raise Unavailable("The CPU kernel has no integers, casts or lookups.")
         require_type(problem.outputs, "float32")
         steps, outputs = _rewrite(problem)
         require_at_most(len(steps), MAX_STEPS, "steps")
@@ -75,6 +80,7 @@ class ElementwiseKernel(CpuKernel[Elementwise]):
 
         arguments: list[Argument] = [*shape_arguments(problem.shape), first]
         for view in problem.operands:
+            assert isinstance(view, View)
             arguments.append(problem.inputs[view.slot].dtype.name == "bool")
             arguments += [*view_arguments(problem, view, "float32", "bool"), 0, 0]
         arguments += [len(constants), *map(float, constants.values()), len(steps), *code]

@@ -1,6 +1,7 @@
 """LayerNorm and RMSNorm over rows, with the residual sum in front of them."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -24,6 +25,8 @@ class Norm(Problem):
     has_bias: bool = False
     residual_rows: Extent | None = None
     saves_sum: bool = False
+    # What reads output 0. At a reduced precision, products want it narrow and all else in fp32.
+    read_by: Literal["products", "others", "both"] = "products"
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         return dict.fromkeys(["scale", "bias"] if self.has_bias else ["scale"], (self.width,))

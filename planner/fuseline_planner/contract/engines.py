@@ -12,5 +12,6 @@ ENGINE_NAMES = (
     "convolution",
     "residual_norm",
     "linear_epilogue",
+    "pooling",
     "elementwise",
 )

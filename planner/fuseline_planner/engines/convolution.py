@@ -66,7 +66,7 @@ def match(claims: Claims, conv: Operation) -> Match | None:
         reason = "its padding depends on the size of the image"
         return Match(operations, [result], inherited_on=inherited_on, unsupported=reason)
 
-    operands.write_dense(result)
+    operands.write_dense(result, keeps_shape=True)
     problem = Convolution(
         inputs=operands.inputs,
         outputs=operands.outputs,

@@ -1,5 +1,7 @@
 """LayerNorm or RMSNorm, with the residual sum before it and the scale and bias after it."""
 
+from typing import Literal
+
 from fuseline_kernels.extents import Extent, exact_div, product
 from fuseline_kernels.problems.norm import Norm
 from fuseline_kernels.problems.problem import Weights
@@ -42,6 +44,22 @@ def _residual(
     return None
 
 
+def _is_assembled(claims: Claims, value: Value) -> bool:
+    """Whether it is a sum with embeddings, or with a Concat, that nothing else reads."""
+    operation = claims.feeding(value, "add", "gather", "concat")
+    if operation is None or operation.kind != "add":
+        return operation is not None
+    terms = operation.inputs
+    return any(claims.feeding(term, "gather", "concat") for term in terms)
+
+
+def _read_by(claims: Claims, result: Value) -> Literal["products", "others", "both"]:
+    kinds = {reader and reader.kind for reader, _ in claims.graph.uses(result)}
+    if claims.target == "cpu" or kinds == {"matmul"}:
+        return "products"
+    return "both" if "matmul" in kinds else "others"
+
+
 def _narrows(cast: Operation) -> bool:
     return (
         cast.result.dtype in FLOATS and cast.result.dtype.itemsize < cast.inputs[0].dtype.itemsize
@@ -73,6 +91,9 @@ def match(claims: Claims, norm: Operation) -> Match | None:
         operations.append(cast)
         x = cast.inputs[0]
     addition = claims.made_by(x, "add")
+    # On CUDA the kernel that looks embeddings up also sums them, which saves a pass over memory.
+    if claims.target == "cuda" and addition:
+        addition = None if any(_is_assembled(claims, x) for x in addition.inputs) else addition
     residual = addition and _residual(claims, addition, rows, width)
     operands = Operands(claims, norm)
     operands.write_dense(result)
@@ -92,6 +113,7 @@ def match(claims: Claims, norm: Operation) -> Match | None:
         has_bias=affine.shifts,
         residual_rows=residual[2] if residual else None,
         saves_sum=len(operands.outputs) == 2,
+        read_by=_read_by(claims, result),
     )
 
     def weights() -> Weights:

@@ -219,8 +219,9 @@ def _accesses(problem: Problem) -> Iterator[tuple[str, int, Layout, Extent]]:
                 yield through(View(1, (0, width, 1)), (repeats, period), width)
         case Routing() | Experts():
             yield from (*dense("input", problem.rows), *dense("output", problem.rows))
-        case Elementwise():
-            yield from (through(view, problem.shape) for view in problem.operands)
+        case Elementwise() if problem.is_plain:
+            views = (operand for operand in problem.operands if isinstance(operand, View))
+            yield from (through(view, problem.shape) for view in views)
             yield from dense("output", product(problem.shape))
         case Rotary(batch=batch):
             yield through(problem.x, batch, problem.head_size)

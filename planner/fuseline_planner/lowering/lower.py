@@ -4,17 +4,17 @@ It starts from the outputs and writes only what they need. So the nodes that a k
 vanish, unless something else needs one of their results, and then they compute it again.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property
+from itertools import cycle
 from typing import TypeAlias
 
 import onnx_ir as ir
 
 from fuseline_kernels import operator
 from fuseline_kernels.backend import Backend, Candidate
-from fuseline_kernels.extents import Symbolic, symbols
-from fuseline_kernels.problems.problem import Problem
+from fuseline_kernels.extents import symbols
 from fuseline_kernels.program import Program
 from fuseline_kernels.tensors import Tensor
 from fuseline_planner.graph.rules.opaque import reads
@@ -23,16 +23,27 @@ from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.values import FLOATS, Derived
 from fuseline_planner.independence.packing import Form, Packing
 from fuseline_planner.lowering.arithmetic import Arithmetic
+from fuseline_planner.lowering.card import Card
 from fuseline_planner.lowering.formats import Formats, format_of
 from fuseline_planner.lowering.packing import Packer
-from fuseline_planner.lowering.programs import guarded, lazy_weights
+from fuseline_planner.lowering.programs import Operators, lazy_weights
+from fuseline_planner.lowering.views import Views, Wanted
 from fuseline_planner.lowering.writer import Writer, describe
 from fuseline_planner.partition.partitions import Call, Partition
 from fuseline_planner.rewriting.origins import Expansion, expansion_of
 
-Wanted: TypeAlias = ir.Value | Derived
 # Writes something, after first yielding each thing that must be written before it.
 Task: TypeAlias = Iterator["Task"]
+
+
+def _run(task: Task) -> None:
+    """A stack of generators stands in for recursion, which a deep model would exhaust."""
+    stack = [task]
+    while stack:
+        if (inner := next(stack[-1], None)) is None:
+            stack.pop()
+        else:
+            stack.append(inner)
 
 
 def lower(
@@ -49,13 +60,7 @@ def lower(
     lowering = _Lowering(graph, backend, choices, only, packing)
     wanted = only.outputs if only else source.graph.outputs
     given = lowering.packing_inputs if only else source.graph.inputs
-    # A stack of generators stands in for recursion, which a deep model would exhaust.
-    stack: list[Task] = [map(lowering.native, [*given, *wanted])]
-    while stack:
-        if (task := next(stack[-1], None)) is None:
-            stack.pop()
-        else:
-            stack.append(task)
+    _run(map(lowering.native, [*given, *wanted]))
 
     finished = {value: lowering.output(value) for value in dict.fromkeys(wanted)}
     outputs = [finished[value] for value in wanted]
@@ -92,27 +97,33 @@ class _Lowering:
         self.inputs: list[ir.Value] = []
         self.written: dict[Wanted, ir.Value] = {}  # in the model's own form
         self.weights: dict[object, list[ir.Value]] = {}
-        self.formats = Formats(self.writer)
-        self.packed_formats = Formats(self.writer)  # of tensors that hold the real tokens alone
         self.arithmetic = Arithmetic(self.writer, self._witness)
+        self.operators = Operators(self.writer, graph, self._written)
+        self.build = cache(backend.build)
+        on_card = backend.kind == "cuda" and choices
+        self.card = Card(self.operators, self.arithmetic, backend) if on_card else None
+        self.formats = Formats(self.writer, self.card)
+        self.packed_formats = Formats(self.writer, self.card)  # of the real tokens alone
+        self.results = set(only.outputs if only else graph.model.graph.outputs)
         self.calls = {value: call for call in choices for value in call.outputs}
         self.done: set[Call] = set()
+        self.launched: dict[object, list[ir.Value]] = {}
         self.rewrites = {value: how for call in choices for value, how in call.rewrites.items()}
         self.edge: set[ir.Value] = set()
         if only:
             self.edge.update(packing.edge(graph, only) if packing else only.inputs)
             self.edge.update(value for value, _ in graph.symbols.values())
-        self.build = cache(self._build)
         # One kernel checks that the inputs have the shapes that the plan took them to have.
         varying = (v for v in graph.model.graph.inputs if symbols(*graph.values[v].shape))
-        self.unchecked = [] if only else list(varying)
+        self.unchecked: list[ir.Value] = [] if only else list(varying)
 
-    def _build(self, problem: Problem, candidate: Candidate) -> Program:
-        return self.backend.build(problem, candidate)
+    def _written(self, value: ir.Value) -> ir.Value:
+        _run(self.native(value))
+        return self.written[value]
 
     def _witness(self, name: str) -> tuple[ir.Value, int]:
         value, axis = self.graph.symbols[name]
-        return self.written[value], axis
+        return self._written(value), axis
 
     @property
     def packing_inputs(self) -> list[ir.Value]:
@@ -140,6 +151,10 @@ class _Lowering:
         """Makes `written[wanted]`."""
         if wanted in self.written:
             return
+        if self.card and (wanted in self.results or isinstance(wanted, Derived)):
+            yield self._native_on_card(wanted)
+            if wanted in self.written:
+                return
         if isinstance(wanted, Derived):
             yield self._derive(wanted, wanted, None)
         elif wanted in self.calls:
@@ -152,16 +167,45 @@ class _Lowering:
         elif wanted in self.edge or wanted.producer() is None:
             self.written[wanted] = self._external(wanted)
         elif (self.choices or self.only) and self._is_arithmetic(wanted):
-            value = self.graph.values[wanted]
-            extents = [extent for extent in value.array().flat if isinstance(extent, Symbolic)]
-            yield from (self.native(self.graph.symbols[s][0]) for s in sorted(symbols(*extents)))
-            self.written[wanted] = self.arithmetic.tensor(value, wanted.name)
+            self.written[wanted] = self.arithmetic.tensor(self.graph.values[wanted], wanted.name)
         elif (fused := self._fused_node(wanted)) is not None:
             node = fused.node
             yield from map(self.native, filter(None, fused.inputs))
             self._write(node, node.op_type, fused.inputs, node.attributes.values(), fused.outputs)
         else:
             yield self._copy(wanted)
+
+    @cached_property
+    def views(self) -> Views:
+        return Views(self.graph, {*self.calls, *self.rewrites, *self.edge})
+
+    def _native_on_card(self, wanted: Wanted) -> Task:
+        """Makes `written[wanted]`, if it is a view or a recipe that `_on_card` can make."""
+        value = self.views.value(wanted)
+        if value and not value.is_constant:
+            yield self._on_card(wanted, value.tensor)
+            if self.formats.has(wanted, value.tensor):
+                name = wanted.name if isinstance(wanted, ir.Value) else None
+                self.written[wanted] = self.formats.get(wanted, value.tensor, name)
+
+    def _on_card(self, key: Wanted, wanted: Tensor) -> Task:
+        """Adds a constant, a view or a recipe to `formats` without a kernel of ORT's, if it can."""
+        assert self.card is not None
+        if self.formats.has(key, wanted):
+            return
+        made = None
+        if (constant := self.views.constant(key, wanted)) is not None:
+            made = self.writer.constant(constant)
+        elif found := self.views.formula(key, wanted):
+            problem, sources = found
+            operands, tensors = [], []
+            for source, own in zip(sources, problem.inputs, strict=True):
+                yield self._provide(source, own, own)
+                tensors.append(replace(own, dtype=self.formats.best(source, wanted.dtype)[0][0]))
+                operands.append(self.formats.get(source, tensors[-1]))
+            made = self.card.compute(replace(problem, inputs=tuple(tensors)), operands)
+        if made is not None:
+            self.formats.add(key, format_of(wanted), made)
 
     @cached_property
     def _replaced(self) -> set[Expansion | None]:
@@ -257,23 +301,31 @@ class _Lowering:
             call = self.calls[value]
             form = self.packed_calls[call].outputs[call.outputs.index(value)]
             assert form is not None
-            (dtype, _), packed = self.packed_formats.first(value)
-            tensor = replace(self.graph.values[value].tensor, dtype=dtype)
+            tensor = self.graph.values[value].tensor
+            (dtype, _), packed = self.packed_formats.best(value, tensor.dtype)
+            tensor = replace(tensor, dtype=dtype)
             self.formats.add(value, format_of(tensor), self.packer.unpack(packed, tensor, form))
 
-    def _operand(self, key: Wanted, own: Tensor, form: Form | None) -> Task:
-        """Adds a call's input to `formats`, or to `packed_formats` if it has a packed form."""
+    def _provide(self, key: Wanted, own: Tensor, wanted: Tensor) -> Task:
+        """Adds a tensor to `formats`: in the wanted form, or in one that it is converted from."""
         if isinstance(key, ir.Value) and key in self.calls:
             yield self._call(self.calls[key])
-            if form and self.packed_formats.has(key):
-                return
             self._unpack(key)
-        elif not self.formats.has(key):
+        elif self.card:
+            yield self._on_card(key, wanted)
+        if not self.formats.has(key):
             yield self.native(key)
             self.formats.add(key, format_of(own), self.written[key])
-        if form and not self.packed_formats.has(key):
-            packed = self.packer.pack(self.formats.get(key, own), own, form)
-            self.packed_formats.add(key, format_of(own), packed)
+
+    def _provide_packed(self, key: Wanted, own: Tensor, form: Form) -> Task:
+        """Adds a tensor's real tokens to `packed_formats`."""
+        if isinstance(key, ir.Value) and key in self.calls:
+            yield self._call(self.calls[key])
+        if not self.packed_formats.has(key):
+            yield self._provide(key, own, own)
+            tensor = replace(own, dtype=self.formats.best(key, own.dtype)[0][0])
+            packed = self.packer.pack(self.formats.get(key, tensor), tensor, form)
+            self.packed_formats.add(key, format_of(tensor), packed)
 
     def _call(self, call: Call) -> Task:
         """Writes the call's outputs, in the forms that its kernel gives them."""
@@ -281,23 +333,20 @@ class _Lowering:
             return
         self.done.add(call)
         candidate, packed = self.choices[call], self.packed_calls.get(call)
-        checked: Sequence[ir.Value]
         checked, self.unchecked = self.unchecked, []
-        program, witnesses = guarded(self.graph, self.build(call.problem, candidate), checked)
-        operands = []
+        program, operands = self.build(call.problem, candidate), []
         for slot, own in enumerate((packed.padded if packed else call.problem).inputs):
-            key = call.derived.get(slot, call.inputs[slot])
+            key, wanted = call.derived.get(slot, call.inputs[slot]), program.inputs[slot]
             form = packed.inputs[slot] if packed else None
-            yield self._operand(key, own, form)
-            formats = self.packed_formats if form else self.formats
-            operands.append(formats.get(key, program.inputs[slot]))
+            yield self._provide_packed(key, own, form) if form else self._provide(key, own, wanted)
+            operands.append((self.packed_formats if form else self.formats).get(key, wanted))
         if len(call.problem.inputs) > len(operands):
             operands.append(self.packer.starts)
-        yield from map(self.native, witnesses)
-
-        operands += [*self._weights(call, program), *(self.written[w] for w in witnesses)]
-        outputs = [describe(ir.Value(name=self.writer.name()), t) for t in program.outputs]
-        op_type, attributes = operator.encode(program)
-        self.writer.node(op_type, operands, outputs, attributes, operator.DOMAIN, candidate.kernel)
-        for value, output, tensor in zip(call.outputs, outputs, program.outputs, strict=True):
+        operands += self._weights(call, program)
+        # Each of ORT's fused attention nodes spells out the same mask, which one launch can make.
+        work = (call.problem, candidate, *operands) if self.card else call
+        if work not in self.launched:
+            self.launched[work] = self.operators.write(program, operands, candidate.kernel, checked)
+        outputs = self.launched[work]
+        for value, output, tensor in zip(cycle(call.outputs), outputs, program.outputs):
             (self.packed_formats if packed else self.formats).add(value, format_of(tensor), output)

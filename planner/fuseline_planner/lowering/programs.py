@@ -1,14 +1,22 @@
-"""Completes a kernel's program for its place in the model."""
+"""Completes a kernel's program for its place in the model, and writes its node."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property
 
+import numpy as np
 import onnx_ir as ir
 
+from fuseline_kernels import operator
 from fuseline_kernels.extents import Symbolic, symbol_name, symbols
 from fuseline_kernels.program import Program
-from fuseline_kernels.tensors import Array
+from fuseline_kernels.tensors import Array, Tensor
 from fuseline_planner.graph.semantic import SemanticGraph
+from fuseline_planner.lowering.writer import Writer, describe
+
+# ORT runs a node on the host if it reads a value that was computed from shapes, unless another of
+# its inputs is on the card, or is a constant of more than this many elements.
+_SMALL_CONSTANT = 100
 
 
 def _extents(part: object) -> Iterator[Symbolic]:
@@ -38,6 +46,45 @@ def guarded(
         if not missing:
             return whole, witnesses
         witnesses.append(graph.symbols[min(missing)][0])
+
+
+def _may_go_to_the_host(inputs: Sequence[ir.Value]) -> bool:
+    makers = [node for value in inputs if (node := value.producer()) is not None]
+    constants = (value.const_value for value in inputs if value.const_value is not None)
+    held = any(node.op_type == "CudaProgram" for node in makers)
+    return bool(makers) and not held and all(each.size <= _SMALL_CONSTANT for each in constants)
+
+
+@dataclass(frozen=True)
+class Operators:
+    """Writes the nodes of our own domain."""
+
+    writer: Writer
+    graph: SemanticGraph
+    written: Callable[[ir.Value], ir.Value]  # a value of the source, as the new graph has it
+
+    def write(
+        self,
+        program: Program,
+        operands: Sequence[ir.Value],
+        label: str,
+        checked: Sequence[ir.Value] = (),
+    ) -> list[ir.Value]:
+        """The node's outputs. It also checks the shapes of `checked`."""
+        program, witnesses = guarded(self.graph, program, checked)
+        inputs = [*operands, *map(self.written, witnesses)]
+        if program.backend == "cuda" and (not inputs or _may_go_to_the_host(inputs)):
+            ballast = Tensor(np.dtype(np.uint8), (_SMALL_CONSTANT + 1,))
+            program = replace(program, witnesses=(*program.witnesses, ballast))
+            inputs.append(self._ballast)
+        outputs = [describe(ir.Value(name=self.writer.name()), t) for t in program.outputs]
+        op_type, attributes = operator.encode(program)
+        self.writer.node(op_type, inputs, outputs, attributes, operator.DOMAIN, label)
+        return outputs
+
+    @cached_property
+    def _ballast(self) -> ir.Value:
+        return self.writer.constant(np.zeros(_SMALL_CONSTANT + 1, np.uint8))
 
 
 def lazy_weights(program: Program, pack: Callable[[], Sequence[Array]]) -> list[ir.LazyTensor]:

@@ -6,7 +6,7 @@ from typing import Literal, TypeVar
 
 import onnx_ir as ir
 
-from fuseline_kernels.extents import Extent
+from fuseline_kernels.extents import Extent, symbols
 from fuseline_planner.graph.layout import Layout
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.values import FLOATS, Operation, Value, made_by
@@ -82,6 +82,11 @@ class Claims:
     def following(self, result: Value, *kinds: str) -> tuple[Operation, Value] | None:
         """The one of `readers`, where nothing else reads that result."""
         return next(self.readers(result, *kinds), None) if self.graph.sole_use(result) else None
+
+    def sizes_itself(self, operation: Operation) -> bool:
+        """Whether only running its node tells an extent of its result."""
+        names = symbols(*operation.result.shape)
+        return any(self.graph.symbols[name][0].producer() in operation.nodes for name in names)
 
     def in_memory(self, value: Value) -> list[Value]:
         """The views that lead to `value`, less those behind a tensor that a kernel writes."""

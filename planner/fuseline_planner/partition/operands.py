@@ -40,6 +40,9 @@ class Operands:
     def outputs(self) -> tuple[Tensor, ...]:
         return tuple(self._outputs.values())
 
+    def tensor(self, slot: int) -> Value:
+        return self._inputs[slot]
+
     def read(self, value: Value | None, accept: Accept, nearest: bool = False) -> Placed:
         found = [p for p in self._claims.placements(value) if accept(p[1])] if value else []
         require(bool(found), self._anchor, "no strides describe one of its operands")
@@ -68,11 +71,19 @@ class Operands:
                 return len(self._outputs) - 1, layout
         return require(None, self._anchor, "the kernel can't write its result in that order")
 
-    def write_dense(self, result: Value, shape: Shape | None = None) -> Placed:
+    def write_dense(
+        self, result: Value, shape: Shape | None = None, *, keeps_shape: bool = False
+    ) -> Placed:
+        """Unless the kernel goes by its output's axes, that may be a Reshape of the result."""
         shape = result.shape if shape is None else shape
         if not isinstance(result.source, ir.Value):
             return self.write(result.reshaped(shape), lambda layout: layout.is_dense(result.size))
-        self._outputs[result.source] = result.tensor
+        tensor, source = result, result.source
+        if self._claims.target == "cuda" and not keeps_shape:  # ORT's would be a copy
+            for name, last, _ in self._claims.landings(result.root):
+                if name.is_graph_output() and last.same_elements(result):
+                    tensor, source = last, name
+        self._outputs[source] = tensor.tensor
         return len(self._outputs) - 1, Layout.dense(shape)
 
     def views(self, placed: Sequence[Placed]) -> tuple[Shape, list[View]]:

@@ -1,6 +1,8 @@
 """Lets each engine in turn claim operations, and orders what they found."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Literal
 
 import onnx_ir as ir
@@ -9,6 +11,7 @@ from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.values import Operation
 from fuseline_planner.partition.boundaries import Boundaries
 from fuseline_planner.partition.claims import Claims, Declined, Engine, Match
+from fuseline_planner.partition.formulas import formula_call, is_expressible
 from fuseline_planner.partition.partitions import NearMiss, Partitioning
 from fuseline_planner.rewriting.origins import expansion_of
 
@@ -19,7 +22,7 @@ def partition(
     graph: SemanticGraph, engines: Mapping[str, Engine], target: Literal["cpu", "cuda"] = "cpu"
 ) -> Partitioning:
     """Ensures disjoint partitions that cover every operation and leave the graph acyclic."""
-    claims = Claims(graph, target, written=_fused_outputs(graph))
+    claims = Claims(graph, target, written=fused_outputs(graph))
     matched_by: dict[Match, str] = {}
     misses = [NearMiss(RESEMBLED[kind], at.name, reason) for kind, at, reason in graph.lookalikes]
     for operation in graph.operations:
@@ -32,8 +35,7 @@ def partition(
                 continue
             try:
                 if match := engine.match(claims, anchor):
-                    _claim(claims, match, anchor)
-                    matched_by[match] = name
+                    matched_by[_claim(claims, match, anchor)] = name
             except Declined as declined:
                 misses.append(NearMiss(name, declined.operation.name, str(declined)))
 
@@ -45,19 +47,25 @@ def partition(
     return Partitioning(tuple(partitions), tuple(dict.fromkeys(misses)))
 
 
-def _fused_outputs(graph: SemanticGraph) -> set[ir.Value]:
+def fused_outputs(graph: SemanticGraph) -> set[ir.Value]:
     """No kernel may read past these into an expansion, whose fused node might be put back."""
     expansions = filter(None, map(expansion_of, graph.model.graph))
     return {value for expansion in expansions for value in expansion.outputs if value}
 
 
-def _claim(claims: Claims, match: Match, anchor: Operation) -> None:
+def _claim(claims: Claims, match: Match, anchor: Operation) -> Match:
     assert claims.owners.keys().isdisjoint(match.operations), anchor.name
     if _feeds_itself(claims, match):
         raise Declined(anchor, "one of its operands is computed from one of its intermediates")
+    claims.written.update(value for call in match.calls for value in call.outputs)
+    if claims.target == "cuda" and match.kept and all(map(is_expressible, match.kept)):
+        with suppress(Declined):
+            between = [formula_call(claims, [operation]) for operation in match.kept]
+            match = replace(match, calls=[*between, *match.calls], kept=())
+            claims.written.update(value for call in between for value in call.outputs)
     claims.owners.update(dict.fromkeys(match.operations, match))
     claims.shared.update(match.shared)
-    claims.written.update(value for call in match.calls for value in call.outputs)
+    return match
 
 
 def _producers(operations: Sequence[Operation]) -> Iterator[Operation]:

@@ -81,9 +81,9 @@ def test_views_are_read_in_place(net):
     assert (plan.engines, plan.left) == (FUSED, set())
 
 
-def test_one_operation_is_inherited(net):
+def test_one_operation_is_inherited_on_a_cpu(net):
     a, b, _ = dense(net)
-    assert checked(net, a + b).only("elementwise").inherited_on == {"cpu", "cuda"}
+    assert checked(net, a + b).only("elementwise").inherited_on == {"cpu"}
 
 
 def test_an_intermediate_that_is_an_output_ends_a_chain(net):

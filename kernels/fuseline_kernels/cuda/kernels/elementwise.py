@@ -8,21 +8,68 @@ from fuseline_kernels.cuda.kernels.indexing import locate
 
 
 @triton.jit
-def _read(
-    operand: tl.tuple, row: tl.tensor, batch: tl.tuple, column: tl.tensor, inside: tl.tensor
-) -> tl.tensor:
-    at = operand.data + locate(row, batch, operand.batch) + column * operand.column
-    values = tl.load(at, inside, 0)
-    return tl.where(values != 0, 1.0, 0.0) if operand.BOOLEAN else values.to(tl.float32)
+def _held(x: tl.tensor, BOOLEAN: tl.constexpr) -> tl.tensor:
+    """In the type of a register."""
+    if BOOLEAN:
+        x = tl.where(x != 0, 1.0, 0.0)
+    elif x.dtype.is_int():
+        x = x.to(tl.int64)
+    else:
+        x = x.to(tl.float32)
+    return x
+
+
+@triton.jit
+def _read(operand: tl.tuple, tile: tl.tuple, moved: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """What is the same along a row stays one column wide, so that a lookup at it is vectorised."""
+    row, batch, column, in_columns = tile
+    at = locate(row, batch, operand.batch) + moved
+    if operand.VARIES:
+        at = at + column * operand.column
+        wanted = wanted & in_columns
+    if operand.RAMP:
+        x = at + operand.start
+    else:
+        at, wanted = tl.broadcast(at, wanted)
+        x = _held(tl.load(operand.start + at, wanted, 0), operand.BOOLEAN)
+    return x
+
+
+@triton.jit
+def _look_up(lookup: tl.tuple, index: tl.tensor, tile: tl.tuple, in_rows: tl.tensor) -> tl.tensor:
+    in_table = (index >= 0) & (index < lookup.rows)
+    return _read(lookup.table, tile, index * lookup.stride, in_rows & in_table)
+
+
+@triton.jit
+def _unary(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+    if FUNCTION == "bool":
+        x = tl.where(x == 0, 0.0, 1.0)
+    elif FUNCTION == "uint8":
+        x = x.to(tl.int64) & 255
+    elif FUNCTION == "int32":
+        x = x.to(tl.int32).to(tl.int64)
+    elif FUNCTION == "int64":
+        x = x.to(tl.int64)
+    elif FUNCTION == "float16":
+        x = x.to(tl.float32).to(tl.float16).to(tl.float32)
+    elif FUNCTION == "bfloat16":
+        x = x.to(tl.float32).to(tl.bfloat16).to(tl.float32)
+    elif FUNCTION == "float32":
+        x = x.to(tl.float32)
+    else:
+        x = unary(x, FUNCTION)
+    return x
 
 
 @triton.jit
 def _compute(step: tl.tuple, registers: tl.tuple) -> tl.tensor:
     x = registers[step.READS[0]]
     if len(step.READS) == 1:
-        x = unary(x, step.FUNCTION)
+        x = _unary(x, step.FUNCTION)
     elif len(step.READS) == 2:
-        x = binary(x, registers[step.READS[1]], step.FUNCTION)
+        x, y = tl.broadcast(x, registers[step.READS[1]])
+        x = binary(x, y, step.FUNCTION)
     else:
         tl.static_assert(step.FUNCTION == "where", "unknown function")
         x = tl.where(x == 0, registers[step.READS[2]], registers[step.READS[1]])
@@ -33,6 +80,7 @@ def _compute(step: tl.tuple, registers: tl.tuple) -> tl.tensor:
 def elementwise(
     constants: tl.tuple,
     operands: tl.tuple,
+    lookups: tl.tuple,
     steps: tl.tuple,
     STEPS: tl.constexpr,  # their number: Triton's `len` fails on records that hold text
     results: tl.tuple,
@@ -46,15 +94,21 @@ def elementwise(
     row = (tl.program_id(0) // column_tiles * ROWS + tl.arange(0, ROWS))[:, None]
     first_column = (tl.program_id(0) % column_tiles).to(tl.int64) * COLUMNS
     column = (first_column + tl.arange(0, COLUMNS))[None, :]
-    inside = (row < rows) & (column < columns)
+    in_rows, in_columns = row < rows, column < columns
+    tile = (row, batch, column, in_columns)
     registers: tl.tuple = ()
     for i in tl.static_range(len(constants)):
-        registers += (tl.broadcast_to(constants[i], (ROWS, COLUMNS)),)
+        registers += (tl.broadcast_to(constants[i], (1, 1)),)
     for i in tl.static_range(len(operands)):
-        registers += (_read(operands[i], row, batch, column, inside),)
+        registers += (_read(operands[i], tile, 0, in_rows),)
     for i in tl.static_range(STEPS):
-        registers += (_compute(steps[i], registers),)
+        if steps[i].FUNCTION == "lookup":
+            index = registers[steps[i].READS[0]]
+            registers += (_look_up(lookups[steps[i].READS[1]], index, tile, in_rows),)
+        else:
+            registers += (_compute(steps[i], registers),)
     at = row.to(tl.int64) * columns + column
     for i in tl.static_range(len(results)):
         out = results[i].data
-        tl.store(out + at, registers[results[i].REGISTER].to(out.dtype.element_ty), inside)
+        values = tl.broadcast_to(registers[results[i].REGISTER], (ROWS, COLUMNS))
+        tl.store(out + at, values.to(out.dtype.element_ty), in_rows & in_columns)

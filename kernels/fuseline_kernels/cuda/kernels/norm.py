@@ -12,6 +12,7 @@ def norm(
     scale: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    wide: tl.tensor,  # the result again, in fp32
     saved: tl.tensor,
     rows: tl.tensor,
     epsilon: tl.tensor,
@@ -41,3 +42,5 @@ def norm(
     if bias is not None:
         values += tl.load(bias + column, column < WIDTH, 0.0)
     tl.store(out + at, values.to(out.dtype.element_ty), inside)
+    if wide is not None:
+        tl.store(wide + at, values, inside)

@@ -31,7 +31,11 @@ class NormTemplate(KernelTemplate[Norm]):
         if self.precision != "auto":
             # Only what comes from a product, or goes to one, is narrowed: never the stream.
             self.inputs = retyped(self.inputs, FP32)
-            self.outputs = retyped(retyped(self.outputs, FP32), dtype, 0)
+            self.outputs = wide = retyped(self.outputs, FP32)
+            if problem.read_by != "others":
+                self.outputs = retyped(wide, dtype, 0)
+            if problem.read_by == "both" and dtype != FP32:
+                self.outputs += wide[:1]
             if problem.residual_rows is not None:
                 self.inputs = retyped(self.inputs, dtype, 0)
         self.rows = problem.rows
@@ -55,7 +59,7 @@ class NormTemplate(KernelTemplate[Norm]):
 
     def calls(self, config: Config, schedule: Schedule) -> Iterator[TritonCall]:
         problem = self.problem
-        period = problem.residual_rows
+        period, last = problem.residual_rows, len(self.outputs) - 1
         arguments: dict[str, TritonArgument] = {
             "x": self.input(0),
             "residual": None if period is None else self.input(1),
@@ -63,6 +67,7 @@ class NormTemplate(KernelTemplate[Norm]):
             "scale": self.weight(0),
             "bias": self.weight(1) if problem.has_bias else None,
             "out": self.output(0),
+            "wide": self.output(last) if last >= len(problem.outputs) else None,
             "saved": self.output(1) if problem.saves_sum else None,
             "rows": Count(self.rows),
             "epsilon": Real(problem.epsilon),

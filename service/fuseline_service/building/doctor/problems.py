@@ -9,6 +9,7 @@ from fuseline_kernels.problems.elementwise import Elementwise, Step
 from fuseline_kernels.problems.experts import Experts, Routing
 from fuseline_kernels.problems.linear import Linear
 from fuseline_kernels.problems.norm import Norm
+from fuseline_kernels.problems.pooling import Pooling, Reduction
 from fuseline_kernels.problems.problem import Problem
 from fuseline_kernels.problems.rotary import Rotary
 from fuseline_kernels.problems.vision import Preprocess
@@ -100,6 +101,21 @@ PROBLEMS: dict[str, Problem] = {
         window=(3, 3),
         pads=(1, 1, 1, 1),
         activation="relu",
+    ),
+    "pooling": Pooling(
+        inputs=(_floats(1, 24, _ROWS, 3),),
+        outputs=(_floats(1, 24, _ROWS, 3),),
+        function="max",
+        window=(3, 3),
+        pads=(1, 1),
+    ),
+    "reduction": Reduction(
+        inputs=(_X,),
+        outputs=(_floats(_WIDTH),),
+        function="mean",
+        outer=1,
+        length=_ROWS,
+        inner=_WIDTH,
     ),
     "preprocess": Preprocess(
         inputs=(Tensor(np.dtype(np.uint8), (1, _ROWS, 23, 3)),),
