@@ -17,6 +17,7 @@ from fuseline_planner.decisions.branches import joined_plan
 from fuseline_planner.loading.load import load_model
 from fuseline_planner.loading.weights import save_model
 from fuseline_planner.lowering.branches import joined
+from fuseline_planner.pipeline.cross_check import checked_reference
 from fuseline_planner.pipeline.stages import Analysed, Planned, Target, analysed, planned
 from fuseline_planner.probes.model_inputs import model_inputs, shapes_of
 from fuseline_planner.probes.requests import RequestGenerator, timed_run
@@ -27,7 +28,7 @@ from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Session
 from fuseline_planner.verification.judgement import judge_again
 from fuseline_planner.verification.placement import ELSEWHERE, open_planned
-from fuseline_planner.verification.reference import Reference, take_reference
+from fuseline_planner.verification.reference import Reference
 from fuseline_planner.verification.workbench import Workbench
 
 _SCALE = Scale(2, 13, past=6)
@@ -111,7 +112,7 @@ def _reference(
             if unread := model_inputs(whole.graph, whole.sizer.read(shapes), rng, shapes):
                 made_up.append({**unread, **made.feeds, flag: np.full_like(unread[flag], value)})
         del alone  # one copy of the weights at a time
-    return take_reference(whole, [*samples, *_that_run(whole, made_up)])
+    return checked_reference(whole, [*samples, *_that_run(whole, made_up)])
 
 
 def _that_run(whole: Workbench, requests: Sequence[Feeds]) -> list[Feeds]:

@@ -63,14 +63,7 @@ def build(
         signature = signature_of(upload.model)
         feeds = [typed_sample(upload.model, sample, n) for n, sample in enumerate(samples, 1)]
         path = output / "model.onnx"
-        if problem := missing_kernels(settings):
-            cause = f"ONNX Runtime's own kernels do not run on this card ({problem})"
-            result = _planned_against_cpu(upload, feeds, path, target, cause)
-        else:
-            try:
-                result = _planned(upload, feeds, path, target)
-            except WrongOnCard as wrong:
-                result = _planned_against_cpu(upload, feeds, path, target, str(wrong))
+        result = _planned_with_a_sound_reference(upload, feeds, path, target)
 
     plan = result.plan
     if settings.provider == "cuda" and not target.offline:
@@ -84,21 +77,28 @@ def build(
     return Built(plan, signature, result.plan_cached)
 
 
+def _planned_with_a_sound_reference(
+    upload: Source, samples: Sequence[Feeds], path: Path, target: Target
+) -> Planned:
+    """Against the target's own run of the source, or the CPU's where a card can't be trusted."""
+    if problem := missing_kernels(target.settings):
+        cause = f"ONNX Runtime's own kernels do not run on this card ({problem})"
+    else:
+        try:
+            return _planned(upload, samples, path, target)
+        except WrongOnCard as wrong:
+            cause = str(wrong)
+    settings = replace(target.settings, source_on_cpu=True)
+    result = _planned(upload, samples, path, replace(target, settings=settings))
+    note = f"the reference was taken on the CPU, because {cause}"
+    return replace(result, plan=result.plan.with_note(note))
+
+
 def _planned(upload: Source, samples: Sequence[Feeds], path: Path, target: Target) -> Planned:
     source = runnable(upload, target.settings, path.parent, offline=target.offline)
     hashed, whole = graph_hash(upload.model, target.options), analysed(source, target)
     result = planned_by_branch(source, whole.bench, hashed, samples, path, target)
     return result or planned(whole, hashed, samples, path, target)
-
-
-def _planned_against_cpu(
-    upload: Source, samples: Sequence[Feeds], path: Path, target: Target, cause: str
-) -> Planned:
-    """For a card that can't be trusted with the source."""
-    settings = replace(target.settings, source_on_cpu=True)
-    result = _planned(upload, samples, path, replace(target, settings=settings))
-    note = f"the reference was taken on the CPU, because {cause}"
-    return replace(result, plan=result.plan.with_note(note))
 
 
 def _write_cubins(decisions: Decisions, backend: Backend, folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Holds a reference from a card against the CPU's, before anything is verified by it."""
 
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -25,7 +26,7 @@ from fuseline_planner.verification.judgement import judge
 from fuseline_planner.verification.reference import Reference, remeasured, take_reference
 from fuseline_planner.verification.workbench import Workbench
 
-_SECONDS = 20.0  # after which the CPU starts no more requests
+_SECONDS = 20.0  # after which the CPU starts no larger request
 _UNCHECKED = "the card's reference was not checked, because the CPU could not run the source"
 _NOISY = "the reference was taken on the CPU, because the card's was not within the tolerance of it"
 
@@ -73,13 +74,13 @@ def _unchecked(reference: Reference) -> Reference:
 
 def _errors(source: Path, on_cpu: SessionSettings, reference: Reference) -> Iterator[float]:
     """How far the reference is from the CPU, on one request of each group that the CPU can run."""
-    session, seconds = Session(source, on_cpu.literal()), 0.0
-    for request, *_ in reference.groups:
+    session, deadline = Session(source, on_cpu.literal()), time.monotonic() + _SECONDS
+    firsts = (group[0] for group in reference.groups)
+    for request in sorted(firsts, key=lambda one: sum(x.size for x in one.feeds.values())):
         with suppress(SessionFailure, OutOfMemory, Terminated):
-            expected = timed_run(session, request.feeds)
-            yield max(output_errors(request.outputs, expected.outputs).values())
-            seconds += expected.seconds
-        if seconds > _SECONDS:
+            expected = timed_run(session, request.feeds).outputs
+            yield max(output_errors(request.outputs, expected).values())
+        if time.monotonic() > deadline:
             return
 
 
