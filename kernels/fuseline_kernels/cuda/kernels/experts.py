@@ -1,74 +1,9 @@
-"""A mixture of experts: route, sort the pairs by expert, two grouped products, and combine."""
+"""A mixture of experts: two grouped products over the sorted pairs, and each row's sum."""
 
 import triton
 import triton.language as tl
 
 from fuseline_kernels.cuda.kernels.gemm import gated, grouped_tile, multiply, open_rows, store_tile
-
-_NEVER = tl.constexpr(float("-inf"))
-
-
-@triton.jit
-def route(
-    x: tl.tensor,
-    weights: tl.tensor,
-    bias: tl.tensor,
-    shares: tl.tensor,
-    indices: tl.tensor,
-    DEPTH: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    CHOSEN: tl.constexpr,
-    RENORMALISED: tl.constexpr,
-    EXPERT_BLOCK: tl.constexpr,
-    K: tl.constexpr,
-) -> None:
-    """One row for each block, on plain FMAs: the weights are few, and stay in the cache."""
-    row = tl.program_id(0).to(tl.int64)
-    expert = tl.arange(0, EXPERT_BLOCK)
-    real = expert < EXPERTS
-    products = tl.zeros((EXPERT_BLOCK, K), tl.float32)
-    for start in range(0, DEPTH, K):
-        k = (start + tl.arange(0, K))[None, :]
-        values = tl.load(x + row * DEPTH + k, k < DEPTH, 0.0).to(tl.float32)
-        at = weights + expert[:, None].to(tl.int64) * DEPTH + k
-        products += values * tl.load(at, real[:, None] & (k < DEPTH), 0.0)
-    logits = tl.where(real, tl.sum(products, 1) + tl.load(bias + expert, real, 0.0), _NEVER)
-    odds = tl.exp(logits - tl.max(logits))
-
-    # NaN ranks last, so that a row of them still names distinct experts.
-    merit = tl.where(logits == logits, logits, _NEVER)
-    rank = tl.full((EXPERT_BLOCK,), CHOSEN, tl.int32)
-    for place in range(CHOSEN):
-        free = real & (rank == CHOSEN)
-        best = tl.max(tl.where(free, merit, _NEVER))
-        winner = tl.min(tl.where(free & (merit == best), expert, EXPERT_BLOCK))
-        rank = tl.where(expert == winner, place, rank)
-    chosen = rank < CHOSEN
-    odds /= tl.sum(tl.where(chosen, odds, 0.0) if RENORMALISED else odds)
-    tl.store(shares + row * CHOSEN + rank, odds.to(shares.dtype.element_ty), chosen)
-    tl.store(indices + row * CHOSEN + rank, expert.to(indices.dtype.element_ty), chosen)
-
-
-@triton.jit
-def sort_pairs(
-    indices: tl.tensor, pairs: tl.tensor, order: tl.tensor, spans: tl.tensor, BLOCK: tl.constexpr
-) -> None:
-    """A stable counting sort. Each block finds one expert's span of `order`, and fills it."""
-    expert = tl.program_id(0)
-    earlier = tl.zeros((BLOCK,), tl.int32)
-    for start in range(0, pairs, BLOCK):
-        pair = start + tl.arange(0, BLOCK)
-        index = tl.load(indices + pair, pair < pairs, -1)
-        earlier += ((index >= 0) & (index < expert)).to(tl.int32)
-    first = tl.sum(earlier)
-    end = first
-    for start in range(0, pairs, BLOCK):
-        pair = start + tl.arange(0, BLOCK)
-        mine = (tl.load(indices + pair, pair < pairs, -1) == expert).to(tl.int32)
-        tl.store(order + end + tl.cumsum(mine, 0) - 1, pair, mine != 0)
-        end += tl.sum(mine)
-    tl.store(spans + 2 * expert, first)
-    tl.store(spans + 2 * expert + 1, end)
 
 
 @triton.jit

@@ -14,68 +14,31 @@ from fuseline_kernels.cuda.templates.template import (
     power_of_two,
     retyped,
 )
-from fuseline_kernels.extents import ceil_div, floor_div, minimum
-from fuseline_kernels.problems.experts import Experts, Routing
+from fuseline_kernels.extents import ceil_div, floor_div, maximum, minimum
+from fuseline_kernels.problems.experts import Experts
 from fuseline_kernels.problems.problem import Weights
 from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import Array, Tensor
 
 _MOST_EXPERTS = 512
+# Each block of the sort reads the counts of all others, so there are not many.
+_LEAST_RUN, _MOST_RUNS = 256, 64
 _INT32 = np.dtype(np.int32)
 
 
-def _require_few(experts: int) -> None:
+def require_few(experts: int) -> None:
     if experts > _MOST_EXPERTS:
         raise Unavailable(f"{experts} experts are past the kernel's limit of {_MOST_EXPERTS}")
-
-
-class RoutingTemplate(KernelTemplate[Routing]):
-    """Tensors keep their types at every precision: a rounded logit can pick another expert."""
-
-    def declare(self) -> None:
-        problem = self.problem
-        _require_few(problem.experts)
-        self.rows = problem.rows
-        self.block = power_of_two(problem.experts)
-        self.weights = (Tensor(FP32, (problem.experts, problem.depth)),)
-        self.weights += (Tensor(FP32, (problem.experts,)),)
-
-    def pack(self, weights: Weights) -> tuple[Array, ...]:
-        bias = weights.get("bias", np.zeros(self.problem.experts))
-        return np.ascontiguousarray(weights["weight"].T, FP32), np.ascontiguousarray(bias, FP32)
-
-    def configs(self, rows: int | None) -> list[Config]:
-        depth = power_of_two(self.problem.depth)
-        return [
-            {"block_k": min(512 * warps // self.block, depth), "warps": warps} for warps in (8, 4)
-        ]
-
-    def calls(self, config: Config, schedule: Schedule) -> Iterator[TritonCall]:
-        problem = self.problem
-        arguments: dict[str, TritonArgument] = {
-            "x": self.input(0),
-            "weights": self.weight(0),
-            "bias": self.weight(1),
-            "shares": self.output(0),
-            "indices": self.output(1),
-            "DEPTH": problem.depth,
-            "EXPERTS": problem.experts,
-            "CHOSEN": problem.chosen,
-            "RENORMALISED": problem.renormalised,
-            "EXPERT_BLOCK": self.block,
-            "K": config["block_k"],
-        }
-        yield TritonCall("experts.route", (self.rows,), arguments, config["warps"])
 
 
 class ExpertsTemplate(KernelTemplate[Experts]):
     """A *pair* is one row's choice of one expert."""
 
-    row_limits = (32, 512)
+    row_limits = (32, 128, 512, 2048)
 
     def declare(self) -> None:
         problem = self.problem
-        _require_few(problem.experts)
+        require_few(problem.experts)
         self.dtype = self.working_type(0)
         self.inputs = retyped(self.inputs, self.dtype, 0)
         self.outputs = retyped(self.outputs, self.dtype)
@@ -112,6 +75,23 @@ class ExpertsTemplate(KernelTemplate[Experts]):
             else products.TILE_OF_SCALAR_LOADS,
         )
 
+    def _sort(self, schedule: Schedule, results: dict[str, TritonArgument]) -> Iterator[TritonCall]:
+        length = maximum(ceil_div(self.pairs, _MOST_RUNS), _LEAST_RUN)
+        runs = ceil_div(self.pairs, length)
+        bins = max(power_of_two(self.problem.experts + 1), 32)
+        arguments: dict[str, TritonArgument] = {
+            "runs": {
+                "indices": self.input(2),
+                "pairs": Count(self.pairs),
+                "length": Count(length),
+                "EXPERTS": self.problem.experts,
+                "BINS": bins,
+            },
+            "counts": schedule.allocate(_INT32, _MOST_RUNS, bins),
+        }
+        yield TritonCall("sorting.count_pairs", (maximum(runs - 1, 0),), arguments)
+        yield TritonCall("sorting.place_pairs", (runs,), arguments | results)
+
     def calls(self, config: Config, schedule: Schedule) -> Iterator[TritonCall]:
         problem = self.problem
         order = schedule.allocate(_INT32, self.pairs)
@@ -145,10 +125,7 @@ class ExpertsTemplate(KernelTemplate[Experts]):
                 "experts.expert_product", grid, arguments, warps, stages, config["tma"]
             )
 
-        indices: dict[str, TritonArgument] = {"indices": self.input(2), "pairs": Count(self.pairs)}
-        yield TritonCall(
-            "experts.sort_pairs", (problem.experts,), indices | sorting | {"BLOCK": 1024}
-        )
+        yield from self._sort(schedule, sorting)
         yield product(0, self.input(0), problem.depth, hidden)
         yield product(1, hidden, problem.hidden, results)
         block = min(power_of_two(problem.width), 1024)
