@@ -74,7 +74,7 @@ def test_sm_90_uses_warpgroup_products_and_loads_weights_by_tma(name, precision)
     for launch in products:
         code = instructions(launch)
         assert has(code, "HGMMA")
-        assert has(code, "LDGSTS" if launch.entry == "attention" else "UTMALDG")
+        assert has(code, "UTMALDG")
     for launch in found:  # the exchange is how a TMA descriptor is published
         atomics = {
             each for each in instructions(launch) if each.startswith(("ATOM", "RED.", "REDG"))

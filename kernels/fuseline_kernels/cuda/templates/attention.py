@@ -1,12 +1,26 @@
-"""Flash attention: one block for each tile of queries of each head."""
+"""Flash attention: one block for each tile of rows of each head, and for each split of its keys.
+
+Query heads that share their keys count as one head, whose *rows* are the queries of them all.
+"""
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fuseline_kernels.cuda.calls import Address, Count, Real, TritonArgument, TritonCall, offset
+from fuseline_kernels.cuda.calls import (
+    Address,
+    Count,
+    Descriptor,
+    Real,
+    TritonArgument,
+    TritonCall,
+    count,
+    offset,
+)
 from fuseline_kernels.cuda.templates.axes import Axes
+from fuseline_kernels.cuda.templates.masks import is_dense, masking, tensor_of
 from fuseline_kernels.cuda.templates.template import (
+    FP32,
     Config,
     KernelTemplate,
     Schedule,
@@ -14,34 +28,43 @@ from fuseline_kernels.cuda.templates.template import (
     require_dense_rows,
     retyped,
 )
-from fuseline_kernels.extents import ceil_div, product
-from fuseline_kernels.problems.attention import DEAD_SCORE, Attention, Bias, Hide
+from fuseline_kernels.extents import Extent, ceil_div, floor_div, maximum, minimum, product
+from fuseline_kernels.problems.attention import Attention, Hide
 from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import View
 
 _WIDEST_HEAD = 256
 _ABSORBING = -1e30  # a fill this low swallows any score, however the score is scaled
+_FEW_ROWS, _SOME_ROWS = 16, 64
+_LEAST_SPLIT_KEYS = 256  # fewer save less than the second launch costs
+_MOST_SPLITS = 32
+_SPARE_BYTES = 4096  # shared memory beside the tiles
 
 # (block_m, block_n, warps) by arithmetic and padded head size: what compiles without spills.
+# A tile has fewer keys than threads, or Triton moves all its scores to the padding mask's layout.
 _TILES = {
-    ("half", 64): ((64, 64, 4), (128, 64, 8), (64, 32, 4)),
-    ("half", 128): ((128, 64, 8), (64, 32, 4)),
-    ("half", 256): ((64, 32, 8), (32, 32, 8)),
-    ("tf32", 64): ((64, 32, 4), (128, 32, 8)),
-    ("tf32", 128): ((64, 16, 8), (32, 32, 4)),
+    ("half", 64): ((64, 64, 4), (128, 64, 8), (32, 64, 4), (16, 64, 4)),
+    ("half", 128): ((128, 64, 8), (64, 32, 4), (32, 32, 4), (16, 64, 4)),
+    ("half", 256): ((64, 32, 8), (32, 32, 8), (16, 32, 8)),
+    ("tf32", 64): ((64, 32, 4), (128, 32, 8), (32, 32, 4), (16, 32, 4)),
+    ("tf32", 128): ((64, 16, 8), (32, 32, 4), (16, 16, 4)),
     ("tf32", 256): ((16, 16, 4),),
-    ("exact", 64): ((32, 32, 4),),
-    ("exact", 128): ((32, 16, 4),),
-    ("exact", 256): ((32, 16, 8),),
+    ("exact", 64): ((32, 32, 4), (16, 32, 4)),
+    ("exact", 128): ((32, 16, 4), (16, 16, 8)),
+    ("exact", 256): ((32, 16, 8), (16, 16, 8)),
+}
+# On sm_90 these come first. They fit because TMA needs no registers for addresses.
+_WIDE_TILES = {
+    ("half", 64): ((128, 128, 8),),
+    ("half", 128): ((128, 128, 8), (64, 64, 4)),
+    ("half", 256): ((128, 32, 8),),
+    ("tf32", 64): ((128, 64, 8),),
+    ("tf32", 128): ((128, 32, 8),),
 }
 
 
-def _tensor_of(mask: Bias | Hide) -> View | None:
-    return mask.values if isinstance(mask, Bias) else mask.keep
-
-
 class AttentionTemplate(KernelTemplate[Attention]):
-    row_limits = (16,)
+    row_limits = (_FEW_ROWS, _SOME_ROWS)
 
     def declare(self) -> None:
         problem = self.problem
@@ -54,121 +77,188 @@ class AttentionTemplate(KernelTemplate[Attention]):
         self.dtype = self.working_type(*slots)
         self.inputs = retyped(self.inputs, self.dtype, *slots)
         self.outputs = retyped(self.outputs, self.dtype)
-        self.rows = problem.sequences.longest if problem.sequences else problem.queries
         self.head_block = max(power_of_two(problem.head_size), 16)
         self.value_block = max(power_of_two(problem.value_size), 16)
-        self.mask_views = [view for view in map(_tensor_of, problem.masks) if view]
+        self.mask_views = [view for view in map(tensor_of, problem.masks) if view]
 
-    def _shared_bytes(self, block_m: int, block_n: int, stages: int) -> int:
-        """An upper bound: Q, the weights on their way to the second product, and the pipeline."""
-        stage = block_n * (self.head_block + self.value_block) * self.dtype.itemsize
-        for view in self.mask_views:
-            rows = 1 if view.strides[-2] == 0 else block_m
-            stage += rows * block_n * self.inputs[view.slot].dtype.itemsize
-        return block_m * (self.head_block * self.dtype.itemsize + 4 * block_n) + stages * stage
+        self.group_axis, self.group = self._group()
+        batch = [1 if axis == self.group_axis else size for axis, size in enumerate(problem.batch)]
+        self.heads, queries = product(batch), problem.queries
+        if packed := problem.sequences:
+            self.heads, queries = self.heads * packed.count, packed.longest
+            batch.insert(0, problem.queries)
+        views = (problem.q, problem.k, problem.v, problem.out, *self.mask_views)
+        self.axes = Axes(tuple(batch), [*map(self._from_any_token, views)])
+        self.head_rows = queries * self.group
+        # A tile should have no more rows than a head has, nor than a multiprocessor's share.
+        share = ceil_div(self.heads * self.head_rows, self.limits.multiprocessors)
+        self.rows = minimum(self.head_rows, share)
 
-    def configs(self, rows: int | None) -> list[Config]:
-        size = max(self.head_block, self.value_block, 64)
-        tiles = _TILES[arithmetic := self.arithmetic(self.dtype), size]
-        if rows is not None and rows <= 16:
-            # Four warps spill on a head of 128 with no tensor cores, on sm_120.
-            crowded = (arithmetic, size) == ("exact", 128)
-            tiles = ((16, tiles[0][1], 8 if crowded else min(tiles[0][2], 4 if size < 256 else 8)),)
-        configs = []
-        for block_m, block_n, warps in tiles:
-            for stages in (3, 2, 1):
-                if self._shared_bytes(block_m, block_n, stages) < self.limits.shared_bytes:
-                    tile = {"block_m": block_m, "block_n": block_n}
-                    configs.append(tile | {"warps": warps, "stages": stages})
-                    break
-        return configs
+    def _group(self) -> tuple[int | None, int]:
+        """A batch axis along which only the queries differ, and its length."""
+        shared = (self.problem.k, self.problem.v, *self.mask_views)
+        for axis, size in reversed(list(enumerate(self.problem.batch))):
+            if isinstance(size, int) and size > 1 and all(v.strides[axis] == 0 for v in shared):
+                return axis, size
+        return None, 1
 
-    def _strides(self, axes: Axes, view: View) -> tuple[TritonArgument, ...]:
-        return axes.strides(self._from_any_row(view))
-
-    def _from_any_row(self, view: View) -> View:
-        """Packed sequences get one more batch axis, outermost, along which their rows start."""
+    def _from_any_token(self, view: View) -> View:
+        """Packed sequences get one more batch axis, outermost, along which they start."""
         if self.problem.sequences is None:
             return view
         by_row, by_column = view.strides[-2:]
         step = by_row + by_column if view in self.mask_views else by_row
         return replace(view, strides=(step, *view.strides))
 
-    def _masks(self, axes: Axes) -> Iterator[dict[str, TritonArgument]]:
-        masks = self.problem.masks
-        for position, mask in enumerate(masks):
-            view = _tensor_of(mask)
-            hide = mask if isinstance(mask, Hide) else None
-            causal = hide.causal_offset if hide else None
-            revived = any(
-                isinstance(later, Hide) and later.replaces and not later.fill <= DEAD_SCORE
-                for later in masks[position + 1 :]
-            )
-            by_key = view is not None and view.strides[-2] == 0
-            kills = not revived and (hide is None or hide.fill <= DEAD_SCORE)
-            yield {
-                "data": self.input(view.slot, view.offset) if view else None,
-                "batch": self._strides(axes, view) if view else None,
-                "row": offset(view.strides[-2]) if view and not by_key else None,
-                "column": offset(view.strides[-1]) if view else None,
-                "causal": None if causal is None else Count(causal),
-                "fill": Real(hide.fill) if hide else None,
-                "REPLACES": bool(hide and hide.replaces),
-                "KILLS": kills and (by_key or causal is not None),
-            }
+    def _shared_bytes(self, block_m: int, block_n: int, stages: int) -> int:
+        """An upper bound: Q, the weights on their way to the second product, and the pipeline."""
+        stage = block_n * (self.head_block + self.value_block) * self.dtype.itemsize
+        for view in self.mask_views:
+            rows = block_m if is_dense(view) else 1
+            stage += rows * block_n * self.inputs[view.slot].dtype.itemsize
+        # A warpgroup's product of halves takes the weights from registers.
+        in_registers = self.limits.capability == 90 and self.dtype != FP32 and block_m > 64
+        row = self.head_block * self.dtype.itemsize + (0 if in_registers else 4 * block_n)
+        return block_m * row + stages * stage + _SPARE_BYTES
 
-    def calls(self, config: Config, schedule: Schedule) -> Iterator[TritonCall]:
+    def _suits_tma(self) -> bool:
+        """Packed sequences don't: a tile would run on into the next, whose values may be NaN."""
         problem = self.problem
-        views = [problem.q, problem.k, problem.v, problem.out, *self.mask_views]
-        batch, heads = problem.batch, product(problem.batch)
-        sequences: TritonArgument = None
-        if packed := problem.sequences:
-            batch = (problem.queries, *batch)
-            sequences = {
-                "starts": self.input(packed.slot),
-                "heads": Count(heads),
-                "span": Count(product(batch)),  # unused, but so its range is guarded
-            }
-            heads *= packed.count
-        axes = Axes(batch, [*map(self._from_any_row, views)])
+        if not self.limits.has_tma or problem.sequences or len(self.axes.shape) > 2:
+            return False
+        operands = (problem.k, problem.head_size), (problem.v, problem.value_size)
+        return all(self._descriptor(view, width, 1).encodable for view, width in operands)
 
-        def matrix(view: View, data: Address) -> TritonArgument:
-            strides = self._strides(axes, view)
-            return {"data": data, "batch": strides, "row": offset(view.strides[-2])}
+    def configs(self, rows: int | None) -> list[Config]:
+        arithmetic = self.arithmetic(self.dtype)
+        kind = arithmetic, max(self.head_block, self.value_block, 64)
+        tma = arithmetic != "exact" and self._suits_tma()
+        wide = _WIDE_TILES.get(kind, ()) if tma and self.limits.capability == 90 else ()
+        configs = []
+        for tile in (*wide, *_TILES[kind]):
+            block_m, block_n, warps = tile
+            for stages in (3, 2) if tile in wide else (3, 2, 1):
+                if self._shared_bytes(block_m, block_n, stages) <= self.limits.shared_bytes:
+                    shape = {"block_m": block_m, "block_n": block_n}
+                    configs.append(shape | {"warps": warps, "stages": stages, "tma": int(tma)})
+                    break
+        # The tallest tiles that the bucket allows, and those of half their height.
+        if rows is not None and rows <= _SOME_ROWS:
+            most = _FEW_ROWS if rows <= _FEW_ROWS else _SOME_ROWS
+            configs = [each for each in configs if each["block_m"] <= most]
+        tallest = max((each["block_m"] for each in configs), default=0)
+        return [each for each in configs if 2 * each["block_m"] >= tallest]
 
+    def _splits(self, config: Config, blocks: Extent) -> Extent:
+        """Among how many blocks each head's keys are split, to give a multiprocessor two.
+
+        Where the keys are the queries, as in an encoder, few rows mean few keys.
+        """
+        problem = self.problem
+        if config["block_m"] > _FEW_ROWS or problem.keys == problem.queries or problem.sequences:
+            return 1
+        spare = floor_div(2 * self.limits.multiprocessors, maximum(blocks, 1))
+        useful = minimum(floor_div(problem.keys, _LEAST_SPLIT_KEYS), _MOST_SPLITS)
+        return maximum(minimum(spare, useful), 1)
+
+    def _located(self, view: View, data: Address | None = None) -> dict[str, TritonArgument]:
+        return {
+            "data": data or self.input(view.slot, view.offset),
+            "batch": self.axes.strides(self._from_any_token(view)),
+        }
+
+    def _matrix(
+        self, view: View, width: int, data: Address | None = None
+    ) -> dict[str, TritonArgument]:
+        return self._located(view, data) | {
+            "row": offset(view.strides[-2]),
+            "member": 0 if self.group_axis is None else offset(view.strides[self.group_axis]),
+            "WIDTH": width,
+        }
+
+    def _descriptor(self, view: View, width: int, block_n: int) -> Descriptor:
+        """Over (batch, heads, keys, width), so that no tile reaches into another head's keys."""
+        padding, by_key = 2 - len(self.axes.shape), view.strides[-2]
+        return Descriptor(
+            self.input(view.slot, view.offset),
+            (*[1] * padding, *self.axes.shape, self.problem.keys, width),
+            (*[by_key] * padding, *self.axes.steps(view), by_key, 1),
+            (1, 1, block_n, max(power_of_two(width), 16)),
+            rounds=self.arithmetic(self.dtype) == "tf32",
+        )
+
+    def _keys(self, view: View, width: int, config: Config) -> TritonArgument:
+        """K or V."""
+        if not config["tma"]:
+            return self._matrix(view, width) | {"TMA": False}
+        descriptor = self._descriptor(view, width, config["block_n"])
+        return {"data": descriptor, "heads": count(descriptor.shape[1]), "TMA": True}
+
+    def _sequences(self) -> TritonArgument:
+        if self.problem.sequences is None:
+            return None
+        return {
+            "starts": self.input(self.problem.sequences.slot),
+            "heads": Count(floor_div(product(self.problem.batch), self.group)),
+            "span": Count(product(self.axes.shape)),  # unused, but so its range is guarded
+        }
+
+    def _softmax(self) -> TritonArgument:
         # The exponentials are in base 2. Scores are converted before the masks, which is free,
         # only if no mask's rounding could tell.
+        problem = self.problem
         early = all(isinstance(mask, Hide) and mask.fill <= _ABSORBING for mask in problem.masks)
-        arguments: dict[str, TritonArgument] = {
-            name: matrix(view, self.input(view.slot, view.offset))
-            for name, view in {"q": problem.q, "k": problem.k, "v": problem.v}.items()
-        }
-        masks = tuple(self._masks(axes))
-        arguments |= {
-            "out": matrix(problem.out, self.output(0, problem.out.offset)),
-            "masks": masks,
-            "MASKS": len(masks),
-            "SKIPS": any(mask["KILLS"] for mask in masks),
-            "DENSE": any(mask["row"] is not None for mask in masks),
-            "batch": axes.sizes,
-            "queries": Count(self.rows),
-            "keys": Count(problem.keys, aligned=True),
-            "sequences": sequences,
-            "PACKED": packed is not None,
+        return {
             "scale": Real(problem.scale * (math.log2(math.e) if early else 1)),
             "TO_BASE_2": 1.0 if early else math.log2(math.e),
             "ZEROES_NAN": problem.zeroes_nan,
+        }
+
+    def calls(self, config: Config, schedule: Schedule) -> Iterator[TritonCall]:
+        problem, arithmetic = self.problem, self.arithmetic(self.dtype)
+        blocks = self.heads * ceil_div(self.head_rows, config["block_m"])
+        splits = self._splits(config, blocks)
+        partials: TritonArgument = None
+        if splits != 1:
+            parts = 2 * self.limits.multiprocessors * config["block_m"]
+            partials = {
+                "tops": schedule.allocate(FP32, parts),
+                "weights": schedule.allocate(FP32, parts),
+                "totals": schedule.allocate(FP32, parts, self.value_block),
+                "splits": Count(splits),
+            }
+        operands: dict[str, TritonArgument] = {
+            "q": self._matrix(problem.q, problem.head_size),
+            "k": self._keys(problem.k, problem.head_size, config),
+            "v": self._keys(problem.v, problem.value_size, config),
+            "keys": Count(problem.keys, aligned=True),
+            "masking": masking(problem.masks, self._located),
+            "sequences": self._sequences(),
+            "PACKED": problem.sequences is not None,
+            "SPLITS": splits != 1,
+        }
+        shared: dict[str, TritonArgument] = {
+            "out": self._matrix(
+                problem.out, problem.value_size, self.output(0, problem.out.offset)
+            ),
+            "partials": partials,
+            "batch": self.axes.sizes,
+            "rows": Count(self.head_rows),
+            "softmax": self._softmax(),
             "tile": {
                 "M": config["block_m"],
                 "N": config["block_n"],
-                "HEAD": problem.head_size,
-                "HEAD_BLOCK": self.head_block,
-                "VALUE": problem.value_size,
-                "VALUE_BLOCK": self.value_block,
-                "TF32": self.arithmetic(self.dtype) == "tf32",
-                "EXACT": self.arithmetic(self.dtype) == "exact",
+                "HEAD": self.head_block,
+                "VALUE": self.value_block,
+                "GROUP": self.group,
+                "TF32": arithmetic == "tf32",
+                "CHUNK": 16 if arithmetic == "exact" else None,
                 "CAPABILITY": self.limits.capability,
             },
         }
-        grid = (heads * ceil_div(self.rows, config["block_m"]),)
-        yield TritonCall("attention.attention", grid, arguments, config["warps"], config["stages"])
+        warps, stages = config["warps"], config["stages"]
+        yield TritonCall("attention.attention", (blocks, splits), operands | shared, warps, stages)
+        if splits != 1:
+            # A request that needs no split gets an empty grid, which is not launched.
+            rows = self.heads * self.head_rows * minimum(splits - 1, 1)
+            yield TritonCall("attention.join_keys", (rows,), {"MOST_SPLITS": _MOST_SPLITS} | shared)

@@ -28,5 +28,8 @@ class Axes:
     def sizes(self) -> tuple[TritonArgument, ...]:
         return tuple(map(count, self.shape))
 
+    def steps(self, view: View) -> Shape:
+        return tuple(view.strides[axis] for axis in self._kept)
+
     def strides(self, view: View) -> tuple[TritonArgument, ...]:
-        return tuple(offset(view.strides[axis]) for axis in self._kept)
+        return tuple(map(offset, self.steps(view)))
