@@ -10,11 +10,12 @@ from importlib.util import find_spec
 
 from benchmarks.card.jobs import Result
 from fuseline_kernels.backend import Backend
+from fuseline_kernels.cuda.backend import CudaBackend
 from fuseline_kernels.cuda.compiler import require_triton
 from fuseline_kernels.cuda.device import DRIVER_VARIABLE, Driver, describe
 from fuseline_kernels.cuda.limits import architecture
 from fuseline_kernels.targets import select
-from fuseline_planner.runtime.cuda_provider import cuda_provider_problem
+from fuseline_planner.runtime.cuda_provider import cuda_provider_problem, ort_kernel_problem
 
 _PACKAGES = ("onnxruntime", "onnxruntime-gpu", "onnx", "onnx-ir", "triton", "torch", "numpy")
 _REHEARSAL = (
@@ -30,10 +31,25 @@ class Machine:
     card: str
     target: str
     provider_problem: str | None  # why ORT's CUDA provider is not there, if it is not
+    ort_kernel_problem: str | None  # why ORT's own kernels can't run on the card, if they can't
     has_torch: bool
 
     def backend(self) -> Backend:
         return select(f"cuda:{self.device}", staged=self.provider_problem is not None)
+
+    def offline(self) -> Backend:
+        """It compiles for this card and runs nothing."""
+        return CudaBackend(describe(Driver(), self.device), "offline", self.device)
+
+    def torch_device(self) -> str | None:
+        """Where PyTorch runs the peers, if it can. A rehearsal has them on the CPU."""
+        if not self.has_torch:
+            return None
+        import torch
+
+        if not self.from_gpu:
+            return "cpu"
+        return f"cuda:{self.device}" if torch.cuda.is_available() else None
 
     def reportable(self, timings: Result) -> Result:
         return timings if self.from_gpu else {"rehearsed": True}
@@ -43,10 +59,14 @@ class Machine:
         for name in _PACKAGES:
             with contextlib.suppress(metadata.PackageNotFoundError):
                 versions[name] = metadata.version(name)
-        note = None if self.from_gpu else _REHEARSAL
-        if self.from_gpu and self.provider_problem:
-            note = f"The checks are staged, and no whole model is timed: {self.provider_problem}"
-        return {"note": note, **asdict(self), "versions": versions}
+        notes = [] if self.from_gpu else [_REHEARSAL]
+        if self.provider_problem:
+            notes.append(f"Checks in ORT are staged, and no model serves: {self.provider_problem}")
+        elif self.ort_kernel_problem:
+            notes.append(f"There is no stock ORT to compare with: {self.ort_kernel_problem}")
+        if not self.has_torch:
+            notes.append("There is no PyTorch to compare with.")
+        return {"note": "\n".join(notes) or None, **asdict(self), "versions": versions}
 
 
 def examine(device: int) -> Machine:
@@ -55,11 +75,13 @@ def examine(device: int) -> Machine:
     architecture(card.limits.capability)
     require_triton()
     from_gpu = not hasattr(ctypes.CDLL(os.environ.get(DRIVER_VARIABLE)), "standin_dispatch")
+    problem = cuda_provider_problem(device)
     return Machine(
         from_gpu,
         device,
         card.model,
         f"sm_{card.limits.capability}",
-        cuda_provider_problem(device) if from_gpu else "ORT's CUDA provider can't use the stand-in",
+        problem,
+        problem or ort_kernel_problem(device),
         has_torch=find_spec("torch") is not None,
     )

@@ -1,4 +1,4 @@
-"""The same products in PyTorch, without our epilogues. Only this module imports it."""
+"""The same products in PyTorch, without our epilogues."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,12 +13,15 @@ from fuseline_kernels.problems.convolution import Convolution
 from fuseline_kernels.problems.experts import Experts
 from fuseline_kernels.problems.linear import Linear
 from fuseline_kernels.problems.problem import Problem
-from fuseline_kernels.tensors import Sizes
+from fuseline_kernels.tensors import Array, Sizes
 
 Run = Callable[[], object]
 
 
-def operation(problem: Problem, precision: Precision, sizes: Sizes, device: str) -> Run:
+def operation(
+    problem: Problem, precision: Precision, sizes: Sizes, device: str, padding: Array | None = None
+) -> Run:
+    """`padding` is false at the keys that attention does not see."""
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
     torch.backends.cudnn.benchmark = True
     dtype = {"auto": torch.float32, "fp16": torch.float16}[precision]
@@ -29,10 +32,14 @@ def operation(problem: Problem, precision: Precision, sizes: Sizes, device: str)
     match problem:
         case Linear(rows=rows, depth=depth, widths=widths):
             return partial(functional.linear, random(rows, depth), random(sum(widths), depth))
-        case Attention(batch=(count, heads, 1), queries=length, head_size=size):
-            q, k, v = (random(count, length, heads, size).transpose(1, 2) for _ in range(3))
-            causal = bool(problem.masks)
-            return partial(functional.scaled_dot_product_attention, q, k, v, is_causal=causal)
+        case Attention(batch=(count, heads, group), queries=queries, keys=keys, head_size=size):
+            q = random(count, queries, heads * group, size).transpose(1, 2)
+            k, v = (random(count, keys, heads, size).transpose(1, 2) for _ in range(2))
+            # One query sees every key, and PyTorch would line its diagonal up with the first.
+            causal = bool(problem.masks) and q.shape[2] == k.shape[2] and padding is None
+            seen = None if padding is None else torch.from_numpy(padding).to(device)[:, None, None]
+            attend = functional.scaled_dot_product_attention
+            return partial(attend, q, k, v, seen, is_causal=causal, enable_gqa=group != 1)
         case Convolution(strides=strides, pads=pads):
             x, weight = (
                 random(*shape).contiguous(memory_format=torch.channels_last)
@@ -45,6 +52,14 @@ def operation(problem: Problem, precision: Precision, sizes: Sizes, device: str)
             inward, down = random(count, depth, 2 * hidden), random(count, hidden, problem.width)
             return lambda: torch.bmm(torch.bmm(x, inward)[..., :hidden], down)
     raise ValueError(f"PyTorch has no peer for {problem}")
+
+
+def awaited(run: Run, device: int) -> Run:
+    def to_the_end() -> None:
+        run()
+        torch.cuda.synchronize(device)
+
+    return to_the_end
 
 
 def replayed(run: Run, repeats: int, device: int) -> Run:

@@ -1,20 +1,23 @@
 """The kernels that are timed, at the sizes of real models, with their peers and H100 targets."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
-from benchmarks.conformance import cases
-from benchmarks.conformance.cases import B, Case, M, N
+from benchmarks.conformance import cases, movement_cases
+from benchmarks.conformance.cases import BOOL, B, Case, M, N, floats
 from benchmarks.conformance.cuda_accuracy import everywhere
 from benchmarks.conformance.cuda_cases import convolution
 from benchmarks.conformance.real_sizes import REAL_SIZED
 from fuseline_kernels.backend import Backend, Candidate, Precision
 from fuseline_kernels.extents import evaluate
 from fuseline_kernels.problems.attention import Hide
+from fuseline_kernels.problems.elementwise import Elementwise, Step
 from fuseline_kernels.problems.problem import Problem
+from fuseline_kernels.tensors import Array, Tensor, View
 
 SMALL = {"b": 1, "n": 19, "m": 19}
 
@@ -25,6 +28,8 @@ class Row:
     sizes: dict[str, int]
     peer: Literal["cuBLAS", "SDPA", "cuDNN", "copy"]
     target: float | None = None  # the least that the peer's time over ours should be on an H100
+    # For the slots where any random numbers won't do, the input at these sizes.
+    given: Mapping[int, Callable[[], Array]] = field(default_factory=dict)
 
     @property
     def case(self) -> Case:
@@ -42,6 +47,30 @@ class Row:
 
 _CAUSAL = Hide(None, M - N, -np.inf)
 _POINTWISE = convolution(1024, 256, (1, 1), activation="relu")
+_LAST_3X3 = convolution(512, 512, (3, 3), pads=(1,) * 4, activation="relu")  # of ResNet-50
+_EMBEDDING = movement_cases.embedding(64 * 512, 768, 512)
+_GLOBAL_POOL = movement_cases.pooling("mean", 2048)
+_MAX_POOL = movement_cases.pooling("max", 64, 3, stride=2, pad=1)
+_CAST = Elementwise(
+    inputs=(floats(N),),
+    outputs=(Tensor(np.dtype(np.float16), (N,)),),
+    shape=(N,),
+    operands=(View(0, (1,)),),
+    steps=(Step("float16", (0,)),),
+    results=(1,),
+)
+_PADDED = cases.attention(
+    64, Hide(View(3, (M, 0, 0, 0, 1)), None, -1e4), extra=(Tensor(BOOL, (B, M)),)
+)
+
+
+def _real_tokens() -> Array:
+    return np.arange(512) < np.linspace(64, 512, 96)[:, None]
+
+
+def _every_id() -> Array:
+    return np.random.default_rng(0).permutation(64 * 512).reshape(64, 512)
+
 
 # The tensors of those that race a copy are well past the size of any card's cache.
 ROWS = {
@@ -58,12 +87,24 @@ ROWS = {
     "linear-qkv": Row(cases.linear(2048, 2048, 512, 512), {"n": 4096}, "cuBLAS", 0.9),
     "linear-gated": Row(REAL_SIZED["gated"], {"n": 8192}, "cuBLAS", 0.9),
     "linear-few-rows": Row(cases.linear(3072, 768, has_bias=True), {"n": 16}, "cuBLAS", 0.9),
+    "linear-1025-rows": Row(cases.linear(768, 768, has_bias=True), {"n": 1025}, "cuBLAS", 0.9),
+    "attention-one-query": Row(
+        cases.attention(128, _CAUSAL, groups=4), {"b": 4, "n": 1, "m": 4096}, "SDPA", 1.0
+    ),
+    "attention-padded": Row(_PADDED, {"b": 96, "n": 512, "m": 512}, "SDPA", 1.0, {3: _real_tokens}),
+    "embedding": Row(_EMBEDDING, {"b": 64, "n": 512}, "copy", 0.8, {0: _every_id}),
+    "max-pool": Row(_MAX_POOL, {"b": 128, "n": 112, "m": 112}, "copy"),
+    "mean-of-tokens": Row(movement_cases.reduction("mean", 768), {"b": 256, "n": 512}, "copy"),
+    "convolution-batch-1": Row(_LAST_3X3, {"b": 1, "n": 7, "m": 7}, "cuDNN"),
     "attention-128-causal": Row(
         cases.attention(128, _CAUSAL), {"b": 32, "n": 2048, "m": 2048}, "SDPA", 1.0
     ),
     "convolution-stem": Row(REAL_SIZED["stem"], {"b": 32, "n": 224, "m": 224}, "cuDNN"),
     "convolution-pointwise": Row(_POINTWISE, {"b": 64, "n": 14, "m": 14}, "cuDNN"),
     "experts": Row(cases.experts(512, 1024, 512, 8, 2), {"n": 8192}, "cuBLAS"),
+    "mean-of-pixels": Row(_GLOBAL_POOL, {"b": 1024, "n": 7, "m": 7}, "copy"),
+    "concat": Row(movement_cases.appended(768), {"b": 256, "n": 196, "m": 1}, "copy", 0.8),
+    "cast": Row(_CAST, {"n": 1 << 26}, "copy", 0.8),
     "routing": Row(REAL_SIZED["routing"], {"n": 16384}, "copy"),
     "rotary": Row(REAL_SIZED["rotary"], {"b": 128, "n": 1024}, "copy"),
     "preprocess": Row(REAL_SIZED["preprocess"], {"b": 256, "n": 256, "m": 256}, "copy"),

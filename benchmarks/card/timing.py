@@ -5,9 +5,8 @@ Both replay from CUDA graphs, for Python takes longer to start a kernel than a c
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from ctypes import byref, c_size_t, c_uint64, c_void_p
+from ctypes import c_size_t, c_uint64
 from dataclasses import replace
-from itertools import cycle
 
 import numpy as np
 
@@ -24,35 +23,14 @@ Run = Callable[[], object]
 
 _REPEATS = 50
 _RACE_SECONDS = 0.5
-_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def _filled(row: Row, slot: int, tensor: Tensor, sizes: Sizes) -> Array:
     """Random numbers, for a card runs cooler and faster on zeros; repeated, to save time."""
+    if slot in row.given and sizes != SMALL:
+        return row.given[slot]().astype(tensor.dtype)
     sample = row.case.inputs(SMALL)[slot].astype(tensor.dtype).ravel()
     return np.resize(sample, [evaluate(extent, sizes) for extent in tensor.shape])
-
-
-def _replayed(node: Node, inputs: list[int], repeats: int, cleanup: ExitStack) -> Run:
-    outputs = cycle(node.compute(*inputs))
-    node.wait()
-    # The captured runs take the first one's memory, and so make no call but their launches.
-    node.output = lambda slot, shape: next(outputs)
-    node.scratch = lambda size: node.scratch_taken[0]
-    graph, runnable = c_void_p(), c_void_p()
-    node.on_card("cuStreamBeginCapture_v2", node.stream, _RELAXED)
-    for _ in range(repeats):
-        node.compute(*inputs)
-    node.on_card("cuStreamEndCapture", node.stream, byref(graph))
-    node.on_card("cuGraphInstantiateWithFlags", byref(runnable), graph, c_uint64(0))
-    node.on_card("cuGraphDestroy", graph)
-    cleanup.callback(node.on_card, "cuGraphExecDestroy", runnable)
-
-    def replay() -> None:
-        node.on_card("cuGraphLaunch", runnable, node.stream)
-        node.wait()
-
-    return replay
 
 
 def _copy(node: Node, sizes: Sizes, repeats: int) -> Run:
@@ -73,16 +51,14 @@ def _copy(node: Node, sizes: Sizes, repeats: int) -> Run:
 def _peer(machine: Machine, row: Row, precision: Precision, node: Node, repeats: int) -> Run | None:
     if row.peer == "copy":
         return _copy(node, row.sizes, repeats)
-    if not machine.has_torch:
+    if (device := machine.torch_device()) is None:
         return None
     from benchmarks.card import peers
 
-    if not machine.from_gpu:
-        return peers.operation(row.problem, precision, row.sizes, "cpu")
-    if not peers.torch.cuda.is_available():
-        return None
-    run = peers.operation(row.problem, precision, row.sizes, f"cuda:{machine.device}")
-    return peers.replayed(run, repeats, machine.device)
+    tensors = enumerate(row.problem.inputs)
+    masks = (_filled(row, slot, each, row.sizes) for slot, each in tensors if each.dtype == bool)
+    run = peers.operation(row.problem, precision, row.sizes, device, next(masks, None))
+    return peers.replayed(run, repeats, machine.device) if machine.from_gpu else run
 
 
 def scores(row: Row, ours: list[float], peer: float | None) -> Result:
@@ -116,7 +92,7 @@ def measure(machine: Machine, name: str, precision: Precision) -> Result:
             nodes[0].upload(_filled(row, slot, tensor, row.sizes))
             for slot, tensor in enumerate(programs[0].inputs)
         ]
-        runs = [_replayed(node, inputs, repeats, cleanup) for node in nodes]
+        runs = [node.captured([node.start(*inputs)] * repeats) for node in nodes]
         peer = _peer(machine, row, precision, nodes[0], repeats)
         runs += [peer] if peer else []
         times = [each.best / repeats * 1e6 for each in time_interleaved(runs, _RACE_SECONDS)]

@@ -6,14 +6,16 @@ device pointers and a non-blocking stream, on a thread that has never touched CU
 
 import ctypes
 import itertools
+import math
 import re
 import shutil
 import tempfile
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from ctypes import CFUNCTYPE, byref, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +25,9 @@ from fuseline_kernels import library_path, operator
 from fuseline_kernels.cuda.device import Driver
 
 _DECLARATION = (Path(__file__).parents[2] / "kernels" / "native" / "ort" / "api.h").read_text()
-_NON_BLOCKING = 1
+_FIELDS = re.findall(r"^  FIELD\([^,]+, (\w+),", _DECLARATION, re.MULTILINE)
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 class OperatorError(Exception):
@@ -39,11 +43,23 @@ class Value:
 
 @dataclass
 class Run:
-    """An OrtKernelContext."""
+    """An OrtKernelContext. Computed again, it uses the same memory and only launches."""
 
-    node: "Node"
+    node: "Operator"
     inputs: list
     outputs: dict = field(default_factory=dict)
+    scratch: int | None = None
+
+    @cached_property
+    def handle(self):
+        return api().handle(self)
+
+    @property
+    def results(self):
+        return [self.outputs[index] for index in sorted(self.outputs)]
+
+    def compute(self):
+        api().check(api().call("KernelComputeV2", self.node.kernel, self.handle))
 
 
 def _write(address, value, kind=c_uint64):
@@ -83,8 +99,8 @@ class Api:
 
     def call(self, name, *arguments, of=None):
         """A function of the OrtCustomOp, whose fields come after its version."""
-        fields = re.findall(r"^  FIELD\([^,]+, (\w+),", _DECLARATION, re.MULTILINE)
-        function = c_uint64.from_address((of or self.operator) + 8 * (1 + fields.index(name))).value
+        place = (of or self.operator) + 8 * (1 + _FIELDS.index(name))
+        function = c_uint64.from_address(place).value
         return CFUNCTYPE(c_void_p, *[c_void_p] * len(arguments))(function)(*arguments)
 
     def handle(self, thing):
@@ -147,11 +163,10 @@ class Api:
         _write(out, self.handle(Value(array.dtype, array.shape, array.ctypes.data)))
 
     def KernelInfo_GetInputCount(self, node, out):
-        program = self.objects[node].program
-        _write(out, len(program.inputs + program.weights + program.witnesses))
+        _write(out, self.objects[node].input_count)
 
     def KernelInfo_GetOutputCount(self, node, out):
-        _write(out, len(self.objects[node].program.outputs))
+        _write(out, len(self.objects[node].output_types))
 
     def KernelInfoGetAllocator(self, node, memory_type, out):
         self._describe(node, out)
@@ -160,52 +175,52 @@ class Api:
         _write(out, allocator)
 
     def MemoryInfoGetId(self, memory, out):
-        _write(out, self.objects[memory].device, c_int)
+        _write(out, self.objects[memory].card.device, c_int)
 
     def KernelContext_GetInput(self, run, index, out):
         _write(out, self.objects[run].inputs[index])
 
     def KernelContext_GetOutput(self, run, index, sizes, rank, out):
         run = self.objects[run]
-        shape = tuple(c_uint64.from_address(sizes + 8 * axis).value for axis in range(rank))
-        run.outputs[index] = run.node.output(index, shape)
+        if index not in run.outputs:
+            shape = tuple(c_uint64.from_address(sizes + 8 * axis).value for axis in range(rank))
+            run.outputs[index] = run.node.card.zeros(run.node.output_types[index], shape)
         _write(out, run.outputs[index])
 
     def KernelContext_GetGPUComputeStream(self, run, out):
-        _write(out, self.objects[run].node.stream.value)
+        _write(out, self.objects[run].node.card.stream.value)
 
     def KernelContext_GetAllocator(self, run, memory, out):
         self._describe(memory, out)
 
     def KernelContext_GetScratchBuffer(self, run, memory, size, out):
-        node = self.objects[memory]
-        address = node.scratch(size)
-        node.scratch_taken.append(address)
-        _write(out, address)
+        run, card = self.objects[run], self.objects[memory].card
+        if run.scratch is None:
+            run.scratch = card.allocate(size)
+        card.scratch_taken.append(run.scratch)
+        _write(out, run.scratch)
 
     def AllocatorFree(self, allocator, address):
-        # The memory really goes when the node does, which is after the stream has used it.
-        self.objects[allocator].scratch_freed.append(address)
+        # The memory really goes when the card is closed, which is after the stream has used it.
+        self.objects[allocator].card.scratch_freed.append(address)
 
 
 api = cache(Api)
 
 
-class Node:
-    """One operator on one card. Call it with arrays, as the ORT harness's function is called."""
+class Card:
+    """A stream and memory on one card. A tensor there is known by its handle in `api()`."""
 
-    def __init__(self, program, packed=(), *, device=0):
-        self.program, self.device = program, device
-        self.attributes = operator.encode(program)[1]
-        self.scratch_taken, self.scratch_freed, self._memory = [], [], []
-        self.driver, self._context, self.stream = Driver(), c_void_p(), c_void_p()
+    def __init__(self, device=0, stream=None):
+        """It makes a stream of its own unless it is given one."""
+        self.device, self.driver, self._context = device, Driver(), c_void_p()
+        self.scratch_taken, self.scratch_freed = [], []
+        self.cleanup, self.stream = ExitStack(), c_void_p(stream)
         card = self.driver.handle(device)
         self.driver.call("cuDevicePrimaryCtxRetain", byref(self._context), card)
-        self.on_card("cuStreamCreate", byref(self.stream), _NON_BLOCKING)
-        self._weights = [self.upload(array) for array in packed]
-        self._kernel, info = c_void_p(), api().handle(self)
-        create = "CreateKernelV2", api().operator, None, info, ctypes.addressof(self._kernel)
-        api().check(self._elsewhere(*create))
+        if stream is None:
+            self.on_card("cuStreamCreate", byref(self.stream), _NON_BLOCKING)
+            self.cleanup.callback(self.on_card, "cuStreamDestroy_v2", self.stream)
 
     def on_card(self, function, *arguments):
         """Leaves no context behind, which would hide a launcher that sets none."""
@@ -215,25 +230,16 @@ class Node:
         finally:
             self.driver.call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
-    def _elsewhere(self, name, *arguments):
-        def call():
-            result, left = api().call(name, *arguments), c_void_p()
-            self.driver.call("cuCtxGetCurrent", byref(left))
-            assert not left.value, f"{name} left its context on the thread"
-            return result
-
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(call).result()
-
     def allocate(self, size):
         address = c_uint64()
         if size:
             self.on_card("cuMemAlloc_v2", byref(address), c_size_t(size))
-            self._memory.append(address)
+            self.cleanup.callback(self.on_card, "cuMemFree_v2", address)
         return address.value
 
     def write(self, address, array):
         if array.nbytes:
+            array = np.ascontiguousarray(array)
             host, size = c_void_p(array.ctypes.data), c_size_t(array.nbytes)
             self.on_card("cuMemcpyHtoD_v2", c_uint64(address), host, size)
             self.on_card("cuStreamSynchronize", None)  # our stream does not wait for copies
@@ -244,11 +250,12 @@ class Node:
         self.write(address, array)
         return api().handle(Value(array.dtype, array.shape, address))
 
-    def output(self, slot, shape):
-        return self.upload(np.zeros(shape, self.program.outputs[slot].dtype))
-
-    def scratch(self, size):
-        return self.allocate(size)
+    def zeros(self, dtype, shape):
+        size = math.prod(shape) * dtype.itemsize
+        if address := self.allocate(size):
+            self.on_card("cuMemsetD8_v2", c_uint64(address), 0, c_size_t(size))
+            self.on_card("cuStreamSynchronize", None)
+        return api().handle(Value(dtype, shape, address))
 
     def download(self, handle):
         value = api().objects[handle]
@@ -258,24 +265,78 @@ class Node:
             self.on_card("cuMemcpyDtoH_v2", host, c_uint64(value.address), size)
         return array
 
-    def compute(self, *values):
-        """On values that are on the card. It returns the outputs' without waiting for them."""
-        count = len(self.program.inputs)
-        run = Run(self, [*values[:count], *self._weights, *values[count:]])
-        api().check(self._elsewhere("KernelComputeV2", self._kernel, api().handle(run)))
-        return [run.outputs[index] for index in sorted(run.outputs)]
-
     def wait(self):
         self.on_card("cuStreamSynchronize", self.stream)
+
+    def captured(self, runs):
+        """A function that replays these computed runs from a CUDA graph, and waits."""
+        graph, runnable = c_void_p(), c_void_p()
+        self.on_card("cuStreamBeginCapture_v2", self.stream, _RELAXED)
+        for run in runs:
+            run.compute()
+        self.on_card("cuStreamEndCapture", self.stream, byref(graph))
+        self.on_card("cuGraphInstantiateWithFlags", byref(runnable), graph, c_uint64(0))
+        self.on_card("cuGraphDestroy", graph)
+        self.cleanup.callback(self.on_card, "cuGraphExecDestroy", runnable)
+
+        def replay():
+            self.on_card("cuGraphLaunch", runnable, self.stream)
+            self.wait()
+
+        return replay
+
+    def close(self):
+        self.cleanup.close()
+
+
+class Operator:
+    """One node of ours, which lasts until its card is closed."""
+
+    def __init__(self, card, attributes, input_count, output_types):
+        self.card, self.attributes = card, attributes
+        self.input_count, self.output_types = input_count, output_types
+        self.kernel = c_void_p()
+        create = api().operator, None, api().handle(self), ctypes.addressof(self.kernel)
+        api().check(self._elsewhere(api().call, "CreateKernelV2", *create))
+        card.cleanup.callback(self._elsewhere, api().call, "KernelDestroy", self.kernel)
+
+    def _elsewhere(self, function, *arguments):
+        def call():
+            result, left = function(*arguments), c_void_p()
+            self.card.driver.call("cuCtxGetCurrent", byref(left))
+            assert not left.value, "the operator left its context on the thread"
+            return result
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(call).result()
+
+    def start(self, inputs):
+        """Computes on tensors that are on the card, and does not wait."""
+        run = Run(self, inputs)
+        self._elsewhere(run.compute)
+        return run
+
+
+class Node(Card):
+    """One program alone on a card. Call it with arrays, as the ORT harness's function is called."""
+
+    def __init__(self, program, packed=(), *, device=0):
+        super().__init__(device)
+        self.program, self._weights = program, [self.upload(array) for array in packed]
+        inputs = len(program.inputs + program.weights + program.witnesses)
+        output_types = [tensor.dtype for tensor in program.outputs]
+        self._operator = Operator(self, operator.encode(program)[1], inputs, output_types)
+
+    def start(self, *values):
+        count = len(self.program.inputs)
+        return self._operator.start([*values[:count], *self._weights, *values[count:]])
+
+    def compute(self, *values):
+        """On values that are on the card. It returns the outputs' without waiting for them."""
+        return self.start(*values).results
 
     def __call__(self, *arrays):
         outputs = self.compute(*map(self.upload, arrays))
         self.wait()
         assert sorted(self.scratch_freed) == sorted(self.scratch_taken), "scratch was not freed"
         return list(map(self.download, outputs))
-
-    def close(self):
-        self._elsewhere("KernelDestroy", self._kernel)
-        for address in self._memory:
-            self.on_card("cuMemFree_v2", address)
-        self.on_card("cuStreamDestroy_v2", self.stream)
