@@ -95,6 +95,9 @@ class Elementwise(Problem):
     operands: tuple[View | Ramp, ...]
     steps: tuple[Step | Lookup, ...]
     results: tuple[int, ...]
+    # It appends its last input to a key-value cache. At a reduced precision that input comes from a
+    # product, and attention wants the result narrow too.
+    extends_cache: bool = False
 
     @property
     def is_plain(self) -> bool:

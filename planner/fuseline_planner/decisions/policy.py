@@ -1,6 +1,6 @@
 """First decisions, from the client's options and from what the back end supports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fuseline_kernels.backend import Backend, Candidate, Precision
 from fuseline_kernels.extents import evaluate
@@ -21,6 +21,8 @@ class Policy:
     backend: Backend
     options: Options
     sizes: Sizes  # the large ones of tuning, at which workspace is counted
+    # The kernels that lowering has used beside the chosen ones, for the plan cache to keep too.
+    conversions: dict[Problem, Candidate] = field(default_factory=dict, compare=False)
 
     def decide(self, partition: Partition, precision: Precision | None = None) -> Decision:
         if partition.defect:

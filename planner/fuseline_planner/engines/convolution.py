@@ -1,11 +1,13 @@
 """A convolution with its bias or batch norm, its residual and its activation."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from fuseline_kernels.extents import product
 from fuseline_kernels.problems.convolution import Convolution
 from fuseline_kernels.problems.problem import Weights
-from fuseline_kernels.tensors import Array
+from fuseline_kernels.tensors import Array, Tensor
 from fuseline_planner.engines.pieces.affine import KINDS, Affine
 from fuseline_planner.engines.pieces.projections import ACTIVATIONS
 from fuseline_planner.graph.values import Operation, Value
@@ -29,11 +31,22 @@ def _scale_and_shift(
     return affine.applied_to(scale, shift)
 
 
+def _in_two_axes(steps: Sequence[int]) -> tuple[int, int]:
+    return steps[0] if len(steps) == 2 else 1, steps[-1]
+
+
+def _as_image(tensor: Tensor) -> Tensor:
+    """A signal is an image of one row."""
+    shape = tensor.shape
+    return tensor if len(shape) == 4 else Tensor(tensor.dtype, (*shape[:2], 1, shape[2]))
+
+
 def match(claims: Claims, conv: Operation) -> Match | None:
     x, weight = conv.inputs[:2]
     if not all(operand.is_constant for operand in conv.inputs[1:]):
         return None
-    if len(x.shape) != 4 or conv.attributes["groups"] != 1:
+    ranks = (3, 4) if claims.target == "cuda" else (4,)
+    if len(x.shape) not in ranks or conv.attributes["groups"] != 1:
         return Match([conv], [conv.result], inherited_on=frozenset({"cpu", "cuda"}))
     shape, operations = conv.result.shape, [conv]
     filters, channels, *window = (fixed(n, conv, "a size of its weight") for n in weight.shape)
@@ -67,21 +80,23 @@ def match(claims: Claims, conv: Operation) -> Match | None:
         return Match(operations, [result], inherited_on=inherited_on, unsupported=reason)
 
     operands.write_dense(result, keeps_shape=True)
+    pads = conv.attributes["pads"]
     problem = Convolution(
-        inputs=operands.inputs,
-        outputs=operands.outputs,
+        inputs=tuple(map(_as_image, operands.inputs)),
+        outputs=tuple(map(_as_image, operands.outputs)),
         channels=channels,
         filters=filters,
-        window=(window[0], window[1]),
-        strides=conv.attributes["strides"],
-        dilations=conv.attributes["dilations"],
-        pads=conv.attributes["pads"],
+        window=_in_two_axes(window),
+        strides=_in_two_axes(conv.attributes["strides"]),
+        dilations=_in_two_axes(conv.attributes["dilations"]),
+        pads=pads if len(window) == 2 else (0, pads[0], 0, pads[1]),
         activation=activation,
     )
 
     def weights() -> Weights:
         scale, shift = _scale_and_shift(conv, norms, affine)
-        folded = weight.array() * scale[:, None, None, None].astype(np.float32)
+        folded = weight.array().reshape(filters, channels, *problem.window)
+        folded = folded * scale[:, None, None, None].astype(np.float32)
         return {"weight": folded, "bias": shift}
 
     return Match(operations, [result], [operands.call(problem, weights)], inherited_on=inherited_on)

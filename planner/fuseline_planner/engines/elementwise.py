@@ -42,6 +42,8 @@ def _joins(claims: Claims, chain: list[Operation], producer: Operation) -> bool:
     if not (claims.is_free(producer) and _is_computable(claims, producer)):
         return False
     result, through_views = producer.result, False
+    if claims.target == "cuda" and result in claims.read:  # as attention does a part of its mask
+        return False
     for reader, view in claims.graph.uses(result):
         if reader not in chain or view in tables_of(reader):
             return False

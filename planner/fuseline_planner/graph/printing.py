@@ -68,7 +68,7 @@ class _Printer:
         attributes = (
             f" {name}={self._attribute(value)}"
             for name, value in operation.attributes.items()
-            if name != "operands"  # the same values as its inputs, by position
+            if name not in ("operands", "step")  # its inputs by position, and a function
         )
         yield f"  {', '.join(map(self.root, operation.outputs))} = {kind}{''.join(attributes)}"
         yield from (f"      {self.view(operand)}" for operand in operation.inputs)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import cache
+from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -10,6 +11,7 @@ import onnx_ir as ir
 from fuseline_kernels.backend import Backend, Candidate
 from fuseline_kernels.extents import Shape, product
 from fuseline_kernels.problems.elementwise import Elementwise
+from fuseline_kernels.problems.problem import Problem
 from fuseline_kernels.program import Program
 from fuseline_kernels.support import Execution, SupportError
 from fuseline_kernels.tensors import Tensor, View
@@ -18,6 +20,8 @@ from fuseline_planner.graph.rules.site import known
 from fuseline_planner.lowering.arithmetic import Arithmetic
 from fuseline_planner.lowering.programs import Operators
 from fuseline_planner.lowering.writer import describe
+
+Conversions: TypeAlias = dict[Problem, Candidate]  # the kernels that were used
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +40,7 @@ class Card:
     def __init__(self, operators: Operators, arithmetic: Arithmetic, backend: Backend) -> None:
         self.operators, self._arithmetic, self._backend = operators, arithmetic, backend
         self._built = cache(self._build)
-        self.work: dict[tuple[Elementwise, Candidate], None] = {}  # the kernels that were used
+        self.conversions: Conversions = {}
 
     def copy(
         self, value: ir.Value, tensor: Tensor, layout: Layout, wanted: Tensor
@@ -68,7 +72,7 @@ class Card:
             if isinstance(refusal, Execution):
                 _log.error("a conversion is left to ONNX Runtime: %s", refusal)
             return None
-        self.work[problem, candidate] = None
+        self.conversions[problem] = candidate
         return program, candidate
 
     def _reshaped(self, value: ir.Value, shape: Shape) -> ir.Value:

@@ -23,8 +23,9 @@ from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.values import FLOATS, Derived
 from fuseline_planner.independence.packing import Form, Packing
 from fuseline_planner.lowering.arithmetic import Arithmetic
-from fuseline_planner.lowering.card import Card
-from fuseline_planner.lowering.formats import Formats, format_of
+from fuseline_planner.lowering.card import Card, Conversions
+from fuseline_planner.lowering.card_packing import CardPacker
+from fuseline_planner.lowering.formats import Formats
 from fuseline_planner.lowering.packing import Packer
 from fuseline_planner.lowering.programs import Operators, lazy_weights
 from fuseline_planner.lowering.views import Views, Wanted
@@ -52,8 +53,12 @@ def lower(
     choices: Mapping[Call, Candidate],
     only: Partition | None = None,
     packing: Packing | None = None,
+    conversions: Conversions | None = None,
 ) -> ir.Model:
-    """With `only`, the model is cut down to that partition, and its edge keeps its names."""
+    """With `only`, the model is cut down to that partition, and its edge keeps its names.
+
+    The kernels that are used beside the chosen ones are added to `conversions`.
+    """
     source = graph.model
     if only and packing and not packing.packs(only):
         packing = None
@@ -69,6 +74,8 @@ def lower(
             describe(output, graph.values[value].tensor)
         elif output.type is None or output.shape is None:
             output.type, output.shape = value.type, value.shape
+    if lowering.card and conversions is not None:
+        conversions.update(lowering.card.conversions)
     lowered = ir.Graph(
         lowering.inputs,
         outputs,
@@ -107,7 +114,6 @@ class _Lowering:
         self.results = set(only.outputs if only else graph.model.graph.outputs)
         self.calls = {value: call for call in choices for value in call.outputs}
         self.done: set[Call] = set()
-        self.launched: dict[object, list[ir.Value]] = {}
         self.rewrites = {value: how for call in choices for value, how in call.rewrites.items()}
         self.edge: set[ir.Value] = set()
         if only:
@@ -137,7 +143,8 @@ class _Lowering:
     def packer(self) -> Packer:
         assert self.packing is not None
         mask, opset = self.written[self.packing.mask], self.graph.model.opset_imports[""]
-        return Packer(self.writer, self.arithmetic, self.packing, mask, opset)
+        parts = (self.writer, self.arithmetic, self.packing, mask, opset)
+        return CardPacker(*parts, self.card) if self.card else Packer(*parts)
 
     def output(self, value: ir.Value) -> ir.Value:
         written, packing = self.written[value], self.packing
@@ -201,11 +208,11 @@ class _Lowering:
             operands, tensors = [], []
             for source, own in zip(sources, problem.inputs, strict=True):
                 yield self._provide(source, own, own)
-                tensors.append(replace(own, dtype=self.formats.best(source, wanted.dtype)[0][0]))
+                tensors.append(replace(own, dtype=self.formats.best(source, wanted.dtype)[0].dtype))
                 operands.append(self.formats.get(source, tensors[-1]))
             made = self.card.compute(replace(problem, inputs=tuple(tensors)), operands)
         if made is not None:
-            self.formats.add(key, format_of(wanted), made)
+            self.formats.add(key, wanted, made)
 
     @cached_property
     def _replaced(self) -> set[Expansion | None]:
@@ -302,20 +309,22 @@ class _Lowering:
             form = self.packed_calls[call].outputs[call.outputs.index(value)]
             assert form is not None
             tensor = self.graph.values[value].tensor
-            (dtype, _), packed = self.packed_formats.best(value, tensor.dtype)
-            tensor = replace(tensor, dtype=dtype)
-            self.formats.add(value, format_of(tensor), self.packer.unpack(packed, tensor, form))
+            held, packed = self.packed_formats.best(value, tensor.dtype)
+            tensor = replace(tensor, dtype=held.dtype)
+            self.formats.add(value, tensor, self.packer.unpack(packed, tensor, form))
 
     def _provide(self, key: Wanted, own: Tensor, wanted: Tensor) -> Task:
         """Adds a tensor to `formats`: in the wanted form, or in one that it is converted from."""
         if isinstance(key, ir.Value) and key in self.calls:
             yield self._call(self.calls[key])
             self._unpack(key)
-        elif self.card:
+            return
+        if self.card:
             yield self._on_card(key, wanted)
-        if not self.formats.has(key):
+        if not (self.formats.has(key, wanted) or self.formats.has(key, own)):
             yield self.native(key)
-            self.formats.add(key, format_of(own), self.written[key])
+            tensor = self.graph.tensor(key) if isinstance(key, ir.Value) else None
+            self.formats.add(key, tensor or own, self.written[key])
 
     def _provide_packed(self, key: Wanted, own: Tensor, form: Form) -> Task:
         """Adds a tensor's real tokens to `packed_formats`."""
@@ -323,9 +332,9 @@ class _Lowering:
             yield self._call(self.calls[key])
         if not self.packed_formats.has(key):
             yield self._provide(key, own, own)
-            tensor = replace(own, dtype=self.formats.best(key, own.dtype)[0][0])
+            tensor = replace(own, dtype=self.formats.best(key, own.dtype)[0].dtype)
             packed = self.packer.pack(self.formats.get(key, tensor), tensor, form)
-            self.packed_formats.add(key, format_of(tensor), packed)
+            self.packed_formats.add(key, self.packer.packing.packed(tensor), packed)
 
     def _call(self, call: Call) -> Task:
         """Writes the call's outputs, in the forms that its kernel gives them."""
@@ -343,10 +352,6 @@ class _Lowering:
         if len(call.problem.inputs) > len(operands):
             operands.append(self.packer.starts)
         operands += self._weights(call, program)
-        # Each of ORT's fused attention nodes spells out the same mask, which one launch can make.
-        work = (call.problem, candidate, *operands) if self.card else call
-        if work not in self.launched:
-            self.launched[work] = self.operators.write(program, operands, candidate.kernel, checked)
-        outputs = self.launched[work]
+        outputs = self.operators.write(program, operands, candidate.kernel, checked)
         for value, output, tensor in zip(cycle(call.outputs), outputs, program.outputs):
-            (self.packed_formats if packed else self.formats).add(value, format_of(tensor), output)
+            (self.packed_formats if packed else self.formats).add(value, tensor, output)

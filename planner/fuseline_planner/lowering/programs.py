@@ -1,7 +1,7 @@
 """Completes a kernel's program for its place in the model, and writes its node."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -26,8 +26,8 @@ def _extents(part: object) -> Iterator[Symbolic]:
         for item in part:
             yield from _extents(item)
     elif is_dataclass(part):
-        for field in fields(part):
-            yield from _extents(getattr(part, field.name))
+        for each in fields(part):
+            yield from _extents(getattr(part, each.name))
 
 
 def guarded(
@@ -62,6 +62,7 @@ class Operators:
     writer: Writer
     graph: SemanticGraph
     written: Callable[[ir.Value], ir.Value]  # a value of the source, as the new graph has it
+    _launched: dict[object, list[ir.Value]] = field(default_factory=dict)
 
     def write(
         self,
@@ -71,6 +72,20 @@ class Operators:
         checked: Sequence[ir.Value] = (),
     ) -> list[ir.Value]:
         """The node's outputs. It also checks the shapes of `checked`."""
+        if program.backend == "cpu":
+            return self._write(program, operands, label, checked)
+        # Exporters spell out the same mask for each layer, and one launch can make it for all.
+        if (work := (program, *operands)) not in self._launched:
+            self._launched[work] = self._write(program, operands, label, checked)
+        return self._launched[work]
+
+    def _write(
+        self,
+        program: Program,
+        operands: Sequence[ir.Value],
+        label: str,
+        checked: Sequence[ir.Value],
+    ) -> list[ir.Value]:
         program, witnesses = guarded(self.graph, program, checked)
         inputs = [*operands, *map(self.written, witnesses)]
         if program.backend == "cuda" and (not inputs or _may_go_to_the_host(inputs)):

@@ -16,7 +16,7 @@ from fuseline_planner.graph.rules.site import SMALL, Site, known
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.symbols import Constraints, Symbols, Unreadable
 from fuseline_planner.graph.values import Derived, Operation, Value
-from fuseline_planner.lowering.formats import CHANNELS_LAST
+from fuseline_planner.lowering.formats import in_order_of
 from fuseline_planner.partition.claims import Claims, Declined
 from fuseline_planner.partition.formulas import Formula, is_expressible, tables_of
 from fuseline_planner.partition.operands import Operands
@@ -47,7 +47,7 @@ class Views:
 
     def constant(self, key: Wanted, wanted: Tensor) -> ir.TensorProtocol | None:
         """In the wanted form. None for a weight that has it, and for a large broadcast."""
-        value = self.value(key)
+        value = self._turned(key, wanted)
         if not (value and value.is_constant and isinstance(value.size, int)):
             return None
         is_weight = isinstance(key, ir.Value) and key.producer() is None
@@ -56,20 +56,15 @@ class Views:
             return None
 
         def load() -> ir.TensorProtocol:
-            elements = value.array()
-            ordered = elements.transpose(CHANNELS_LAST) if wanted.channels_last else elements
-            return ir.tensor(np.array(ordered, wanted.dtype, order="C"))
+            return ir.tensor(np.array(value.array(), wanted.dtype, order="C"))
 
         shape = ir.Shape([n if isinstance(n, int) else str(n) for n in wanted.shape])
         return ir.LazyTensor(load, ir.DataType.from_numpy(wanted.dtype), shape)
 
     def formula(self, key: Wanted, wanted: Tensor) -> tuple[Elementwise, list[Wanted]] | None:
         """The problem that makes it in the wanted form, and that problem's inputs."""
-        value = self.value(key)
-        if value is None or (value.load and not value.symbolic):
+        if (value := self._turned(key, wanted)) is None:
             return None
-        if wanted.channels_last:
-            value = value.transposed(CHANNELS_LAST)
         anchor = Operation("copy", (value,), (), (), 0)
         operands = Operands(self._claims, anchor)
         with suppress(Declined):
@@ -78,6 +73,12 @@ class Views:
             if key not in sources:
                 return replace(problem, outputs=(wanted,)), [x for x in sources if x is not None]
         return None
+
+    def _turned(self, key: Wanted, wanted: Tensor) -> Value | None:
+        value = self.value(key)
+        if value and wanted.channels_last:
+            return value.view(lambda layout: in_order_of(layout, wanted))
+        return value
 
     def _computed(self, value: Value) -> set[Operation]:
         """The operations of recipes that lead to the value, but for those behind a table."""

@@ -39,7 +39,7 @@ class Match:
     operations: Sequence[Operation]
     results: Sequence[Value]  # the roots that the pattern is there to compute
     calls: Sequence[Call] = ()
-    kept: Sequence[Operation] = ()  # those of `operations` that ORT runs between the calls
+    kept: Sequence[Operation] = ()  # Concats that extend a cache between the calls, left to ORT
     shared: Sequence[Operation] = ()  # made needless, but other matches may make them so too
     inherited_on: frozenset[str] = frozenset()
     unsupported: str | None = None
@@ -59,6 +59,7 @@ class Claims:
     owners: dict[Operation, Match] = field(default_factory=dict)
     shared: set[Operation] = field(default_factory=set)
     written: set[ir.Value] = field(default_factory=set)  # of all calls so far, and of fused nodes
+    read: set[Value] = field(default_factory=set)  # the roots that those calls take as inputs
 
     def is_free(self, operation: Operation) -> bool:
         taken = operation in self.owners or operation in self.shared

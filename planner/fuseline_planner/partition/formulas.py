@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
+import onnx_ir as ir
 
 from fuseline_kernels.extents import Extent, Shape
 from fuseline_kernels.problems.elementwise import (
@@ -79,6 +80,11 @@ def _gathers_elements(operation: Operation) -> bool:
     return (operation.kind, node.domain, node.op_type) == ("opaque", "", "GatherElements")
 
 
+def _is_copy(operation: Operation) -> bool:
+    """A view that strides can express only once its operand is dense."""
+    return operation.kind == "opaque" and "step" in operation.attributes
+
+
 def is_expressible(operation: Operation) -> bool:
     """Whether a formula can compute it, on a kernel that has integers, casts and lookups."""
     kind, inputs = operation.kind, operation.inputs
@@ -87,6 +93,8 @@ def is_expressible(operation: Operation) -> bool:
         return False
     if kind == "concat":
         return len(inputs) <= MOST_PARTS
+    if _is_copy(operation):
+        return isinstance(inputs[0].source, ir.Value) and all(end.size != 0 for end in ends)
     if kind == "matmul":  # an outer product
         return len(inputs) == 2 and inputs[0].shape[-1] == 1 and operation.result.dtype in FLOATS
     if _gathers_elements(operation):
@@ -101,9 +109,8 @@ def tables_of(operation: Operation) -> tuple[Value, ...]:
     """The operands that it looks elements up in, which must be in memory."""
     if operation.kind == "concat":
         return operation.inputs
-    return (
-        operation.inputs[:1] if operation.kind == "gather" or _gathers_elements(operation) else ()
-    )
+    has_one = operation.kind == "gather" or _gathers_elements(operation) or _is_copy(operation)
+    return operation.inputs[:1] if has_one else ()
 
 
 @dataclass(frozen=True)
@@ -243,6 +250,10 @@ class Formula:
     def _looked_up(self, operation: Operation, value: Value) -> Term:
         if operation.kind == "concat":
             return self._joined(operation, value)
+        if _is_copy(operation):
+            data = operation.inputs[0]
+            dense = Value(data.source, data.dtype, Layout.dense(data.shape))
+            return self._term(self._seen(value, dense.view(operation.attributes["step"])))
         (data, indices), shape = operation.inputs, operation.result.shape
         if operation.kind == "gather":
             axis = operation.attributes["axis"]
@@ -285,7 +296,17 @@ def formula_call(claims: Claims, operations: Sequence[Operation]) -> Call:
     last = operations[-1]
     operands = Operands(claims, last)
     operands.write_dense(last.result)
-    return operands.call(Formula(last, last.result, operations).problem(operands))
+    problem = Formula(last, last.result, operations).problem(operands)
+    extends_cache = len(operations) == 1 and _extends_cache(claims, last)
+    return operands.call(replace(problem, extends_cache=extends_cache))
+
+
+def _extends_cache(claims: Claims, operation: Operation) -> bool:
+    """Whether it appends computed rows to an input, for attention to read."""
+    computed = [operand.root.producer is not None for operand in operation.inputs]
+    readers = {reader.kind for reader, _ in claims.graph.uses(operation.result) if reader}
+    appends = operation.kind == "concat" and computed == [False, True]
+    return appends and operation.result.dtype in FLOATS and bool(readers & {"matmul", "attention"})
 
 
 def _widens(source: DType, target: DType) -> bool:

@@ -38,6 +38,8 @@ def partition(
                     matched_by[_claim(claims, match, anchor)] = name
             except Declined as declined:
                 misses.append(NearMiss(name, declined.operation.name, str(declined)))
+        if target == "cuda":
+            _release_needed(claims)
 
     boundaries = Boundaries(claims)
     partitions = [
@@ -60,12 +62,24 @@ def _claim(claims: Claims, match: Match, anchor: Operation) -> Match:
     claims.written.update(value for call in match.calls for value in call.outputs)
     if claims.target == "cuda" and match.kept and all(map(is_expressible, match.kept)):
         with suppress(Declined):
-            between = [formula_call(claims, [operation]) for operation in match.kept]
+            between = [formula_call(claims, [cache]) for cache in match.kept]
             match = replace(match, calls=[*between, *match.calls], kept=())
             claims.written.update(value for call in between for value in call.outputs)
     claims.owners.update(dict.fromkeys(match.operations, match))
     claims.shared.update(match.shared)
+    for call in match.calls:
+        leaves = (leaf for recipe in call.derived.values() for leaf in recipe.leaves())
+        claims.read.update(claims.graph.values[value].root for value in (*call.inputs, *leaves))
     return match
+
+
+def _release_needed(claims: Claims) -> None:
+    """Frees the parts of masks that something else reads too, for another engine to claim."""
+    for operation in sorted(claims.shared, key=lambda part: -part.index):
+        for reader, _ in claims.graph.uses(operation.result):
+            owner = claims.owners.get(reader) if reader else None
+            if reader not in claims.shared and not (owner and operation in owner.shared):
+                claims.shared.discard(operation)
 
 
 def _producers(operations: Sequence[Operation]) -> Iterator[Operation]:

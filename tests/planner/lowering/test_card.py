@@ -20,7 +20,7 @@ from fuseline_planner.lowering.lower import lower
 from fuseline_planner.pipeline.recognition import recognise
 from fuseline_planner.runtime.cuda_provider import staged_nodes
 from tests.kernels.cuda.fixtures import card  # noqa: F401
-from tests.planner.nets import Net
+from tests.planner.nets import LOWEST, Net
 from tests.planner.unverified import Unverified
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -29,6 +29,10 @@ WHOLE = [
     *(f"{name}.{exporter}" for name in EXPORTED for exporter in ("dynamo", "script")),
     *(f"published/minilm.{form}" for form in ("optimum", "O2", "fp16", "bf16")),
     "published/smollm.optimum",
+    *(
+        f"{name}.dynamo"
+        for name in ("t5", "gpt_neox", "mixtral", "whisper_encoder", "torch_encoder")
+    ),
 ]
 PRECISIONS = ("auto", "fp32", "fp16", "bf16")
 
@@ -159,6 +163,27 @@ def test_pooling_over_pixels_has_the_windows_of_ort(net, op_type, attributes):
     assert on_card(net, getattr(net, op_type)(x, **attributes)).left == set()
 
 
+def test_a_slice_that_no_strides_describe_is_taken_from_a_copy(net):
+    windows = net.input("x", "batch", 2, 3, 4).transpose(0, 2, 1, 3).reshape(0, 6, 4)
+    assert on_card(net, net.Concat(windows.cut(1, 1), windows.cut(1, 0, 1), axis=1)).left == set()
+
+
+def test_a_signal_is_convolved_as_an_image_of_one_row(net):
+    x = net.input("x", "batch", 8, "seq")
+    first = net.Relu(net.Conv(x, net.weight(8, 8, 3), net.weight(8), pads=[2, 0]) + x)
+    second = net.Conv(first, net.weight(5, 8, 2), strides=[2], dilations=[3])
+    plan = on_card(net, second.transpose(0, 2, 1), first, precision="fp32")
+    assert (plan.left, plan.engines) == (set(), {"convolution": 2})
+
+
+def test_a_mask_that_attention_needs_no_more_is_still_made_for_its_other_reader(net):
+    x, mask = net.input("x", "batch", "seq", 16), ids(net, "mask")
+    bias = net.Where(mask.unsqueeze(1).cast(bool), 0.0, LOWEST)
+    attended = net.Softmax(x @ x.transpose(0, 2, 1) + bias) @ x
+    plan = on_card(net, attended, net.Exp(bias), precision="fp32")
+    assert (plan.left, plan.engines["attention"]) == (set(), 1)
+
+
 def test_arithmetic_on_sizes_is_left_on_the_host_and_its_reader_on_the_card(net, card):  # noqa: F811
     x = net.input("x", "seq", 8)
     scale = net.Softplus(x.extent(0).cast(np.float32))
@@ -188,3 +213,21 @@ def test_a_whole_model_gives_its_sources_answer(name, precision):
         {"token_type_ids": np.ones((2, 11), np.int64)} if "token_type_ids" in plan.feeds() else {}
     )
     plan.agrees(types, 3e-2 if precision == "bf16" else 1e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        ("minilm.dynamo", "fp16"),
+        pytest.param("smollm.dynamo", "auto", marks=pytest.mark.exhaustive),
+        pytest.param("gpt2.script", "fp16", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_skipping_padding_copies_nothing_back_but_the_outputs(card, name, precision):  # noqa: F811
+    plan = Unverified(FIXTURES / f"{name}.onnx", target="cuda", precision=precision, padding="skip")
+    card.activity()
+    plan.agrees(tolerance=1e-2)
+    assert len(card.activity().to_host) == len(plan.lowered.graph.outputs)
+    assert plan.left == {"Reshape"}
+    assert plan.agrees(tolerance=1e-2, batch=1, seq=3)  # whose one row is all padding

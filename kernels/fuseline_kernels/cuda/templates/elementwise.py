@@ -1,6 +1,7 @@
 """Chains of functions. The kernel unrolls a list of steps, so no source is ever put together."""
 
 from collections.abc import Iterator
+from itertools import cycle
 
 from fuseline_kernels.cuda.calls import (
     Count,
@@ -12,7 +13,14 @@ from fuseline_kernels.cuda.calls import (
     offset,
 )
 from fuseline_kernels.cuda.templates.axes import Axes
-from fuseline_kernels.cuda.templates.template import Config, KernelTemplate, Schedule, power_of_two
+from fuseline_kernels.cuda.templates.template import (
+    FLOATS,
+    Config,
+    KernelTemplate,
+    Schedule,
+    power_of_two,
+    retyped,
+)
 from fuseline_kernels.extents import Extent, ceil_div, product
 from fuseline_kernels.problems.elementwise import CASTS, Elementwise, Lookup, Ramp, Step
 from fuseline_kernels.problems.functions import FUNCTIONS
@@ -45,7 +53,7 @@ def _block_columns(columns: Extent, rows: Extent, elements: int, *, transposes: 
 
 
 class ElementwiseTemplate(KernelTemplate[Elementwise]):
-    """Tensors keep their types at every precision.
+    """Tensors keep their types at every precision, but for the new rows of a cache.
 
     What other engines leave to a chain is mostly masks, angles and the residual stream, and none
     of those survives a half type.
@@ -55,6 +63,10 @@ class ElementwiseTemplate(KernelTemplate[Elementwise]):
         for step in self.problem.steps:
             if isinstance(step, Step) and step.function not in {*FUNCTIONS, *CASTS}:
                 raise Unavailable(f"there is no CUDA kernel for the function {step.function!r}")
+        dtype = FLOATS.get(self.precision, self.outputs[0].dtype)
+        if self.problem.extends_cache and dtype != self.outputs[0].dtype:
+            self.inputs = retyped(self.inputs, dtype, len(self.inputs) - 1)
+            self.outputs += retyped(self.outputs, dtype)
 
     def configs(self, rows: int | None) -> list[Config]:
         narrowest = min(tensor.dtype.itemsize for tensor in self.outputs)
@@ -110,7 +122,7 @@ class ElementwiseTemplate(KernelTemplate[Elementwise]):
             "STEPS": len(steps),
             "results": tuple(
                 {"data": self.output(slot), "REGISTER": register(result)}
-                for slot, result in enumerate(problem.results)
+                for slot, result in zip(range(len(self.outputs)), cycle(problem.results))
             ),
             "batch": tuple(map(count, outer)),
             "rows": Count(rows) if outer else 1,

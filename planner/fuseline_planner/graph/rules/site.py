@@ -118,7 +118,8 @@ class Site:
     def view(self, step: ViewStep, shape: Shape) -> Value:
         """A view of the first input, or a copy where strides can't express it."""
         base = self[0]
-        return base.view(step) or self.operation("opaque", self.operands, base.dtype, shape)
+        found = base.view(step)
+        return found or self.operation("opaque", self.operands, base.dtype, shape, step=step)
 
     def operation(
         self, kind: str, inputs: Sequence[Value], dtype: DType, shape: Shape, **attributes: Any

@@ -12,6 +12,7 @@ from fuseline_kernels.problems.norm import Norm
 from fuseline_kernels.problems.pooling import Pooling, Reduction
 from fuseline_kernels.problems.problem import Problem
 from fuseline_kernels.problems.rotary import Rotary
+from fuseline_kernels.problems.unpadding import Unpadding
 from fuseline_kernels.problems.vision import Preprocess
 from fuseline_kernels.tensors import Tensor, View
 
@@ -117,6 +118,7 @@ PROBLEMS: dict[str, Problem] = {
         length=_ROWS,
         inner=_WIDTH,
     ),
+    "unpadding": Unpadding.of(Tensor(np.dtype(bool), (_ROWS, 3))),
     "preprocess": Preprocess(
         inputs=(Tensor(np.dtype(np.uint8), (1, _ROWS, 23, 3)),),
         outputs=(_floats(1, 3, 13, 19),),
