@@ -22,14 +22,23 @@ def largest(array):
     return float(np.abs(array[np.isfinite(array)].astype(float)).max(initial=0))
 
 
+def _magnitudes(problem, inputs, weights, sizes):
+    plain = replace(problem, activation="identity")
+    inputs, weights = list(map(np.abs, inputs)), {k: np.abs(w) for k, w in weights.items()}
+    found = plain.reference(inputs, weights, sizes)
+    # A rotation subtracts one member's sine term and adds the other's, so try both signs.
+    if sines := {rotation.sin.slot for rotation in getattr(problem, "rotations", ())}:
+        mirrored = [-each if slot in sines else each for slot, each in enumerate(inputs)]
+        return list(map(np.maximum, found, plain.reference(mirrored, weights, sizes)))
+    return found
+
+
 def roundings(problem, inputs, weights, sizes, expected):
     """Each output's allowed error, in epsilons. A sum of n terms errs by sqrt(n) of their sizes."""
     match problem:
         case Linear() | Convolution() | Experts():
             # No activation is much steeper than 1, so the same problem on magnitudes bounds it.
-            magnitudes = replace(problem, activation="identity").reference(
-                [np.abs(each) for each in inputs], {k: np.abs(w) for k, w in weights.items()}, sizes
-            )
+            magnitudes = _magnitudes(problem, inputs, weights, sizes)
             if isinstance(problem, Convolution):
                 terms = problem.channels * np.prod(problem.window)
             else:

@@ -1,12 +1,16 @@
 """The shared cases, and those for what only the CUDA back end has."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from benchmarks.conformance import cases
+from benchmarks.conformance import cases, cuda_attention_cases, movement_cases
 from benchmarks.conformance.cases import LOWEST, B, Case, M, N, floats, lengths, linear, rows
 from fuseline_kernels.extents import floor_div
 from fuseline_kernels.problems.attention import Hide
 from fuseline_kernels.problems.convolution import Convolution
+from fuseline_kernels.problems.linear import Rotation
+from fuseline_kernels.tensors import View
 
 
 def convolution(channels, filters, window, residual=False, **options):
@@ -27,6 +31,25 @@ def convolution(channels, filters, window, residual=False, **options):
     )
 
 
+def rotated_qkv(depth, heads, shared_heads, size, pairs, interleaved=False, **options):
+    """Queries and keys are turned, and written with their heads ahead of their positions."""
+
+    def rotation(slot, count):
+        cos, sin = (View(table, (0, 2 * pairs, pairs, 1)) for table in (1, 2))
+        out = View(slot, (count * N * size, size, N * size, 1))
+        shape = {"heads": count, "head_size": size, "pairs": pairs, "interleaved": interleaved}
+        return Rotation(batch=(B, N), cos=cos, sin=sin, out=out, **shape)
+
+    counts = (heads, shared_heads)
+    return replace(
+        linear(depth, heads * size, shared_heads * size, shared_heads * size, **options),
+        inputs=(floats(B, N, depth), floats(N, 2 * pairs), floats(N, 2 * pairs)),
+        outputs=(*(floats(B, n, N, size) for n in counts), floats(B, N, shared_heads * size)),
+        rows=B * N,
+        rotations=tuple(map(rotation, (0, 1), counts)),
+    )
+
+
 def _convolutions():
     sizes = (*lengths((9, 13)), {"b": 0, "n": 9, "m": 9})
     yield (
@@ -36,6 +59,7 @@ def _convolutions():
     )
     yield "residual", convolution(70, 37, (3, 3), True, pads=(1,) * 4, activation="silu"), sizes
     yield "pointwise", convolution(128, 48, (1, 1), strides=(2, 2)), sizes
+    yield "dense-pointwise", convolution(520, 40, (1, 1), True, activation="relu"), sizes
     uneven = {"strides": (1, 3), "dilations": (2, 1), "pads": (0, 2, 3, 1)}
     yield "uneven", convolution(19, 5, (2, 3), **uneven), sizes
     yield "grey", convolution(1, 8, (3, 3)), sizes
@@ -48,6 +72,18 @@ def _own():
     yield Case("linear-split", split, rows(1, 16, 45))
     yield Case("linear-split-gated", linear(1100, 21, 21, gated=True, activation="silu"), rows(3))
     yield Case("linear-aligned", linear(72, 136, 264, has_bias=True), rows(1, 150))
+    # These fill wide tiles well enough for the persistent form.
+    yield Case("linear-wide", linear(72, 232, 464, has_bias=True), rows(150))
+    gated = linear(40, 232, 232, gated=True, has_bias=True, activation="silu")
+    yield Case("linear-wide-gated", gated, rows(150))
+    saved = linear(40, 232, activation="gelu", saves_preactivation=True)
+    yield Case("linear-wide-saved", saved, rows(150))
+    for name, problem in {
+        "split": rotated_qkv(40, 3, 1, 64, 32),
+        "split-partial": rotated_qkv(520, 3, 2, 22, 4, has_bias=True),
+        "interleaved-partial": rotated_qkv(40, 4, 2, 40, 12, interleaved=True, has_bias=True),
+    }.items():
+        yield Case(f"linear-rotated-{name}", problem, ({"b": 1, "n": 0}, {"b": 2, "n": 37}))
     wide = cases.attention(128, Hide(None, M - N, LOWEST))
     yield Case("attention-head-128", wide, lengths((1, 37), (141, 141)))
     yield Case("norm-wide", cases.norm(4100, residual=(B, N), saves_sum=True), ({"b": 1, "n": 3},))
@@ -55,4 +91,5 @@ def _own():
     yield Case("experts-stray", cases.experts(24, 40, 16, 4, 2), rows(21), stray)
 
 
-CASES = {case.name: case for case in (*cases.CASES, *_own())}
+_ALL = (*cases.CASES, *cuda_attention_cases.CASES, *movement_cases.CASES, *_own())
+CASES = {case.name: case for case in _ALL}

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from benchmarks.conformance import cases
+from benchmarks.conformance import cases, movement_cases
 from benchmarks.conformance.cases import BOOL, I64, LOWEST, B, M, N, floats, linear
-from benchmarks.conformance.cuda_cases import convolution
+from benchmarks.conformance.cuda_cases import convolution, rotated_qkv
 from fuseline_kernels.problems.attention import Bias, Hide, Sequences
 from fuseline_kernels.tensors import Tensor, View
 
@@ -16,6 +16,7 @@ REAL_SIZED = {
     "qkv": linear(4096, 4096, 1024, 1024, has_bias=True),
     "gelu": linear(768, 3072, has_bias=True, activation="gelu"),
     "gated": linear(576, 1536, 1536, gated=True, activation="silu"),
+    "rotated-qkv": rotated_qkv(576, 9, 3, 64, 32),
     "norm-384": cases.norm(384, residual=(B, N), has_bias=True),
     "norm-16384": cases.norm(16384, centred=False, residual=(B, N), saves_sum=True),
     "attention-32": cases.attention(32, Bias(_KEYS), extra=(floats(B, M),)),
@@ -32,6 +33,12 @@ REAL_SIZED = {
     "experts": cases.experts(1024, 3584, 1024, 8, 2),
     "stem": convolution(3, 64, (7, 7), strides=(2, 2), pads=(3,) * 4, activation="relu"),
     "convolution": convolution(256, 256, (3, 3), True, pads=(1,) * 4, activation="relu"),
+    "pointwise": convolution(1024, 256, (1, 1), activation="relu"),
+    "embedding": movement_cases.embedding(30522, 384, 512),
+    "appended": movement_cases.appended(768),
+    "max-pooling": movement_cases.pooling("max", 64, 3, stride=2, pad=1),
+    "global-pooling": movement_cases.pooling("mean", 2048),
+    "mean": movement_cases.reduction("mean", 384),
     "preprocess": cases.preprocess((224, 224), "half_pixel"),
     "elementwise": cases.elementwise(
         _SHAPE,

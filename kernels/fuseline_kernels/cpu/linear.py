@@ -12,6 +12,7 @@ from fuseline_kernels.cpu.packing import StripLayout
 from fuseline_kernels.problems.linear import Linear
 from fuseline_kernels.problems.problem import Weights
 from fuseline_kernels.program import Argument, Bucket, Launch, Pointer
+from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import Array
 
 MAX_OUTPUTS = 16
@@ -29,6 +30,8 @@ class LinearKernel(CpuKernel[Linear]):
 
     def launches(self) -> Bucket:
         problem = self.problem
+        if problem.rotations:
+            raise Unavailable("the CPU's linear kernel has no rotary embedding")
         require_type(problem.outputs, "float32")
         require_dense_rows(problem.x, problem.depth)
         widths = problem.widths[:1] if problem.gated else problem.widths

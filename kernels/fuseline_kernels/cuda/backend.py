@@ -13,9 +13,9 @@ from fuseline_kernels.cuda.specialization import Specialization
 from fuseline_kernels.cuda.templates.template import KernelTemplate, Schedule
 from fuseline_kernels.extents import Extent, Guard, maximum, symbols
 from fuseline_kernels.problems.problem import Problem, Weights
-from fuseline_kernels.program import Bucket, Pointer, Program
+from fuseline_kernels.program import Bucket, Program
 from fuseline_kernels.registry import KernelRegistry
-from fuseline_kernels.support import Execution, SupportError, Unavailable
+from fuseline_kernels.support import SupportError, Unavailable
 from fuseline_kernels.tensors import Array
 
 # A specialization names its architecture, so all back ends of a process can share their cubins.
@@ -74,10 +74,7 @@ class CudaBackend(Backend):
         return self.template(problem, candidate).bucket_limits()
 
     def workspace_bytes(self, problem: Problem, candidate: Candidate) -> Extent:
-        needs = [
-            sum([*schedule.buffers, *(call.scratch_bytes for call in schedule.calls)])
-            for schedule in self._schedules(problem, candidate)
-        ]
+        needs = [sum(schedule.buffers) for schedule in self._schedules(problem, candidate)]
         return reduce(maximum, needs)
 
     def prepare(self, work: Iterable[tuple[Problem, Candidate]]) -> None:
@@ -105,7 +102,7 @@ class CudaBackend(Backend):
         )
 
     def _bucket(self, schedule: Schedule) -> Bucket:
-        launches, workspace = [], list(schedule.buffers)
+        launches = []
         for call in schedule.calls:
             cubin = _COMPILER.cubin(call.specialization(self.limits.capability))
             if cubin.shared_bytes > self.limits.shared_bytes:
@@ -113,16 +110,8 @@ class CudaBackend(Backend):
                     f"{cubin.source.entry} needs {cubin.shared_bytes} bytes of shared memory, and"
                     f" {self.name} has {self.limits.shared_bytes}"
                 )
-            if cubin.scratch_bytes > call.block_scratch_bytes:
-                raise Execution(
-                    f"{cubin.source.entry} needs more scratch than its template gives it"
-                )
-            scratch = None
-            if cubin.scratch_bytes:
-                scratch = Pointer("workspace", len(workspace))
-                workspace.append(call.scratch_bytes)
-            launches.append(call.launch(cubin, scratch))
-        return Bucket(tuple(launches), tuple(workspace), schedule.max_rows)
+            launches.append(call.launch(cubin))
+        return Bucket(tuple(launches), tuple(schedule.buffers), schedule.max_rows)
 
     def pack(self, problem: Problem, candidate: Candidate, weights: Weights) -> tuple[Array, ...]:
         return self.template(problem, candidate).pack(weights)

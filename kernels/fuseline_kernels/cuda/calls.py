@@ -10,12 +10,11 @@ from typing import TypeAlias
 
 from fuseline_kernels.cuda import limits
 from fuseline_kernels.cuda.specialization import Box, Cubin, Specialization
-from fuseline_kernels.extents import Extent, Guard, Shape, never_negative, product, terms
+from fuseline_kernels.extents import Extent, Guard, Shape, never_negative, terms
 from fuseline_kernels.program import Argument, DeviceCode, Launch, Nonce, Pointer, TensorMap
 from fuseline_kernels.tensors import DType
 
 _VECTOR_BYTES = 16
-DESCRIPTOR_BYTES = 128  # the size of a TMA descriptor, and its alignment
 
 ELEMENTS = {
     "float32": "fp32",
@@ -167,16 +166,7 @@ class TritonCall:
     arguments: Mapping[str, TritonArgument]  # in the order of the function's parameters
     warps: int = 4
     stages: int = 1
-    descriptors: int = 0  # how many TMA descriptors each block makes
     contracts: bool = True
-
-    @property
-    def block_scratch_bytes(self) -> int:
-        return self.descriptors * DESCRIPTOR_BYTES
-
-    @property
-    def scratch_bytes(self) -> Extent:
-        return product(self.grid) * self.block_scratch_bytes
 
     def specialization(self, capability: int) -> Specialization:
         signature = json.dumps(self.arguments, default=lambda value: {"$": _declared(value)})
@@ -193,11 +183,11 @@ class TritonCall:
             elif isinstance(value, Descriptor):
                 yield from (Guard(size, "<=", limits.COUNT) for size in value.shape)
 
-    def launch(self, cubin: Cubin, scratch: Pointer | None) -> Launch:
+    def launch(self, cubin: Cubin) -> Launch:
         boxes = iter(cubin.boxes)
         passed = [each for value in _runtime(self.arguments) for each in _passed(value, boxes)]
-        # Triton ends each parameter list with its global scratch and its profiler's.
-        passed += [(DESCRIPTOR_BYTES, scratch), (1, None)]
+        # Triton ends each parameter list with two pointers to scratch, of which we need none.
+        passed += [(1, None)] * 2
         alignments, arguments = zip(*passed, strict=True)
         x, y, z = (*self.grid, 1, 1)[:3]
         code = DeviceCode(cubin.image(), (x, y, z), cubin.threads, cubin.shared_bytes, alignments)

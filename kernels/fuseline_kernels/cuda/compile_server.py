@@ -47,17 +47,12 @@ def compile_cubin(source: Specialization) -> Cubin:
     if used["STACK"] and used["REG"] < most:
         compiled = triton.compile(tree, target, options | {"maxnreg": most})
     facts = compiled.metadata
+    if facts.global_scratch_size:
+        raise TypeError("it makes a TMA descriptor of its own, and must be given one instead")
     boxes = tuple(
         Box(tuple(each["block_size"]), each["swizzle"]) for each in facts.tensordesc_meta or ()
     )
-    return Cubin(
-        source,
-        32 * facts.num_warps,
-        facts.shared,
-        facts.global_scratch_size,
-        compiled.kernel,
-        boxes,
-    )
+    return Cubin(source, 32 * facts.num_warps, facts.shared, compiled.kernel, boxes)
 
 
 def _mend_stages(

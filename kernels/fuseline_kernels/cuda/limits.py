@@ -19,6 +19,15 @@ class DeviceLimits:
     def has_tma(self) -> bool:
         return self.capability >= 90
 
+    @property
+    def specializes_warps(self) -> bool:
+        """Whether Triton 3.6 can give loads, products and an epilogue warps of their own.
+
+        On sm_90 its pass halves a tile but not the box of a tensor map that the host made, fails
+        on a TMA store through one, and waits for each product.
+        """
+        return self.capability == 100
+
 
 # The multiprocessors of an A100, A10, L4, H100, B200 and RTX 5090. A real card reports its own.
 ARCHITECTURES = {

@@ -13,7 +13,7 @@ from typing import Any
 Path = tuple[int, ...]
 
 _LABEL = struct.Struct("<4sIII")  # magic, the lengths of the ELF image and the text, a checksum
-_MAGIC = b"FSL1"
+_MAGIC = b"FSL2"
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,8 @@ class Cubin:
     source: Specialization
     threads: int
     shared_bytes: int
-    scratch_bytes: int  # of global memory, for each block
     elf: bytes
-    boxes: tuple[Box, ...] = ()  # one for each descriptor among the parameters
+    boxes: tuple[Box, ...]  # one for each descriptor among the parameters
 
     def image(self) -> bytes:
         """The ELF file and then its label, which the driver never reads."""
@@ -92,6 +91,6 @@ def read_cubins(images: bytes) -> Iterator[Cubin]:
             return
         facts = json.loads(images[end - text_size : end])
         source = Specialization(**facts.pop("source"))
-        boxes = tuple(Box(tuple(box["shape"]), box["swizzle"]) for box in facts.pop("boxes", ()))
+        boxes = tuple(Box(tuple(box["shape"]), box["swizzle"]) for box in facts.pop("boxes"))
         yield Cubin(source, elf=images[start : end - text_size], boxes=boxes, **facts)
         end = start - _LABEL.size

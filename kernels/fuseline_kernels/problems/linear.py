@@ -2,11 +2,34 @@
 
 from dataclasses import dataclass
 
-from fuseline_kernels.extents import Extent
+from fuseline_kernels.extents import Extent, Shape
 from fuseline_kernels.problems.functions import FUNCTIONS, Activation
 from fuseline_kernels.problems.problem import Problem, Weights
+from fuseline_kernels.problems.rotary import rotated
 from fuseline_kernels.problems.weight_formats import WeightFormat
 from fuseline_kernels.tensors import Array, Sizes, View
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rotation:
+    """A rotary embedding of the output that `out` names, as `Rotary` defines it."""
+
+    batch: Shape  # the product's rows; all the heads of one share its entries of the tables
+    heads: int
+    head_size: int  # even
+    pairs: int
+    interleaved: bool
+    cos: View  # over (*batch, 2, pairs); so is `sin`
+    sin: View
+    out: View  # over (*batch, heads, head_size), with stride 1 along the head
+
+    def apply(self, rows: Array, inputs: list[Array], outputs: list[Array], sizes: Sizes) -> None:
+        out = self.out.over(outputs, (*self.batch, self.heads, self.head_size), sizes)
+        cos, sin = (
+            view.over(inputs, (*self.batch, 2, self.pairs), sizes)[..., None, :, :]
+            for view in (self.cos, self.sin)
+        )
+        out[...] = rotated(rows.reshape(out.shape), cos, sin, self.interleaved)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +38,7 @@ class Linear(Problem):
 
     With `gated` there are two equal widths and one output: the activation of the first product
     times the second. With `saves_preactivation` there is one width, and a second output holds
-    the activation's argument.
+    the activation's argument. With neither, `rotations` may turn some of the outputs.
     """
 
     x: View  # over (rows, depth), with stride 1 along the depth
@@ -27,6 +50,7 @@ class Linear(Problem):
     gated: bool = False
     saves_preactivation: bool = False
     weight_format: WeightFormat = "fp32"
+    rotations: tuple[Rotation, ...] = ()
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         shapes: dict[str, tuple[int, ...]] = {}
@@ -49,3 +73,5 @@ class Linear(Problem):
             results.append(sums[0])
         for output, result in zip(outputs, results, strict=True):
             output[...] = result.reshape(output.shape)
+        for rotation in self.rotations:
+            rotation.apply(results[rotation.out.slot], inputs, outputs, sizes)

@@ -9,6 +9,17 @@ from fuseline_kernels.problems.problem import Problem, Weights
 from fuseline_kernels.tensors import Array, Sizes, View
 
 
+def rotated(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
+    """`x` is (..., head), and the tables are (..., 2, pairs)."""
+    x, cos, sin = (each.astype(float) for each in (x, cos, sin))
+    pair = np.arange(cos.shape[-1])
+    a, b = (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + len(pair))
+    out = x.copy()
+    out[..., a] = x[..., a] * cos[..., 0, :] - x[..., b] * sin[..., 0, :]
+    out[..., b] = x[..., b] * cos[..., 1, :] + x[..., a] * sin[..., 1, :]
+    return out
+
+
 @dataclass(frozen=True, kw_only=True)
 class Rotary(Problem):
     """Turns `pairs` pairs (a, b) of each head to (a cos0 - b sin0, b cos1 + a sin1).
@@ -30,11 +41,6 @@ class Rotary(Problem):
         self, inputs: list[Array], weights: Weights, outputs: list[Array], sizes: Sizes
     ) -> None:
         heads, tables = (*self.batch, self.head_size), (*self.batch, 2, self.pairs)
-        x = self.x.over(inputs, heads, sizes).astype(float)
-        cos, sin = (view.over(inputs, tables, sizes).astype(float) for view in (self.cos, self.sin))
-        pair = np.arange(self.pairs)
-        a, b = (2 * pair, 2 * pair + 1) if self.interleaved else (pair, pair + self.pairs)
-        out = self.out.over(outputs, heads, sizes)
-        out[...] = x
-        out[..., a] = x[..., a] * cos[..., 0, :] - x[..., b] * sin[..., 0, :]
-        out[..., b] = x[..., b] * cos[..., 1, :] + x[..., a] * sin[..., 1, :]
+        cos, sin = (view.over(inputs, tables, sizes) for view in (self.cos, self.sin))
+        x = self.x.over(inputs, heads, sizes)
+        self.out.over(outputs, heads, sizes)[...] = rotated(x, cos, sin, self.interleaved)

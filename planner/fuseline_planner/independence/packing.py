@@ -210,7 +210,11 @@ def _accesses(problem: Problem) -> Iterator[tuple[str, int, Layout, Extent]]:
     match problem:
         case Linear():
             yield through(problem.x, (problem.rows,), problem.depth)
-            yield from dense("output", problem.rows)
+            turned = {turn.out.slot for turn in problem.rotations}
+            yield from (each for each in dense("output", problem.rows) if each[1] not in turned)
+            for turn in problem.rotations:
+                yield from (through(t, turn.batch, 2, turn.pairs) for t in (turn.cos, turn.sin))
+                yield through(turn.out, turn.batch, turn.heads, turn.head_size, space="output")
         case Norm(rows=rows, residual_rows=period, width=width):
             yield from (*dense("input", rows, end=1), *dense("output", rows))
             if period is not None:

@@ -2,7 +2,18 @@
 
 import re
 
+from benchmarks.conformance.cuda_accuracy import everywhere
 from fuseline_kernels.cuda import cuobjdump
+
+
+def configured(backend, problem, precision, **wanted):
+    """A candidate that has an offered configuration with these values in every bucket."""
+    return next(
+        everywhere(candidate, bucket)
+        for candidate in backend.candidates(problem, precision)
+        for bucket in reversed(range(len(candidate.configs)))
+        if wanted.items() <= dict(candidate.configs[bucket]).items()
+    )
 
 
 def launches(backend, problem, candidates):

@@ -136,10 +136,10 @@ def test_half_precision_leaves_the_stream_masks_and_routers_wide(offline, proble
     assert [tensor.dtype.itemsize for tensor in program.outputs] == outputs
 
 
-@pytest.mark.parametrize("name", ["linear-aligned", "experts-stray"])
+@pytest.mark.parametrize("name", ["linear-split", "experts-stray"])
 def test_the_workspace_bound_covers_what_is_built(offline, name):
     problem, sizes = CASES[name].problem, {"n": 1000}
-    candidate = everywhere(offline.candidates(problem, "auto")[0])
+    candidate = everywhere(offline.candidates(problem, "auto")[0], 0)
     (bucket,) = offline.build(problem, candidate).buckets
     needed = evaluate(sum(bucket.workspace), sizes)
     assert 0 < needed <= evaluate(offline.workspace_bytes(problem, candidate), sizes)

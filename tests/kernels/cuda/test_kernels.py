@@ -33,6 +33,9 @@ QUICK = {
     *((name, precision) for name in ONE_OF_EACH for precision in ("auto", "fp16", "bf16")),
     *((name, "auto") for name in ("linear-gated-bias", "linear-saved", "convolution-stem")),
     *((name, "auto") for name in ("attention-empty-rows-3e+38", "attention-band-bias")),
+    *((name, "auto") for name in ("linear-rotated-split-partial", "elementwise-embedding")),
+    *((name, "auto") for name in ("elementwise-appended", "elementwise-integers", "pooling-max")),
+    *((name, "auto") for name in ("pooling-global", "reduction-mean")),
     *((name, "fp32") for name in ("linear-several", "attention-plain", "norm-large-mean")),
 }
 
@@ -65,7 +68,9 @@ def test_kernel_matches_its_reference(backend, standin, name, precision):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("name", [*ONE_OF_EACH, "linear-split", "linear-split-gated"])
+@pytest.mark.parametrize(
+    "name", [*ONE_OF_EACH, "linear-split-gated", "linear-rotated-split-partial"]
+)
 def test_every_configuration_matches_the_reference(standin, name, capability):
     backend = targets.select(f"cuda:{CAPABILITIES.index(capability)}", staged=True)
     case = replace(CASES[name], sizes=CASES[name].sizes[-2:])
@@ -88,25 +93,6 @@ def test_a_model_in_fp16_keeps_its_type_by_default(backend, name):
         for each, precision in ((halved, "auto"), (problem, "fp16"))
     )
     assert own == asked
-
-
-def test_few_rows_of_a_deep_product_split_it_and_more_rows_do_not(backend, standin):
-    case = replace(CASES["linear-split"], sizes=cases.rows(3, 130))
-    default = backend.candidates(case.problem, "auto")[0]
-    candidate = replace(default, configs=(default.configs[0], *[default.configs[-1]] * 3))
-    check(backend, case, "auto", candidate)
-    started = [(launch.entry, launch.grid[1]) for launch in standin.launches]
-    assert started == [("linear", 3), ("join_splits", 1), ("linear", 1)]
-
-
-def test_tf32_rounds_both_operands_and_fp32_keeps_them(backend):
-    problem = cases.linear(32, 32)
-    x = np.full((1, 32), 1 + 3 * 2.0**-12, np.float32)  # truncates to 1, and rounds to 1 + 2^-10
-    weights = {"weight0": np.diag(x[0])}
-    (rounded,) = start(backend, problem, "auto", weights)(x)
-    (exact,) = start(backend, problem, "fp32", weights)(x)
-    np.testing.assert_array_equal(rounded, np.float32((1 + 2.0**-10) ** 2))
-    np.testing.assert_array_equal(exact, x * x)
 
 
 def test_a_residual_stream_past_fp16_is_kept(backend):

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from benchmarks.conformance.cases import N
-from benchmarks.conformance.cuda_accuracy import check, load_in_ort
+from benchmarks.conformance.cuda_accuracy import check, everywhere, load_in_ort
 from benchmarks.conformance.cuda_cases import CASES
 from fuseline_kernels import targets
 from fuseline_kernels.cuda.device import DRIVER_VARIABLE
-from fuseline_kernels.program import Pointer
+from fuseline_kernels.program import Pointer, TensorMap
 from tests.kernels.cuda.standin.driver import Context, Module
 
 CASE = CASES["norm-rms"]
@@ -90,6 +90,32 @@ def test_a_fault_fails_the_run_and_leaks_no_memory(backend, standin):
     with pytest.raises(Exception, match=r"fuseline kernel: running the kernels .*ILLEGAL_ADDRESS"):
         run(X)
     assert held() == before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"strides": (0, N * 4)}, "guard: a tensor map of linear can't have .* stride of 12 bytes"),
+        ({"shape": (72, N * 2**31)}, "guard: a tensor map of linear can't have an axis of"),
+        ({"start": Pointer("input", 0, 4)}, "guard: argument 0 of linear is not aligned to 16"),
+        ({"box": (3, 16)}, "kernel: encoding a tensor map for linear failed"),
+        ({"start": 0}, "malformed: a tensor map starts at no pointer"),
+        ({"shape": (), "strides": (), "box": ()}, "malformed: a tensor map has no axes"),
+    ],
+)
+def test_a_bad_tensor_map_is_refused_before_any_launch(backend, standin, change, message):
+    case = CASES["linear-aligned"]
+    candidate = everywhere(backend.candidates(case.problem, "auto")[0], 0)
+    program = backend.build(case.problem, candidate)
+    ((launch,),) = (bucket.launches for bucket in program.buckets)
+    x, *rest = launch.arguments
+    assert isinstance(x, TensorMap)
+    launch = replace(launch, arguments=(replace(x, **change), *rest))
+    program = replace(program, buckets=(replace(program.buckets[0], launches=(launch,)),))
+    packed = backend.pack(case.problem, candidate, case.weights())
+    with pytest.raises(Exception, match=message):
+        load_in_ort(program, packed)(*case.inputs({"n": 3}))
+    assert not standin.launches
 
 
 def test_code_that_is_no_cubin_never_reaches_the_driver(backend, standin):

@@ -1,5 +1,6 @@
 """What the compiler makes of every configuration. The interpreter can't show any of this."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from fuseline_kernels.cuda.compiler import Compiler
 from fuseline_kernels.cuda.limits import ARCHITECTURES
 from fuseline_kernels.cuda.specialization import read_cubins
 from tests.kernels.cuda.machine_code import (
+    configured,
     instructions,
     launches,
     listing,
@@ -21,7 +23,7 @@ from tests.kernels.cuda.machine_code import (
 # The two half types differ in their instructions' suffixes alone, so the targets take turns.
 HALVES = dict(zip(ARCHITECTURES, ["bf16", "fp16", "bf16", "fp16", "bf16", "fp16"], strict=True))
 SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
-MATRIX_KERNELS = {"linear", "attention", "convolution", "expert_product"}
+MATRIX_KERNELS = {"linear", "persistent_linear", "attention", "convolution", "expert_product"}
 
 
 def tile_of(launch):
@@ -75,11 +77,9 @@ def test_sm_90_uses_warpgroup_products_and_loads_weights_by_tma(name, precision)
         code = instructions(launch)
         assert has(code, "HGMMA")
         assert has(code, "UTMALDG")
-    for launch in found:  # the exchange is how a TMA descriptor is published
-        atomics = {
-            each for each in instructions(launch) if each.startswith(("ATOM", "RED.", "REDG"))
-        }
-        assert all(".EXCH" in each for each in atomics)
+    for launch in found:  # an atomic sum of floats would depend on the blocks' order
+        atomics = {each for each in instructions(launch) if each.startswith(("ATOM", "RED"))}
+        assert not any(re.search(r"\.B?F(16|32)", each) for each in atomics)
 
 
 @pytest.mark.slow
@@ -91,8 +91,43 @@ def test_later_cards_load_by_tma_with_no_call_into_the_driver(capability):
     assert b"__cuda_syscall" not in launch.code.cubin
 
 
+def waits(launch):
+    """For each wait for warpgroup products, how many groups of them it lets run on."""
+    code = listing(launch).values()
+    return [int(found[1], 16) for _, name, found in code if name.startswith("WARPGROUP.DEPBAR")]
+
+
+@pytest.mark.parametrize("name", ["gated", pytest.param("pointwise", marks=SLOW)])
+def test_the_default_tf32_product_neither_rounds_in_registers_nor_waits_for_each_step(name):
+    backend, problem = targets.select("sm_90"), REAL_SIZED[name]
+    found = launches(backend, problem, backend.candidates(problem, "auto")[:1])
+    assert len(found) > 2
+    for launch in found:
+        code = instructions(launch)
+        assert has(code, "UTMALDG") and not has(code, ("F2FP.TF32", "LDGSTS"))
+        if tile_of(launch).M >= 64:
+            assert has(code, "HGMMA")
+            # The loop leaves a step in flight; only the epilogue waits for all.
+            assert waits(launch).count(1) == 1 and waits(launch).count(0) <= 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "specialized"), [(90, 0), (100, 0), (100, 1)])
+def test_the_persistent_product_stores_by_tma(capability, specialized):
+    backend, problem = targets.select(f"sm_{capability}"), REAL_SIZED["qkv"]
+    candidate = configured(backend, problem, "fp16", persistent=1, specialized=specialized)
+    (launch,) = launches(backend, problem, [candidate])
+    code = instructions(launch)
+    assert has(code, "UTMASTG") and not has(code, "STG")
+    assert has(code, "USETMAXREG") == bool(specialized)  # how groups of warps trade registers
+    # One instruction stores to whichever output the tile is in, so their maps must be alike.
+    (cubin,) = read_cubins(launch.code.cubin)
+    assert len(cubin.boxes) == 5 and len(set(cubin.boxes[2:])) == 1
+
+
 def test_no_tf32_operand_is_overwritten_while_a_wgmma_reads_it():
-    backend, problem = targets.select("sm_90"), REAL_SIZED["gated"]
+    """A convolution gathers its pixels, so it has to round them in registers."""
+    backend, problem = targets.select("sm_90"), REAL_SIZED["convolution"]
     (launch,) = launches(backend, problem, [everywhere(backend.candidates(problem, "auto")[0])])
     assert not wgmma_races(listing(launch))
 

@@ -5,7 +5,8 @@ import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import byref, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
+from dataclasses import replace
 
 import pytest
 
@@ -14,15 +15,17 @@ from benchmarks.conformance.cuda_cases import CASES
 from fuseline_kernels import targets
 from fuseline_kernels.cuda.device import Driver
 from fuseline_kernels.extents import evaluate
-from fuseline_kernels.program import Pointer
+from fuseline_kernels.program import Pointer, TensorMap
 from fuseline_kernels.support import Unavailable
-from tests.kernels.cuda.standin import ROOT
+from tests.kernels.cuda.standin import CAPABILITIES, ROOT
+from tests.kernels.cuda.standin.tensor_maps import MAP_BYTES
 
 SIZES = {"n": 5}
+OUT = 10  # the first output follows two maps, each with two sizes and two strides
 
 
 class Launch:
-    """A GEMM that needs TMA scratch and over 48 KiB of shared memory, launched by hand."""
+    """A GEMM that needs tensor maps and over 48 KiB of shared memory, launched by hand."""
 
     def __init__(self):
         self.driver, backend = Driver(), targets.select("sm_90")
@@ -41,6 +44,8 @@ class Launch:
         self.arguments = [
             self.allocate(sizes[each.space][each.slot])
             if isinstance(each, Pointer)
+            else replace(each, start=self.allocate(sizes[each.start.space][each.start.slot]))
+            if isinstance(each, TensorMap)
             else evaluate(each or 0, SIZES)
             for each in bucket.launches[0].arguments
         ]
@@ -58,8 +63,20 @@ class Launch:
     def allow(self, shared_bytes):
         self.driver.call("cuFuncSetAttribute", self.function, 8, shared_bytes)
 
+    def encode(self, given):
+        room = ctypes.create_string_buffer(MAP_BYTES + 64)
+        encoded = (ctypes.c_char * MAP_BYTES).from_buffer(room, -ctypes.addressof(room) % 64)
+        shape = (c_uint64 * 2)(*(evaluate(size, SIZES) for size in given.shape))
+        axes = (shape, (c_uint64 * 1)(given.strides[1]), (c_uint32 * 2)(*given.box))
+        tensor = (given.data_type, 2, c_uint64(given.start), *axes, (c_uint32 * 2)(1, 1))
+        self.driver.call("cuTensorMapEncodeTiled", encoded, *tensor, 0, given.swizzle, 2, 0)
+        return encoded
+
     def start(self):
-        values = [c_uint64(value) for value in self.arguments]
+        values = [
+            self.encode(each) if isinstance(each, TensorMap) else c_uint64(each)
+            for each in self.arguments
+        ]
         places = (c_void_p * len(values))(*map(ctypes.addressof, values))
         shape = map(ctypes.c_uint, (*self.grid, *self.block, self.shared))
         self.driver.call("cuLaunchKernel", self.function, *shape, self.stream, places, None)
@@ -115,15 +132,16 @@ def test_too_little_shared_memory_faults(launch):
 @pytest.mark.parametrize(
     ("position", "change", "fault"),
     [
-        (0, lambda x: x + 4, "MISALIGNED_ADDRESS"),
-        (1, lambda stride: stride + 1, "MISALIGNED_ADDRESS"),
-        (-2, lambda scratch: scratch + 64, "MISALIGNED_ADDRESS"),
-        (-2, lambda scratch: 0, "ILLEGAL_ADDRESS"),
-        (0, lambda x: x + 16, "ILLEGAL_ADDRESS"),
-        (6, lambda out: out + 16, "ILLEGAL_ADDRESS"),
-        (0, lambda x: id(SIZES) // 16 * 16, "ILLEGAL_ADDRESS"),
+        (OUT, lambda out: out + 4, "MISALIGNED_ADDRESS"),
+        (OUT + 1, lambda width: width + 1, "MISALIGNED_ADDRESS"),
+        (OUT, lambda out: out + 16, "ILLEGAL_ADDRESS"),
+        (OUT, lambda out: id(SIZES) // 16 * 16, "ILLEGAL_ADDRESS"),
+        (0, lambda x: replace(x, start=x.start + 16), "ILLEGAL_ADDRESS"),
+        (0, lambda x: replace(x, box=(x.box[0], x.box[1] // 2)), "LAUNCH_FAILED"),
+        (0, lambda x: replace(x, swizzle=0), "LAUNCH_FAILED"),
+        (0, lambda x: replace(x, data_type=6), "LAUNCH_FAILED"),
     ],
-    ids=["pointer", "stride", "scratch", "null scratch", "load", "store", "host memory"],
+    ids=["pointer", "width", "store", "host memory", "load", "box", "swizzle", "type"],
 )
 def test_a_bad_argument_faults_when_somebody_waits(launch, position, change, fault):
     launch.arguments[position] = change(launch.arguments[position])
@@ -132,18 +150,27 @@ def test_a_bad_argument_faults_when_somebody_waits(launch, position, change, fau
         launch.wait()
 
 
+@pytest.mark.parametrize(
+    "change",
+    [{"start": 8}, {"shape": (72, 0)}, {"strides": (0, 296)}, {"box": (32, 512)}, {"box": (64, 8)}],
+)
+def test_a_tensor_map_outside_the_drivers_rules_is_refused(launch, change):
+    with refused("INVALID_VALUE: a tensor map's"):
+        launch.encode(replace(launch.arguments[0], **change))
+
+
 def test_a_thread_without_a_context_is_refused(launch):
     with ThreadPoolExecutor(1) as thread, refused("INVALID_CONTEXT"):
         thread.submit(launch.start).result()
 
 
 def test_another_contexts_function_stream_or_memory_is_refused(launch):
-    launch.driver.make_current(1)
+    launch.driver.make_current(CAPABILITIES.index(100))  # another card with TMA
     stream, memory = launch.handle("cuStreamCreate", 1), launch.allocate(4096)
     with refused("INVALID_HANDLE: another context's Module"):
         launch.start()
     launch.driver.make_current(0)
-    launch.arguments[0] = memory
+    launch.arguments[0] = replace(launch.arguments[0], start=memory)
     launch.start()
     with refused("ILLEGAL_ADDRESS"):
         launch.wait()

@@ -15,7 +15,6 @@ def expert_product(
     spans: tl.tensor,
     DEPTH: tl.constexpr,
     COLUMNS: tl.constexpr,
-    PITCH: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,
     CHOSEN: tl.constexpr,
@@ -24,7 +23,8 @@ def expert_product(
 ) -> None:
     """With `GATE`, from the model's rows to sorted rows; without, from those to the pairs'."""
     column_tiles = tl.cdiv(COLUMNS, tile.N)
-    row_tile, column_tile = grouped_tile(tl.num_programs(0) // column_tiles, column_tiles)
+    row_tiles = tl.num_programs(0) // column_tiles
+    row_tile, column_tile = grouped_tile(tl.program_id(0), row_tiles, column_tiles)
     each = tl.arange(0, EXPERT_BLOCK)
     firsts = tl.load(spans + 2 * each, each < EXPERTS, 0)
     tiles = tl.cdiv(tl.load(spans + 2 * each + 1, each < EXPERTS, 0) - firsts, tile.M)
@@ -38,16 +38,16 @@ def expert_product(
     place = tl.minimum(first + tl.arange(0, tile.M), end - 1)
     source = place if GATE is None else tl.load(order + place) // CHOSEN
 
-    first_weight = column_tile * tile.N
-    weights += expert.to(tl.int64) * COLUMNS * PITCH
+    first_column = column_tile * tile.N
+    first_weight = expert * COLUMNS + first_column
     a = x + source.to(tl.int64) * DEPTH
-    b = open_rows(weights, first_weight, COLUMNS, PITCH, PITCH, tile.N, tile.K, tile.TMA)
+    b = open_rows(weights, first_weight, tile.N)
     ragged: tl.constexpr = DEPTH if DEPTH % tile.K else None
-    total = multiply(a, 0, b, first_weight, 0, tl.cdiv(DEPTH, tile.K), ragged, False, tile)
+    total = multiply(a, 0, b, first_weight, 0, tl.cdiv(DEPTH, tile.K), ragged, tile)
     if GATE is None:
-        store_tile(out, total, tl.load(order + place), live, column_tile, COLUMNS)
+        store_tile(out, total, tl.load(order + place), live, first_column, COLUMNS)
     else:
-        store_tile(out, gated(total, GATE), place, live, column_tile, COLUMNS // 2)
+        store_tile(out, gated(total, GATE), place, live, first_column // 2, COLUMNS // 2)
 
 
 @triton.jit

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from fuseline_kernels.cuda.kernels.functions import unary
+from fuseline_kernels.cuda.kernels.splits import arrives_last
 
 _GROUP = tl.constexpr(8)
 
@@ -25,6 +26,7 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, tile: tl.tuple) -> tl.tens
 
 @triton.jit
 def accumulate(total: tl.tensor, x: tl.tensor, weights: tl.tensor, tile: tl.tuple) -> tl.tensor:
+    """For an x that came through pointers. TMA would have rounded it on the way."""
     total = dot(rounded(x, tile), tl.trans(weights), total, tile)
     if tile.TF32 and tile.CAPABILITY == 90:
         # The rounded operand is in registers, and ptxas before 13.3 lets the next step overwrite
@@ -34,45 +36,31 @@ def accumulate(total: tl.tensor, x: tl.tensor, weights: tl.tensor, tile: tl.tupl
 
 
 @triton.jit
-def grouped_tile(row_tiles: tl.tensor, column_tiles: tl.tensor) -> tl.tuple:
-    """This block's tile. Blocks that run together share rows and columns, which stay in L2."""
-    block = tl.program_id(0)
-    first = block // column_tiles // _GROUP * _GROUP
+def grouped_tile(index: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor) -> tl.tuple:
+    """Tiles of nearby indices run together, so they share rows and columns, which stay in L2."""
+    first = index // column_tiles // _GROUP * _GROUP
     height = tl.minimum(row_tiles - first, _GROUP)
-    within = block - first * column_tiles
+    within = index - first * column_tiles
     return first + within % height, within // height
 
 
 @triton.jit
-def open_rows(
-    data: tl.tensor,
-    first: tl.tensor,
-    rows: tl.tensor,
-    depth: tl.tensor,
-    stride: tl.tensor,
-    ROWS: tl.constexpr,
-    K: tl.constexpr,
-    TMA: tl.constexpr,
-) -> tl.tensor:
+def open_rows(matrix: tl.tuple, first: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     """A TMA descriptor, or the addresses of a tile's rows, with the last repeated past the end."""
-    if TMA:
-        source = tl.make_tensor_descriptor(data, [rows, depth], [stride, 1], [ROWS, K])
+    if isinstance(matrix, tl.tensor_descriptor):
+        source = matrix
     else:
-        source = data + tl.minimum(first + tl.arange(0, ROWS), rows - 1).to(tl.int64) * stride
+        row = tl.minimum(first + tl.arange(0, ROWS), matrix.rows - 1)
+        source = matrix.data + row.to(tl.int64) * matrix.stride
     return source
 
 
 @triton.jit
 def load_rows(
-    source: tl.tensor,
-    first: tl.tensor,
-    k: tl.tensor,
-    depth: tl.tensor,
-    K: tl.constexpr,
-    TMA: tl.constexpr,
+    source: tl.tensor, first: tl.tensor, k: tl.tensor, depth: tl.tensor, K: tl.constexpr
 ) -> tl.tensor:
     """Zeros past `depth`, which is None where no tile reaches past it."""
-    if TMA:
+    if isinstance(source, tl.tensor_descriptor):
         values = source.load([first, k])
     else:
         along = (k + tl.arange(0, K))[None, :]
@@ -90,20 +78,59 @@ def multiply(
     weights: tl.tensor,
     first_weight: tl.tensor,
     start: tl.tensor,
-    stop: tl.tensor,
+    steps: tl.tensor,
     depth: tl.tensor,
-    X_BY_TMA: tl.constexpr,
     tile: tl.tuple,
 ) -> tl.tensor:
-    """One tile of the product over steps `start` to `stop`; the compiler pipelines the loads."""
+    """One tile of the product over `steps` from `start`; the compiler pipelines the loads."""
     total = tl.zeros((tile.M, tile.N), tl.float32)
-    # With a path around the loop, ptxas would wait for each TF32 wgmma before starting the next.
-    tl.assume(start < stop)
-    for step in range(start, stop):
-        a = load_rows(x, first_row, step * tile.K, depth, tile.K, X_BY_TMA)
-        b = load_rows(weights, first_weight, step * tile.K, None, tile.K, tile.TMA)
-        total = accumulate(total, a, b, tile)
+    for step in range(steps):
+        k = (start + step) * tile.K
+        a = load_rows(x, first_row, k, depth, tile.K)
+        b = load_rows(weights, first_weight, k, None, tile.K)
+        if isinstance(x, tl.tensor_descriptor):
+            total = dot(a, tl.trans(b), total, tile)
+        else:
+            total = accumulate(total, a, b, tile)
     return total
+
+
+@triton.jit
+def own_steps(steps: tl.tensor, splitting: tl.tuple) -> tl.tuple:
+    """This block's first step and its number of them. With `splitting`, blocks share the steps."""
+    start = 0
+    if splitting is not None:
+        split, splits = tl.program_id(1), tl.num_programs(1)
+        start = split * (steps // splits) + tl.minimum(split, steps % splits)
+        steps = steps // splits + (split < steps % splits).to(tl.int32)
+    # There is always a step. If the compiler can't tell, it leaves a path around the loop, and
+    # ptxas then waits for each TF32 wgmma before it starts the next.
+    return start, tl.maximum(steps, 1)
+
+
+@triton.jit
+def joined(total: tl.tensor, splitting: tl.tuple) -> tl.tuple:
+    """The tile's sum over all steps, and whether this is the one block that has it.
+
+    Whichever block that is, it adds the parts in their order, so the bits never vary.
+    """
+    complete = True
+    if splitting is not None:
+        M: tl.constexpr = total.shape[0]
+        N: tl.constexpr = total.shape[1]
+        splits = tl.num_programs(1)
+        complete = splits == 1
+        if splits > 1:
+            element = tl.arange(0, M)[:, None] * N + tl.arange(0, N)[None, :]
+            parts = splitting.parts + tl.program_id(0) * splits * (M * N) + element
+            tl.store(parts + tl.program_id(1) * (M * N), total)
+            complete = arrives_last(splitting.counters + tl.program_id(0), splitting.nonce, splits)
+            if complete:
+                whole = tl.zeros((M, N), tl.float32)
+                for split in tl.range(splits, loop_unroll_factor=2):
+                    whole += tl.load(parts + split * (M * N), cache_modifier=".cg")
+                total = whole
+    return total, complete
 
 
 @triton.jit
@@ -119,10 +146,10 @@ def store_tile(
     values: tl.tensor,
     row: tl.tensor,
     live: tl.tensor,
-    column_tile: tl.tensor,
+    first_column: tl.tensor,
     width: tl.tensor,
 ) -> None:
     """Into those of the dense rows `row` that are `live`."""
-    column = column_tile * values.shape[1] + tl.arange(0, values.shape[1])
+    column = first_column + tl.arange(0, values.shape[1])
     where = (out + row.to(tl.int64) * width)[:, None] + column[None, :]
     tl.store(where, values.to(out.dtype.element_ty), live[:, None] & (column < width)[None, :])

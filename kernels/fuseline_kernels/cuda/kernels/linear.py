@@ -4,100 +4,145 @@ import triton
 import triton.language as tl
 
 from fuseline_kernels.cuda.kernels.functions import unary
-from fuseline_kernels.cuda.kernels.gemm import gated, grouped_tile, multiply, open_rows, store_tile
+from fuseline_kernels.cuda.kernels.gemm import (
+    gated,
+    grouped_tile,
+    joined,
+    multiply,
+    open_rows,
+    own_steps,
+    store_tile,
+)
+from fuseline_kernels.cuda.kernels.rotary import store_rotated
 
 
 @triton.jit
-def _output_of(column_tile: tl.tensor, outputs: tl.tuple, N: tl.constexpr) -> tl.tuple:
-    """The output, its width, the tile's number within it, and the tile's first packed row."""
-    out, width, within, first_weight = outputs[0].data, outputs[0].width, column_tile, 0
+def _place(
+    index: tl.tensor, rows: tl.tensor, column_tiles: tl.tensor, outputs: tl.tuple, tile: tl.tuple
+) -> tl.tuple:
+    """A tile's first row, its output, its first column there, and its first packed row."""
+    row_tile, column_tile = grouped_tile(index, tl.cdiv(rows, tile.M), column_tiles)
+    output, within, first_weight = 0, column_tile, 0
     for i in tl.static_range(1, len(outputs)):
         reached = column_tile >= outputs[i].first_tile
-        out = tl.where(reached, outputs[i].data, out)
-        width = tl.where(reached, outputs[i].width, width)
+        output = tl.where(reached, i, output)
         within = tl.where(reached, column_tile - outputs[i].first_tile, within)
         first_weight = tl.where(reached, outputs[i].first_weight, first_weight)
-    return out, width, within, first_weight + within * N
+    return row_tile * tile.M, output, within * tile.N, first_weight + within * tile.N
+
+
+@triton.jit
+def _store(
+    out: tl.tensor,
+    values: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    first_column: tl.tensor,
+    width: tl.tensor,
+) -> None:
+    if isinstance(out, tl.tensor_descriptor):
+        out.store([first_row, first_column], values.to(out.dtype))
+    else:
+        row = first_row + tl.arange(0, values.shape[0])
+        store_tile(out, values, row, row < rows, first_column, width)
+
+
+@triton.jit
+def _finish_part(
+    total: tl.tensor,
+    skipped: tl.constexpr,
+    place: tl.tuple,
+    rows: tl.tensor,
+    outputs: tl.tuple,
+    epilogue: tl.tuple,
+) -> None:
+    """`total` holds the columns of the tile at `place` that follow the `skipped` ones."""
+    first_row, output, first_column, first_weight = place
+    first_column += skipped
+    if epilogue.bias is not None:
+        column = first_weight + skipped + tl.arange(0, total.shape[1])
+        total += tl.load(epilogue.bias + column, column < epilogue.columns, 0.0)[None, :]
+    if epilogue.saved is not None:
+        _store(epilogue.saved, total, first_row, rows, first_column, outputs[0].width)
+    if epilogue.GATED:
+        values = gated(total, epilogue.ACTIVATION)
+        first_column //= 2
+    else:
+        values = unary(total, epilogue.ACTIVATION)
+    # Plain outputs share one store. Triton can't flatten a loop that has a store for each.
+    out, width, plain = outputs[0].data, outputs[0].width, True
+    for i in tl.static_range(len(outputs)):
+        if outputs[i].rotation is not False:  # Triton's `len` fails on a tuple with None in it
+            plain &= output != i
+            if output == i:
+                store_rotated(
+                    outputs[i], outputs[i].rotation, values, first_row, rows, first_column
+                )
+        elif i > 0 and output == i:
+            out, width = outputs[i].data, outputs[i].width
+    if plain:
+        _store(out, values, first_row, rows, first_column, width)
 
 
 @triton.jit
 def _finish(
-    total: tl.tensor,
-    row: tl.tensor,
-    rows: tl.tensor,
-    column_tile: tl.tensor,
-    outputs: tl.tuple,
-    epilogue: tl.tuple,
+    total: tl.tensor, place: tl.tuple, rows: tl.tensor, outputs: tl.tuple, epilogue: tl.tuple
 ) -> None:
-    N: tl.constexpr = total.shape[1]
-    out, width, within, first_weight = _output_of(column_tile, outputs, N)
-    if epilogue.bias is not None:
-        column = tl.arange(0, N)
-        inside = within * N + column < (2 * width if epilogue.GATED else width)
-        total += tl.load(epilogue.bias + first_weight + column, inside, 0.0)[None, :]
-    if epilogue.saved is not None:
-        store_tile(epilogue.saved, total, row, row < rows, within, width)
-    if epilogue.GATED:
-        store_tile(out, gated(total, epilogue.ACTIVATION), row, row < rows, within, width)
+    if epilogue.HALVES:
+        HALF: tl.constexpr = total.shape[1] // 2
+        left, right = tl.split(tl.permute(tl.reshape(total, (total.shape[0], 2, HALF)), (0, 2, 1)))
+        _finish_part(left, 0, place, rows, outputs, epilogue)
+        _finish_part(right, HALF, place, rows, outputs, epilogue)
     else:
-        store_tile(out, unary(total, epilogue.ACTIVATION), row, row < rows, within, width)
+        _finish_part(total, 0, place, rows, outputs, epilogue)
 
 
 @triton.jit
 def linear(
-    x: tl.tensor,
-    stride: tl.tensor,
-    depth: tl.tensor,
-    weights: tl.tensor,
-    columns: tl.tensor,
-    pitch: tl.tensor,
-    X_BY_TMA: tl.constexpr,
-    RAGGED: tl.constexpr,
-    partials: tl.tensor,
+    x: tl.tuple,
+    weights: tl.tuple,
     outputs: tl.tuple,
     rows: tl.tensor,
     column_tiles: tl.tensor,
+    depth: tl.tensor,
     epilogue: tl.tuple,
     tile: tl.tuple,
+    RAGGED: tl.constexpr,
+    splitting: tl.tuple,
 ) -> None:
-    """With `partials`, the grid's second axis splits the depth, and `join_splits` follows."""
-    row_tile, column_tile = grouped_tile(tl.cdiv(rows, tile.M), column_tiles)
-    first_row = row_tile * tile.M
-    first_weight = _output_of(column_tile, outputs, tile.N)[3]
-    start, stop = 0, tl.cdiv(depth, tile.K)
-    if partials is not None:
-        steps = tl.cdiv(stop, tl.num_programs(1))
-        start = tl.program_id(1) * steps
-        stop = tl.minimum(start + steps, stop)
-    a = open_rows(x, first_row, rows, depth, stride, tile.M, tile.K, X_BY_TMA)
-    b = open_rows(weights, first_weight, columns, pitch, pitch, tile.N, tile.K, tile.TMA)
-    total = multiply(
-        a, first_row, b, first_weight, start, stop, depth if RAGGED else None, X_BY_TMA, tile
-    )
-    row = first_row + tl.arange(0, tile.M)
-    if partials is None:
-        _finish(total, row, rows, column_tile, outputs, epilogue)
-    else:
-        slot = row.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
-        store_tile(partials, total, slot, row < rows, column_tile, column_tiles * tile.N)
+    """Each block computes one tile or, with `splitting`, a part of the depth of one."""
+    place = _place(tl.program_id(0), rows, column_tiles, outputs, tile)
+    start, steps = own_steps(tl.cdiv(depth, tile.K), splitting)
+    a, b = open_rows(x, place[0], tile.M), open_rows(weights, place[3], tile.N)
+    total = multiply(a, place[0], b, place[3], start, steps, depth if RAGGED else None, tile)
+    total, complete = joined(total, splitting)
+    if complete:
+        _finish(total, place, rows, outputs, epilogue)
 
 
 @triton.jit
-def join_splits(
-    splits: tl.tensor,
-    partials: tl.tensor,
+def persistent_linear(
+    x: tl.tensor_descriptor,
+    weights: tl.tensor_descriptor,
     outputs: tl.tuple,
     rows: tl.tensor,
     column_tiles: tl.tensor,
+    depth: tl.tensor,
     epilogue: tl.tuple,
     tile: tl.tuple,
+    SPECIALIZED: tl.constexpr,
 ) -> None:
-    """Adds the splits in their order, so the same input always gives the same bits."""
-    row = tl.program_id(0) // column_tiles * tile.M + tl.arange(0, tile.M)
-    column_tile = tl.program_id(0) % column_tiles
-    column = column_tile * tile.N + tl.arange(0, tile.N)
-    total = tl.zeros((tile.M, tile.N), tl.float32)
-    for split in range(splits):
-        start = (row.to(tl.int64) * splits + split) * (column_tiles * tile.N)
-        total += tl.load(partials + start[:, None] + column[None, :], (row < rows)[:, None], 0.0)
-    _finish(total, row, rows, column_tile, outputs, epilogue)
+    """Each block computes many tiles, and TMA loads the next one's operands as it stores the last.
+
+    If `SPECIALIZED`, the loads, the products and the epilogue each have warps of their own.
+    """
+    first, blocks = tl.program_id(0), tl.num_programs(0)
+    tiles = tl.cdiv(rows, tile.M) * column_tiles
+    start, steps = own_steps(tl.cdiv(depth, tile.K), None)
+    # The epilogue counts the tiles for itself: the loads run ahead of it, in another stage.
+    finished = first - blocks
+    for index in tl.range(first, tiles, blocks, flatten=True, warp_specialize=SPECIALIZED):
+        place = _place(index, rows, column_tiles, outputs, tile)
+        total = multiply(x, place[0], weights, place[3], start, steps, None, tile)
+        finished += blocks
+        _finish(total, _place(finished, rows, column_tiles, outputs, tile), rows, outputs, epilogue)

@@ -54,3 +54,47 @@ def rotary(
         rest = 2 * PAIRS + tl.arange(0, REST_BLOCK)[None, :]
         copied = (row < rows) & (rest < 2 * PAIRS + REST)
         tl.store(target + rest, tl.load(source + rest, copied, 0.0), copied)
+
+
+@triton.jit
+def store_rotated(
+    out: tl.tuple,
+    turn: tl.tuple,
+    values: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    first_column: tl.tensor,
+) -> None:
+    """Turns and stores a tile of a product, in whose columns each pair's members are neighbours.
+
+    The rest of a head comes in pairs too, which are not turned: neighbours if `INTERLEAVED`, and
+    otherwise one from each half of that rest.
+    """
+    M: tl.constexpr = values.shape[0]
+    N: tl.constexpr = values.shape[1]
+    HALF: tl.constexpr = turn.HEAD // 2
+    row = (first_row + tl.arange(0, M))[:, None]
+    number = (tl.multiple_of(first_column // 2, N // 2) + tl.arange(0, N // 2))[None, :]
+    pair = number % HALF
+    a, b = tl.split(tl.reshape(values, (M, N // 2, 2)))
+    turned = (row < rows) & (pair < turn.PAIRS)
+    cos_a, cos_b = _entries(turn.cos, row, turn.batch, pair, turned)
+    sin_a, sin_b = _entries(turn.sin, row, turn.batch, pair, turned)
+    new_a, new_b = a * cos_a - b * sin_a, b * cos_b + a * sin_b
+    first, second = pair, pair + turn.PAIRS
+    if turn.PAIRS < HALF:
+        new_a, new_b = tl.where(turned, new_a, a), tl.where(turned, new_b, b)
+        first = pair + tl.where(pair < turn.PAIRS, 0, turn.PAIRS)
+        second = pair + tl.where(pair < turn.PAIRS, turn.PAIRS, HALF)
+
+    target = out.data + locate(row, turn.batch, turn.out.batch)
+    new_a, new_b = new_a.to(out.data.dtype.element_ty), new_b.to(out.data.dtype.element_ty)
+    if turn.INTERLEAVED:
+        column = (first_column + tl.arange(0, N))[None, :]
+        target += (column // turn.HEAD).to(tl.int64) * turn.out.head + column % turn.HEAD
+        tl.store(target, tl.interleave(new_a, new_b), (row < rows) & (column < out.width))
+    else:
+        target += (number // HALF).to(tl.int64) * turn.out.head
+        inside = (row < rows) & (number < turn.HEADS * HALF)
+        tl.store(target + first, new_a, inside)
+        tl.store(target + second, new_b, inside)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fuseline_kernels.cuda.calls import Count, TritonArgument, TritonCall, aligned
+from fuseline_kernels.cuda.calls import Count, Descriptor, TritonArgument, TritonCall, aligned
 from fuseline_kernels.cuda.templates import products
 from fuseline_kernels.cuda.templates.template import (
     FP32,
@@ -25,7 +25,7 @@ _CHANNEL_STEP = 32
 
 
 class ConvolutionTemplate(KernelTemplate[Convolution]):
-    row_limits = (4096,)
+    row_limits = products.ROW_LIMITS
 
     def declare(self) -> None:
         problem = self.problem
@@ -59,21 +59,29 @@ class ConvolutionTemplate(KernelTemplate[Convolution]):
             self.arithmetic(self.dtype),
             rows,
             self.problem.filters,
+            fewest_rows=self.fewest_rows(rows),
+            split_over=self.depth,
             most_k=max(math.gcd(self.padded, products.DEPTH_STEP), _CHANNEL_STEP),
             most_results=products.TILE_BESIDE_EPILOGUE
             if vectors
             else products.TILE_OF_SCALAR_LOADS,
         )
 
-    def calls(self, config: Config, schedule: Schedule) -> Iterator[TritonCall]:
+    def _image(self, config: Config) -> TritonArgument:
+        """TMA can load the rows of a pointwise convolution. Those of any other are gathered."""
         problem = self.problem
-        # Sizes are parameters, so that the many layers of a network share a few cubins.
-        arguments: dict[str, TritonArgument] = {
-            "x": self.input(0),
-            "weights": self.weight(0),
-            "bias": self.weight(1),
-            "residual": self.input(1) if len(self.inputs) > 1 else None,
-            "out": self.output(0),
+        pixels = Descriptor(
+            self.input(0),
+            (self.rows, problem.channels),
+            (problem.channels, 1),
+            (config["block_m"], config["block_k"]),
+            rounds=self.arithmetic(self.dtype) == "tf32",
+        )
+        pointwise = {*problem.window, *problem.strides} == {1} and not any(problem.pads)
+        if pointwise and config["tma"] and pixels.encodable:
+            return pixels
+        return {
+            "data": self.input(0),
             "axes": tuple(
                 {
                     "source": Count(self.inputs[0].shape[1 + axis]),
@@ -85,21 +93,28 @@ class ConvolutionTemplate(KernelTemplate[Convolution]):
                 }
                 for axis in (0, 1)
             ),
-            "pixels": Count(self.rows),
             "channels": Count(problem.channels, aligned=True),
+            "NARROW": self.padded if self.padded < config["block_k"] else 0,
+        }
+
+    def calls(self, config: Config, schedule: Schedule) -> Iterator[TritonCall]:
+        problem = self.problem
+        tiles = ceil_div(self.rows, config["block_m"]) * -(-problem.filters // config["block_n"])
+        splits, splitting = products.split_depth(tiles, config, schedule, self.limits)
+        # Sizes are parameters, so that the many layers of a network share a few cubins.
+        arguments: dict[str, TritonArgument] = {
+            "x": self._image(config),
+            "weights": products.packed_weights(self.weight(0), problem.filters, self.pitch, config),
+            "bias": self.weight(1),
+            "residual": self.input(1) if len(self.inputs) > 1 else None,
+            "out": self.output(0),
+            "pixels": Count(self.rows),
             "filters": Count(problem.filters, aligned=True),
             "depth": Count(self.depth),
-            "pitch": Count(self.pitch, aligned=True),
-            "NARROW": self.padded if self.padded < config["block_k"] else None,
             "ACTIVATION": problem.activation,
             "tile": products.tile_constants(config, self.arithmetic(self.dtype), self.limits),
+            "splitting": splitting,
         }
-        blocks = ceil_div(self.rows, config["block_m"]) * -(-problem.filters // config["block_n"])
         yield TritonCall(
-            "convolution.convolution",
-            (blocks,),
-            arguments,
-            config["warps"],
-            config["stages"],
-            descriptors=config["tma"],
+            "convolution.convolution", (tiles, splits), arguments, config["warps"], config["stages"]
         )

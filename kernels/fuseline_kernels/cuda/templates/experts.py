@@ -107,12 +107,13 @@ class ExpertsTemplate(KernelTemplate[Experts]):
             _, columns, pitch = self.shapes[stage]
             arguments: dict[str, TritonArgument] = {
                 "x": x,
-                "weights": self.weight(stage),
+                "weights": products.packed_weights(
+                    self.weight(stage), problem.experts * columns, pitch, config
+                ),
                 "out": out,
                 **sorting,
                 "DEPTH": depth,
                 "COLUMNS": columns,
-                "PITCH": pitch,
                 "EXPERTS": problem.experts,
                 "EXPERT_BLOCK": power_of_two(problem.experts),
                 "CHOSEN": problem.chosen,
@@ -121,9 +122,7 @@ class ExpertsTemplate(KernelTemplate[Experts]):
             }
             grid = (row_tiles * -(-columns // config["block_n"]),)
             warps, stages = config["warps"], config["stages"]
-            return TritonCall(
-                "experts.expert_product", grid, arguments, warps, stages, config["tma"]
-            )
+            return TritonCall("experts.expert_product", grid, arguments, warps, stages)
 
         yield from self._sort(schedule, sorting)
         yield product(0, self.input(0), problem.depth, hidden)

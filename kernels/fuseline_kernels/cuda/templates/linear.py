@@ -5,8 +5,17 @@ from itertools import accumulate
 
 import numpy as np
 
-from fuseline_kernels.cuda.calls import Count, Offset, TritonArgument, TritonCall, aligned
+from fuseline_kernels.cuda.calls import (
+    Count,
+    Descriptor,
+    TritonArgument,
+    TritonCall,
+    aligned,
+    offset,
+)
 from fuseline_kernels.cuda.templates import products
+from fuseline_kernels.cuda.templates.axes import Axes
+from fuseline_kernels.cuda.templates.rotary import table
 from fuseline_kernels.cuda.templates.template import (
     FP32,
     Config,
@@ -16,16 +25,24 @@ from fuseline_kernels.cuda.templates.template import (
     retyped,
 )
 from fuseline_kernels.extents import ceil_div, minimum, never_negative
-from fuseline_kernels.problems.linear import Linear
+from fuseline_kernels.problems.linear import Linear, Rotation
 from fuseline_kernels.problems.problem import Weights
 from fuseline_kernels.tensors import Array, Tensor
 
-_LEAST_SPLIT_DEPTH = 512  # a shorter run saves less than the second launch costs
-_MOST_SPLITS = 8  # with this least depth, none of them is ever left without a step
+_MOST_CONFIGS = 5  # each may cost a compilation
+
+
+def _paired_columns(rotation: Rotation) -> Array:
+    """An output's columns in the order that makes neighbours of each pair's members."""
+    head = np.arange(rotation.head_size)
+    if not rotation.interleaved:
+        parts = np.split(head, [2 * rotation.pairs])
+        head = np.concatenate([part.reshape(2, len(part) // 2).T.ravel() for part in parts])
+    return (np.arange(rotation.heads)[:, None] * rotation.head_size + head).ravel()
 
 
 class LinearTemplate(KernelTemplate[Linear]):
-    row_limits = (16, 128, 1024)
+    row_limits = products.ROW_LIMITS
 
     def declare(self) -> None:
         problem = self.problem
@@ -35,6 +52,9 @@ class LinearTemplate(KernelTemplate[Linear]):
         self.outputs = retyped(self.outputs, self.dtype)
         self.rows = problem.rows
         self.columns = sum(problem.widths)
+        # For each output, how many of the packed rows it takes.
+        self.spans = (self.columns,) if problem.gated else problem.widths
+        self.rotations = {rotation.out.slot: rotation for rotation in problem.rotations}
         self.pitch = products.padded_depth(problem.depth)
         self.weights = (Tensor(self.dtype, (self.columns, self.pitch)),)
         if problem.has_bias:
@@ -45,87 +65,136 @@ class LinearTemplate(KernelTemplate[Linear]):
         matrix = np.zeros((self.columns, self.pitch), self.dtype)
         bias = np.zeros(self.columns, FP32)
         for i, end in enumerate(accumulate(problem.widths)):
-            # A gate and its value sit side by side, so one thread ends up with both.
+            # A gate and its value sit side by side, so one thread ends up with both; a pair too.
             rows = slice(i, None, 2) if problem.gated else slice(end - problem.widths[i], end)
-            products.pack_matrix(matrix[rows], weights[f"weight{i}"], self.arithmetic(self.dtype))
-            bias[rows] = weights.get(f"bias{i}", 0)
+            order = _paired_columns(self.rotations[i]) if i in self.rotations else slice(None)
+            weight = weights[f"weight{i}"][:, order]
+            products.pack_matrix(matrix[rows], weight, self.arithmetic(self.dtype))
+            if problem.has_bias:
+                bias[rows] = weights[f"bias{i}"][order]
         return (matrix, bias)[: len(self.weights)]
 
     def configs(self, rows: int | None) -> list[Config]:
-        problem, arithmetic = self.problem, self.arithmetic(self.dtype)
+        problem = self.problem
         most = products.LARGEST_TILE
         if not aligned(self.dtype, problem.x.offset, problem.x.strides[0], problem.depth):
             most = products.TILE_OF_SCALAR_LOADS
-        elif problem.activation == "gelu" or problem.saves_preactivation:
+        elif self.rotations or problem.saves_preactivation or not self._x_suits_tma:
             most = products.TILE_BESIDE_EPILOGUE
         tiles = products.tile_configs(
-            self.limits, self.dtype, arithmetic, rows, self.columns, most_results=most
+            self.limits,
+            self.dtype,
+            self.arithmetic(self.dtype),
+            rows,
+            *self.spans,
+            fewest_rows=self.fewest_rows(rows),
+            split_over=problem.depth,
+            most_results=most,
         )
-        configs = [tile | {"splits": 1} for tile in tiles]
-        if rows and tiles[0]["block_m"] < 64:
-            blocks = -(-rows // tiles[0]["block_m"]) * -(-self.columns // tiles[0]["block_n"])
-            spare = 2 * self.limits.multiprocessors // max(blocks, 1)
-            splits = min(spare, problem.depth // _LEAST_SPLIT_DEPTH, _MOST_SPLITS)
-            if splits > 1:
-                configs.insert(0, tiles[0] | {"splits": splits})
-        return configs
+        forms = [self._forms(tile) for tile in tiles]
+        return [*forms[0], *(each[0] for each in forms[1:])][:_MOST_CONFIGS]
 
+    def _forms(self, tile: Config) -> list[Config]:
+        """The kernels that can work in this tile, the likeliest to win first."""
+        plain = tile | {"persistent": 0, "specialized": 0}
+        stored = tile["block_m"] * tile["block_n"] // (2 if self._in_halves(tile) else 1)
+        staging = stored * self.dtype.itemsize
+        stages = min(4, products.stages_that_fit(tile, self.dtype, self.limits, staging))
+        if tile["block_n"] < 128 or stages < 3 or not (tile["tma"] and self._all_suit_tma):
+            return [plain]
+        persistent = [plain | {"persistent": 1, "stages": stages}]
+        if self.limits.specializes_warps:
+            persistent.append(persistent[0] | {"specialized": 1})
+        # Two plain blocks on a multiprocessor hide each other's epilogue, if two fit.
+        alone = products.stages_that_fit(tile, self.dtype, self.limits) < 2 * tile["stages"]
+        return [*persistent, plain] if alone else [plain, *persistent]
+
+    def _in_halves(self, config: Config) -> bool:
+        """Whether the epilogue takes half a tile at a time, to save registers and shared memory."""
+        return config["block_n"] > 128 or (config["block_m"] > 64 and bool(self.rotations))
+
+    @property
     def _x_suits_tma(self) -> bool:
         """A descriptor's rows start on 16 bytes, and do not overlap."""
         x = self.problem.x
         apart = never_negative(x.strides[0] - self.problem.depth)
         return apart and aligned(self.dtype, x.offset, x.strides[0])
 
-    def calls(self, config: Config, schedule: Schedule) -> Iterator[TritonCall]:
-        problem, splits = self.problem, config["splits"]
-        spans = (self.columns,) if problem.gated else problem.widths
-        starts = list(accumulate(spans, initial=0))
-        tiles = list(accumulate((-(-span // config["block_n"]) for span in spans), initial=0))
-        outputs: tuple[TritonArgument, ...] = tuple(
-            {
-                "data": self.output(i),
-                "width": Count(problem.widths[i], aligned=True),
-                "first_weight": Count(starts[i], aligned=True),
-                "first_tile": Count(tiles[i]),
-            }
-            for i in range(len(spans))
+    @property
+    def _all_suit_tma(self) -> bool:
+        dense = not self.rotations and aligned(self.dtype, *self.problem.widths)
+        return dense and self._x_suits_tma
+
+    def _x(self, config: Config) -> TritonArgument:
+        x = self.problem.x
+        matrix = Descriptor(
+            self.input(x.slot, x.offset),
+            (self.rows, self.problem.depth),
+            (x.strides[0], 1),
+            (config["block_m"], config["block_k"]),
+            rounds=self.arithmetic(self.dtype) == "tf32",
         )
-        partials = None
-        if splits > 1:
-            rows = minimum(self.rows, schedule.max_rows) if schedule.max_rows else self.rows
-            partials = schedule.allocate(FP32, splits, rows, tiles[-1] * config["block_n"])
-        shared: dict[str, TritonArgument] = {
-            "partials": partials,
-            "outputs": outputs,
+        return products.operand(matrix, bool(config["tma"]) and self._x_suits_tma)
+
+    def _out(self, slot: int, width: int, config: Config) -> TritonArgument:
+        if slot in self.rotations:
+            return self.output(slot, self.rotations[slot].out.offset)
+        if not config["persistent"]:
+            return self.output(slot)
+        stored = config["block_n"] >> self.problem.gated >> self._in_halves(config)
+        block = (config["block_m"], stored)
+        return Descriptor(self.output(slot), (self.rows, width), (width, 1), block)
+
+    def _rotation(self, rotation: Rotation) -> TritonArgument:
+        axes = Axes(rotation.batch, [rotation.cos, rotation.sin, rotation.out])
+        return {
+            "batch": axes.sizes,
+            "cos": table(self, rotation.cos, axes),
+            "sin": table(self, rotation.sin, axes),
+            "out": {"batch": axes.strides(rotation.out), "head": offset(rotation.out.strides[-2])},
+            "HEADS": rotation.heads,
+            "HEAD": rotation.head_size,
+            "PAIRS": rotation.pairs,
+            "INTERLEAVED": rotation.interleaved,
+        }
+
+    def calls(self, config: Config, schedule: Schedule) -> Iterator[TritonCall]:
+        problem, widths = self.problem, self.problem.widths
+        starts = list(accumulate(self.spans, initial=0))
+        firsts = list(accumulate((-(-span // config["block_n"]) for span in self.spans), initial=0))
+        arguments: dict[str, TritonArgument] = {
+            "x": self._x(config),
+            "weights": products.packed_weights(self.weight(0), self.columns, self.pitch, config),
+            "outputs": tuple(
+                {
+                    "data": self._out(i, widths[i], config),
+                    "width": Count(widths[i], aligned=True),
+                    "first_weight": Count(starts[i], aligned=True),
+                    "first_tile": Count(firsts[i]),
+                    "rotation": i in self.rotations and self._rotation(self.rotations[i]),
+                }
+                for i in range(len(self.spans))
+            ),
             "rows": Count(self.rows),
-            "column_tiles": Count(tiles[-1]),
+            "column_tiles": Count(firsts[-1]),
+            "depth": Count(problem.depth, aligned=True),
             "epilogue": {
                 "bias": self.weight(1) if problem.has_bias else None,
-                "saved": self.output(1) if problem.saves_preactivation else None,
+                "columns": Count(self.columns, aligned=True),
+                "saved": self._out(1, widths[0], config) if problem.saves_preactivation else None,
                 "ACTIVATION": problem.activation,
                 "GATED": problem.gated,
+                "HALVES": self._in_halves(config),
             },
             "tile": products.tile_constants(config, self.arithmetic(self.dtype), self.limits),
         }
-        x_by_tma = bool(config["tma"]) and self._x_suits_tma()
-        operands: dict[str, TritonArgument] = {
-            "x": self.input(problem.x.slot, problem.x.offset),
-            "stride": Offset(problem.x.strides[0]),
-            "depth": Count(problem.depth, aligned=True),
-            "weights": self.weight(0),
-            "columns": Count(self.columns),
-            "pitch": Count(self.pitch, aligned=True),
-            "X_BY_TMA": x_by_tma,
-            "RAGGED": problem.depth % config["block_k"] != 0,
-        }
-        blocks = ceil_div(self.rows, config["block_m"]) * tiles[-1]
-        yield TritonCall(
-            "linear.linear",
-            (blocks, splits),
-            operands | shared,
-            config["warps"],
-            config["stages"],
-            descriptors=config["tma"] + x_by_tma,
-        )
-        if splits > 1:
-            yield TritonCall("linear.join_splits", (blocks,), {"splits": Count(splits)} | shared)
+        tiles = ceil_div(self.rows, config["block_m"]) * firsts[-1]
+        warps, stages = config["warps"], config["stages"]
+        if config["persistent"]:
+            arguments["SPECIALIZED"] = bool(config["specialized"])
+            grid = (minimum(tiles, self.limits.multiprocessors),)
+            yield TritonCall("linear.persistent_linear", grid, arguments, warps, stages)
+        else:
+            splits, splitting = products.split_depth(tiles, config, schedule, self.limits)
+            arguments |= {"RAGGED": problem.depth % config["block_k"] != 0, "splitting": splitting}
+            yield TritonCall("linear.linear", (tiles, splits), arguments, warps, stages)

@@ -1,12 +1,14 @@
-"""The host's side of the GEMM core: the format of its weights, and its tiles."""
+"""The host's side of the GEMM core: the format of its weights, its operands and its tiles."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
-from fuseline_kernels.cuda.calls import TritonArgument
+from fuseline_kernels.cuda.calls import Address, Count, Descriptor, Offset, TritonArgument
 from fuseline_kernels.cuda.limits import DeviceLimits
-from fuseline_kernels.cuda.templates.template import Config, ProductMode
+from fuseline_kernels.cuda.templates.template import FP32, Config, ProductMode, Schedule
+from fuseline_kernels.extents import Extent, floor_div, maximum, minimum
+from fuseline_kernels.program import Nonce
 from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import Array, DType
 
@@ -14,7 +16,12 @@ DEPTH_STEP = 64  # packed rows are padded to this, which every block_k divides
 LARGEST_TILE = 128 * 256
 TILE_BESIDE_EPILOGUE = 128 * 128  # the largest that leaves room for erf, or for a residual
 TILE_OF_SCALAR_LOADS = 64 * 64  # the largest where each element of x needs an address of its own
-_MANY_ROWS = 16384  # stands for a bucket without a limit
+# A factor of four apart. Past the last, the largest tile fills any card by its rows alone.
+ROW_LIMITS = (16, 64, 256, 1024, 4096, 16384)
+_MANY_ROWS = 4 * ROW_LIMITS[-1]  # stands for a bucket without a limit
+# One block reads all the parts of a split tile, so they are kept small and few.
+_LARGEST_SPLIT_TILE, _MOST_SPLITS = 64 * 64, 8
+_LEAST_SPLIT_DEPTH = 256  # a shorter run saves less than joining the parts costs
 _BARRIER_BYTES = 1024  # shared memory beside the tiles
 
 # (block_m, block_n, warps), smallest first. These are the usual choices, and not yet measured.
@@ -53,16 +60,54 @@ def tile_constants(
         "M": config["block_m"],
         "N": config["block_n"],
         "K": config["block_k"],
-        "TMA": bool(config["tma"]),
         "TF32": arithmetic == "tf32",
         "CAPABILITY": limits.capability,
     }
 
 
+def operand(matrix: Descriptor, by_tma: bool) -> TritonArgument:
+    """A matrix as the core's `open_rows` takes it."""
+    if by_tma:
+        return matrix
+    rows, stride = Count(matrix.shape[0]), Offset(matrix.strides[0])
+    return {"data": matrix.start, "rows": rows, "stride": stride}
+
+
+def packed_weights(start: Address, rows: int, pitch: int, config: Config) -> TritonArgument:
+    block = (config["block_n"], config["block_k"])
+    return operand(Descriptor(start, (rows, pitch), (pitch, 1), block), bool(config["tma"]))
+
+
+def split_depth(
+    tiles: Extent, config: Config, schedule: Schedule, limits: DeviceLimits
+) -> tuple[Extent, TritonArgument]:
+    """How many blocks share each tile, and what the core's `joined` needs for that.
+
+    The count follows each request's size: it is as many as there are multiprocessors to spare.
+    Small tiles get these arguments even where they never split, so that one cubin serves both.
+    """
+    if config["block_m"] * config["block_n"] > _LARGEST_SPLIT_TILE:
+        return 1, None
+    most, multiprocessors = config["splits"], limits.multiprocessors
+    splits = maximum(minimum(floor_div(multiprocessors, maximum(tiles, 1)), most), 1)
+    blocks = minimum(tiles * most, multiprocessors) if most > 1 else 0
+    return splits if most > 1 else 1, {
+        "parts": schedule.allocate(FP32, blocks, config["block_m"], config["block_n"]),
+        "counters": schedule.allocate(np.dtype(np.int64), blocks),
+        "nonce": Nonce(),
+    }
+
+
+def stages_that_fit(config: Config, dtype: DType, limits: DeviceLimits, beside: int = 0) -> int:
+    """Of both operands' tiles, in the shared memory that `beside` bytes leave."""
+    stage_bytes = (config["block_m"] + config["block_n"]) * config["block_k"] * dtype.itemsize
+    return (limits.shared_bytes - _BARRIER_BYTES - beside) // stage_bytes
+
+
 def _ladder(limits: DeviceLimits, arithmetic: ProductMode) -> tuple[tuple[int, int, int], ...]:
     if arithmetic == "exact":  # each thread holds its operands in registers too
         return _LADDER[:3]
-    return _LADDER if arithmetic == "half" and limits.capability in (90, 100) else _LADDER[:-1]
+    return _LADDER if limits.capability in (90, 100) else _LADDER[:-1]
 
 
 def tile_configs(
@@ -70,45 +115,53 @@ def tile_configs(
     dtype: DType,
     arithmetic: ProductMode,
     rows: int | None,
-    columns: int,
-    *,
+    *widths: int,
+    fewest_rows: int | None = None,
     groups: int = 1,
+    split_over: int = 0,
     most_k: int = DEPTH_STEP,
     most_results: int = LARGEST_TILE,
 ) -> list[Config]:
-    """For `groups` products of this size: the largest tile that fills the card, then others.
+    """For `groups` products of `fewest_rows` to `rows` rows: the default tile, then its rivals.
 
-    `most_results` bounds the tile of a kernel that needs its registers for more than the product.
+    The default is the largest that gives half the multiprocessors a block at the fewest rows.
+    `split_over` is the depth, if the kernel can split it. `most_results` bounds the tile of a
+    kernel that needs its registers for more than the product.
     """
     rows = _MANY_ROWS if rows is None else rows
-    ladder = [tile for tile in _ladder(limits, arithmetic) if tile[0] * tile[1] <= most_results]
+    fewest_rows = rows if fewest_rows is None else fewest_rows
+    most_splits = min(max(split_over // _LEAST_SPLIT_DEPTH, 1), _MOST_SPLITS)
 
-    def suits(block_m: int, block_n: int) -> bool:
-        blocks = groups * -(-rows // block_m) * -(-columns // block_n)
-        fills = 3 * blocks >= 2 * limits.multiprocessors
-        return fills and block_m < 2 * rows and block_n < 2 * max(columns, 32)
+    def columns(config: Config) -> int:
+        return sum(-(-width // config["block_n"]) for width in widths) * config["block_n"]
 
-    def config(block_m: int, block_n: int, warps: int) -> Config:
+    def tiles(config: Config) -> int:
+        return groups * -(-fewest_rows // config["block_m"]) * columns(config) // config["block_n"]
+
+    def configured(block_m: int, block_n: int, warps: int) -> Config:
         # Rows of 128 bytes are the widest that one swizzle covers.
         block_k = min(16 if arithmetic == "exact" else 128 // dtype.itemsize, most_k)
-        stage_bytes = (block_m + block_n) * block_k * dtype.itemsize
-        stages = min(
-            4 if block_m < 128 else 3, (limits.shared_bytes - _BARRIER_BYTES) // stage_bytes
-        )
-        # Making descriptors takes each block longer than a small tile's loads do.
-        tma = limits.has_tma and arithmetic != "exact" and block_m >= 64
-        return {
-            "block_m": block_m,
-            "block_n": block_n,
-            "block_k": block_k,
-            "warps": warps,
-            "stages": stages,
-            "tma": int(tma),
+        config = {"block_m": block_m, "block_n": block_n, "block_k": block_k, "warps": warps}
+        idle = 2 * tiles(config) <= limits.multiprocessors
+        return config | {
+            "stages": min(4 if block_m < 128 else 3, stages_that_fit(config, dtype, limits)),
+            "tma": int(limits.has_tma and arithmetic != "exact"),
+            "splits": most_splits if idle and block_m * block_n <= _LARGEST_SPLIT_TILE else 1,
         }
 
-    best = max((i for i, tile in enumerate(ladder) if suits(*tile[:2])), default=0)
-    near = [i for i in (best, best - 1, best + 1) if 0 <= i < len(ladder)]
-    configs = [config(*ladder[i]) for i in near]
-    if configs[0]["tma"]:
+    def suits(config: Config) -> bool:
+        fills = 2 * tiles(config) * config["splits"] >= limits.multiprocessors
+        # A wide tile is not worth a quarter more columns to compute; a narrow one has no choice.
+        padding = 1.25 if config["block_n"] > 64 else 2
+        snug = columns(config) < padding * max(sum(widths), 32)
+        return fills and snug and config["block_m"] < 2 * rows
+
+    fitting = (tile for tile in _ladder(limits, arithmetic) if tile[0] * tile[1] <= most_results)
+    ladder = [configured(*tile) for tile in fitting]
+    best = max((i for i, config in enumerate(ladder) if suits(config)), default=0)
+    configs = [ladder[i] for i in (best, best + 1, best - 1) if 0 <= i < len(ladder)]
+    if configs[0]["splits"] > 1:
+        configs.append(configs[0] | {"splits": 1})
+    if configs[0]["tma"] and configs[0]["block_m"] < 64:  # a short kernel waits for its maps
         configs.append(configs[0] | {"tma": 0})
     return configs

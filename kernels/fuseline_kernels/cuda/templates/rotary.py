@@ -1,6 +1,7 @@
 """Rotary embedding: each block turns a few heads."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from fuseline_kernels.cuda.calls import Count, TritonArgument, TritonCall, offset
 from fuseline_kernels.cuda.templates.axes import Axes
@@ -18,6 +19,16 @@ from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import View
 
 _WIDEST_HEAD = 2048
+
+
+def table(template: KernelTemplate[Any], view: View, axes: Axes) -> TritonArgument:
+    """Cosines or sines, over (*batch, 2, pairs)."""
+    return {
+        "data": template.input(view.slot, view.offset),
+        "batch": axes.strides(view),
+        "member": offset(view.strides[-2]),
+        "pair": offset(view.strides[-1]),
+    }
 
 
 class RotaryTemplate(KernelTemplate[Rotary]):
@@ -40,20 +51,11 @@ class RotaryTemplate(KernelTemplate[Rotary]):
         problem = self.problem
         x, out = problem.x, problem.out
         axes = Axes(problem.batch, [x, problem.cos, problem.sin, out])
-
-        def table(view: View) -> TritonArgument:
-            return {
-                "data": self.input(view.slot, view.offset),
-                "batch": axes.strides(view),
-                "member": offset(view.strides[-2]),
-                "pair": offset(view.strides[-1]),
-            }
-
         rest = problem.head_size - 2 * problem.pairs
         arguments: dict[str, TritonArgument] = {
             "x": {"data": self.input(x.slot, x.offset), "batch": axes.strides(x)},
-            "cos": table(problem.cos),
-            "sin": table(problem.sin),
+            "cos": table(self, problem.cos, axes),
+            "sin": table(self, problem.sin, axes),
             "out": {"data": self.output(0, out.offset), "batch": axes.strides(out)},
             "batch": axes.sizes,
             "rows": Count(self.rows),

@@ -11,7 +11,7 @@ import numpy as np
 from fuseline_kernels.backend import Candidate, Precision
 from fuseline_kernels.cuda.calls import ELEMENTS, Address, TritonCall
 from fuseline_kernels.cuda.limits import DeviceLimits
-from fuseline_kernels.extents import Extent, product
+from fuseline_kernels.extents import Extent, product, terms
 from fuseline_kernels.problems.problem import Problem, Weights
 from fuseline_kernels.program import Pointer
 from fuseline_kernels.support import InvalidConfig, Unavailable, Vectorization
@@ -120,7 +120,25 @@ class KernelTemplate(ABC, Generic[P]):
         return Address(Pointer("weight", slot), self.weights[slot].dtype)
 
     def bucket_limits(self) -> tuple[int | None, ...]:
-        return (None,) if isinstance(self.rows, int) else (*self.row_limits, None)
+        """Less the buckets that only an empty request could reach."""
+        if isinstance(self.rows, int):
+            return (None,)
+        return (*(limit for limit in self.row_limits if limit >= self._least_rows), None)
+
+    @property
+    def _least_rows(self) -> int:
+        """Where every axis has length 1, if the rows are a plain product of axes."""
+        match terms(self.rows):
+            case ((monomial, factor),) if all(atom.kind == "symbol" for atom in monomial):
+                return max(factor, 1)
+        return 1
+
+    def fewest_rows(self, limit: int | None) -> int:
+        """The fewest rows of a request in the bucket that ends at `limit`."""
+        if isinstance(self.rows, int):
+            return self.rows
+        earlier = max((n for n in self.row_limits if limit is None or n < limit), default=0)
+        return (earlier // self._least_rows + 1) * self._least_rows
 
     def _choices(self) -> list[list[Config]]:
         counts = (self.rows,) if isinstance(self.rows, int) else self.bucket_limits()

@@ -75,7 +75,8 @@ def lowered(claims: Claims, block: Block) -> Match:
         ),
         zeroes_nan=block.zeroes_nan,
     )
-    rotations, caches = _rotations(claims, block)
+    # On CUDA the rotations are left for the projections' epilogue.
+    rotations, caches = _rotations(claims, block) if claims.target == "cpu" else ([], [])
     calls = [rotation.rotary_call(claims, operation) for operation in rotations]
     return Match(
         [*block.operations, *rotations, *caches],

@@ -11,6 +11,7 @@ from fuseline_kernels.problems.functions import Activation
 from fuseline_kernels.problems.linear import Linear
 from fuseline_kernels.problems.problem import Weights
 from fuseline_kernels.tensors import Array
+from fuseline_planner.engines.pieces import rotation
 from fuseline_planner.engines.pieces.weight_formats import stored_as
 from fuseline_planner.graph.layout import Layout, stride_of
 from fuseline_planner.graph.values import FLOATS, Operation, Value, along
@@ -135,13 +136,22 @@ def linear_call(
     projections: Sequence[Projection],
     results: Sequence[Value],
     activation: Activation = "identity",
+    rotations: Sequence[Operation] = (),
 ) -> Call:
-    """Fewer results than projections make a gated product; more save the preactivation."""
+    """Fewer results than projections make a gated product; more save the preactivation.
+
+    The result of one of `rotations` takes the place of that of the projection which it turns.
+    """
     first = projections[0]
     operands = Operands(claims, first.operations[0])
     x = view(operands.read(first.x, in_rows(2)))
-    for result in results:
-        operands.write_dense(result)
+    turned = []
+    for slot, result in enumerate(results):
+        if result.producer and result.producer in rotations:
+            width = projections[slot].size[1]
+            turned.append(rotation.in_epilogue(operands, result.producer, first.rows, width))
+        else:
+            operands.write_dense(result)
     exact = all(projection.factor == 1 for projection in projections)
     problem = Linear(
         inputs=operands.inputs,
@@ -155,6 +165,7 @@ def linear_call(
         gated=len(results) < len(projections),
         saves_preactivation=len(results) > len(projections),
         weight_format=stored_as(claims.graph, [p.weight for p in projections]) if exact else "fp32",
+        rotations=tuple(turned),
     )
 
     def weights() -> Weights:

@@ -507,17 +507,11 @@ class Driver:
 
 
 def _execute(cubin, grid, shared, values, memory):
-    from tests.kernels.cuda.standin import interpreter, shortcuts  # late: Triton is slow to import
+    from tests.kernels.cuda.standin import interpreter  # late: Triton is slow to import
 
     require(shared >= cubin.shared_bytes, Code.ILLEGAL_ADDRESS, "too little shared memory")
-    *declared, scratch, _ = values
-    if size := cubin.scratch_bytes * grid[0] * grid[1] * grid[2]:
-        address = int.from_bytes(scratch, "little")
-        require(address % 128 == 0, Code.MISALIGNED_ADDRESS, "the scratch for TMA descriptors")
-        memory.bytes(address, size, Code.ILLEGAL_ADDRESS)[:] = 0xFF
-    parameters = iter(declared)
-    with shortcuts.taken():
-        interpreter.run(cubin, grid, parameters, memory)
+    parameters = iter(values[:-2])  # less Triton's two pointers to scratch
+    interpreter.run(cubin, grid, parameters, memory)
     assert next(parameters, None) is None, "the cubin has more parameters than its source"
 
 

@@ -38,7 +38,7 @@ def read_image(address):
     header = _HEADER.unpack(ctypes.string_at(address, _HEADER.size))
     _, abi, programs_at, sections_at, flags, _, program_size, programs, _, count, names = header
     end = max(programs_at + programs * program_size, sections_at + count * _SECTION.size)
-    label = ctypes.string_at(address + end).rindex(b"FSL1") + 16
+    label = ctypes.string_at(address + end).rindex(b"FSL2") + 16
     cubin = next(read_cubins(ctypes.string_at(address, end + label)), None)
     require(cubin, Code.INVALID_IMAGE, "the image is damaged")
 

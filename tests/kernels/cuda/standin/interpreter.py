@@ -82,15 +82,7 @@ class _Card:
             array, indices = self.memory.elements(pointers.data[active], values.data.dtype)
             array[indices] = np.broadcast_to(values.data, active.shape)[active]
 
-    def create_make_tensor_descriptor(self, base, shape, strides, box, is_signed, padding="zero"):
-        size = base.dtype.element_ty.primitive_bitwidth // 8
-        starts = [base.data.item(), *(stride.data.item() * size for stride in strides[:-1])]
-        require(not any(at % 16 for at in starts), Code.MISALIGNED_ADDRESS, "a TMA descriptor")
-        return interpreter.TensorDescHandle(base, shape, strides, box, padding)
-
-    def create_descriptor_load(self, descriptor, corner, *options):
-        if not isinstance(descriptor, Descriptor):
-            return type(_builder).create_descriptor_load(_builder, descriptor, corner, *options)
+    def create_descriptor_load(self, descriptor, corner, *_):
         zero = _handle(np.zeros(1), tl.dtype(descriptor.element))
         block = self.create_masked_load(*_block(descriptor, corner), zero)
         return TensorHandle(_to_tf32(block.data), tl.float32) if descriptor.rounds else block
@@ -186,6 +178,11 @@ def _interpreting(kernel, memory):
             scope.restore()
 
 
+def in_order(blocks):
+    """Backwards, because blocks run in no order that a kernel may count on."""
+    return reversed(blocks)
+
+
 def run(cubin, grid, parameters, memory):
     """`parameters` yields the bytes of each one that is not compiled in."""
     source, boxes = cubin.source, iter(cubin.boxes)
@@ -218,7 +215,6 @@ def run(cubin, grid, parameters, memory):
     arguments = source.bind(argument)
     with _interpreting(kernel, memory):
         _builder.set_grid_dim(*grid)
-        # Backwards, because blocks run in no order that a kernel may count on.
-        for index in reversed(list(np.ndindex(*grid))):
+        for index in in_order(list(np.ndindex(*grid))):
             _builder.set_grid_idx(*index)
             kernel(**arguments)
