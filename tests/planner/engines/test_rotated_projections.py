@@ -42,7 +42,7 @@ def test_queries_and_keys_are_turned_by_their_projection(style):
     net = Net()
     (q, k, v), turns = projected(net), tables(net)
     q, k = (rotated(net, x, style, *turns) for x in (q, k))
-    assert rotations(on_cuda(net, attend(net, scores(q, k), v))) == (2, 0)
+    assert rotations(on_cuda(net, attend(net, scores(q, k), v), k)) == (2, 0)
 
 
 def test_a_cpu_plan_keeps_its_rotary_kernel():

@@ -66,7 +66,7 @@ def in_epilogue(operands: Operands, operation: Operation, rows: Extent, width: i
             (0, x.layout),
             operands.read(cos, strided(2)),
             operands.read(sin, strided(2)),
-            operands.write_dense(operation.result, x.shape),
+            operands.write_dense(operation.result, x.shape, keeps_shape=True),
         ]
     )
     axes, heads = _row_axes(batch, x_view.strides, width), width // head_size
@@ -101,7 +101,7 @@ def rotary_call(claims: Claims, operation: Operation) -> Call:
             operands.read(x, in_rows(1)),
             operands.read(cos, strided(2)),
             operands.read(sin, strided(2)),
-            operands.write_dense(operation.result, x.shape),
+            operands.write_dense(operation.result, x.shape, keeps_shape=True),
         ]
     )
     problem = Rotary(
