@@ -18,17 +18,17 @@ from fuseline_kernels.tensors import View
 pytestmark = pytest.mark.usefixtures("standin")
 
 
-def node_of(host, case):
+def node_of(host, case, bucket=-1):
     backend = targets.select("cuda")
-    candidate = everywhere(backend.candidates(case.problem, "auto")[0])
+    candidate = everywhere(backend.candidates(case.problem, "auto")[0], bucket)
     packed = backend.pack(case.problem, candidate, case.weights())
     return host(backend.build(case.problem, candidate), packed)
 
 
-@pytest.mark.parametrize("name", ["linear-aligned", "experts-stray"])
+@pytest.mark.parametrize("name", ["linear-split", "experts-stray"])
 def test_launches_go_to_the_stream_from_another_thread_and_free_their_scratch(standin, host, name):
     backend, case = targets.select("cuda"), CASES[name]
-    check(backend, case, "bf16", everywhere(backend.candidates(case.problem, "bf16")[0]), host)
+    check(backend, case, "bf16", everywhere(backend.candidates(case.problem, "bf16")[0], 0), host)
     (node,) = host.nodes
     assert {launch.stream for launch in standin.launches} == {node.stream.value}
     assert threading.get_ident() not in {launch.thread for launch in standin.launches}
@@ -37,9 +37,9 @@ def test_launches_go_to_the_stream_from_another_thread_and_free_their_scratch(st
 
 
 def test_a_misaligned_tensor_is_refused_before_it_can_fault_and_scratch_is_freed(standin, host):
-    node = node_of(host, CASES["linear-aligned"])
+    node = node_of(host, CASES["linear-split-gated"], 0)
     with pytest.raises(OperatorError, match="guard: argument 0 of linear is not aligned to 16"):
-        node.compute(node.upload(np.ones((2, 72), F32), skew=4))
+        node.compute(node.upload(np.ones((2, 1100), F32), skew=4))
     assert not standin.launches
     assert node.scratch_taken
     assert node.scratch_freed == node.scratch_taken
