@@ -83,12 +83,21 @@ class Card:
     @property
     def memory(self):
         """The card's bytes. A test may change them at any time."""
-        path = self.folder / "memory"
-        return int(path.read_text()) if path.exists() else MEMORY_BYTES
+        size = self._published("memory")
+        return MEMORY_BYTES if size is None else size
 
     @memory.setter
     def memory(self, size):
         self._publish("memory", size)
+
+    @property
+    def multiprocessors(self):
+        """None for as many as the real card has. With few, a build has few buckets to verify."""
+        return self._published("multiprocessors")
+
+    @multiprocessors.setter
+    def multiprocessors(self, count):
+        self._publish("multiprocessors", count)
 
     def held(self):
         """The bytes of device memory that each living process holds, by its id."""
@@ -110,6 +119,10 @@ class Card:
                 continue
             return True
         return False
+
+    def _published(self, name):
+        path = self.folder / name
+        return int(path.read_text()) if path.exists() else None
 
     def _publish(self, name, number):
         partial = self.folder / f"partial.{os.getpid()}"

@@ -63,14 +63,14 @@ def write(address, value, kind=ctypes.c_uint64):
 
 def attributes(device):
     """By the values of CUdevice_attribute, which the runtime's enumeration shares."""
-    sm = _capability(device)
+    sm, card = _capability(device), Card.in_force()
     shared = _SHARED_KIB[sm] * 1024
     return {
         1: 1024,  # threads in a block
         **dict(zip((5, 6, 7), _GRID, strict=True)),
         8: 48 * 1024,  # shared memory, without opting in
         10: 32,  # threads in a warp
-        16: _MULTIPROCESSORS[sm],
+        16: (card and card.multiprocessors) or _MULTIPROCESSORS[sm],
         38: 50 << 20,  # the L2 cache
         39: 2048,  # threads in a multiprocessor
         75: sm // 10,
