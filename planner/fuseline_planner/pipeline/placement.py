@@ -7,6 +7,7 @@ import onnx
 
 from fuseline_planner.contract.plan import Placement
 from fuseline_planner.loading.walk import bodies_in, nested
+from fuseline_planner.runtime.capturing import why_not_captured
 from fuseline_planner.runtime.sessions import Session, SessionSettings
 
 _TO_CARD, _TO_HOST = "MemcpyFromHost", "MemcpyToHost"
@@ -24,10 +25,11 @@ def placement_of(path: Path, settings: SessionSettings) -> Placement:
     free = _shape_arithmetic(written) | _shape_arithmetic(optimised)
     free -= {node.name for node in nodes if not sent.isdisjoint(node.output)}
     on_host = (node.name for node in session.assigned_nodes() if node.provider == "cpu")
-    reason = "workers do not capture them"
+    copies = sum(node.op_type in (_TO_CARD, _TO_HOST) for node in nodes)
+    reason = why_not_captured(session, copies)
     return Placement(
         host_nodes=tuple(name for name in on_host if name not in free),
-        copies=sum(node.op_type in (_TO_CARD, _TO_HOST) for node in nodes),
+        copies=copies,
         cuda_graphs=reason is None,
         reason=reason,
     )

@@ -5,16 +5,17 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 import fuseline_kernels
-from fuseline_kernels.tensors import Array
+from fuseline_kernels.tensors import Array, DType
 from fuseline_planner.contract.errors import OutOfMemory, Terminated
 from fuseline_planner.contract.plan import Plan, Runtime
+from fuseline_planner.runtime.card import DeviceTensor
 from fuseline_planner.runtime.failures import SessionFailure, translate
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, on import
@@ -37,6 +38,7 @@ Feeds: TypeAlias = Mapping[str, Array]
 Outputs: TypeAlias = dict[str, Any]  # arrays, or lists and dicts for sequences and maps
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_ERRORS_ONLY = 3
 _FATAL_ONLY = 4  # errors reach the caller as exceptions, and need no second telling
 _MAX_FOLDED_BYTES = 64 << 20  # a file of a few bytes can fold into gigabytes
 # A thread this long without work sleeps, in the middle of a run too. On two cores a lone MiniLM
@@ -44,6 +46,13 @@ _MAX_FOLDED_BYTES = 64 << 20  # a file of a few bytes can fold into gigabytes
 _SPIN_MICROSECONDS = 50
 _SAVED_WEIGHTS = "session.optimized_model_external_initializers_file_name"
 _BFLOAT16 = 16  # its number in ONNX
+# The types of tensor that can be bound to memory on a card, with NumPy's names for them.
+_NUMERIC = {
+    **{f"tensor({sign}int{n})": f"{sign}int{n}" for sign in ("", "u") for n in (8, 16, 32, 64)},
+    **{f"tensor({name})": name for name in ("bool", "float16", "bfloat16")},
+    "tensor(float)": "float32",
+    "tensor(double)": "float64",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +66,9 @@ class SessionSettings:
     deterministic: bool = False  # some of ONNX Runtime's reductions use atomics without it
     shares_cores: bool = False  # with other sessions, which threads that spin when idle would slow
     frugal: bool = False  # it runs now and then beside another copy, so memory counts, not time
+    cuda_graphs: bool = False  # runs may be captured; a model with copies or branches won't load
+    max_device_bytes: int = 0  # for weights and tensors; 0 is no limit
+    stream: int = 0  # a CUstream for the provider to work on, in place of its own
 
     @classmethod
     def of(cls, plan: Plan, *, threads: int, device: int) -> Self:
@@ -102,6 +114,16 @@ class Stop:
     def set(self) -> None:
         self.options.terminate = True
 
+    def check(self) -> None:
+        if self.options.terminate:
+            raise Terminated("the run was stopped before it began")
+
+    @cached_property
+    def options_without_graph(self) -> Any:
+        """Without this entry a run replays graph 0, whatever its feeds are."""
+        self.options.add_run_config_entry("gpu_graph_id", "-1")
+        return self.options
+
 
 class Session:
     """A loaded model. It raises `SessionFailure`, `OutOfMemory`, `Terminated` or `DeviceLost`."""
@@ -129,13 +151,17 @@ class Session:
             raise CudaUnavailable("ONNX Runtime's CUDA provider did not load")
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
         self.input_shapes: dict[str, list[int | str | None]] = {i.name: i.shape for i in inputs}
-        self._output_names: list[str] = list(dict.fromkeys(port.name for port in outputs))
+        self.output_names: list[str] = list(dict.fromkeys(port.name for port in outputs))
         self._has_bfloat16 = any("bfloat16" in port.type for port in (*inputs, *outputs))
+        ports = (*inputs, *outputs, *self._session.get_overridable_initializers())
+        self.is_numeric = all(port.type in _NUMERIC for port in ports)
 
     def run(
         self, feeds: Feeds, names: Sequence[str] | None = None, stop: Stop | None = None
     ) -> Outputs:
-        wanted, options = list(names or self._output_names), stop.options if stop else None
+        wanted, options = list(names or self.output_names), stop.options if stop else None
+        if self._settings.cuda_graphs:
+            options = (stop or Stop()).options_without_graph
         try:  # as `_translated`, without its cost on each request
             if self._has_bfloat16:
                 values = {name: _to_ort(array) for name, array in feeds.items()}
@@ -145,6 +171,60 @@ class Session:
             return dict(zip(wanted, results, strict=True))
         except Exception as error:
             raise translate(error, self._path) from error
+
+    def run_bound(
+        self,
+        feeds: Feeds,
+        names: Sequence[str],
+        stop: Stop | None,
+        fetch: Callable[[Mapping[str, DeviceTensor]], Outputs],
+    ) -> Outputs:
+        """A run of a numeric model on CUDA, whose outputs on the card `fetch` copies from there."""
+        names = list(dict.fromkeys(names))
+        with self._translated():
+            binding = self._bind_inputs(feeds)
+            for name in names:
+                on_host = name in self.host_outputs
+                binding.bind_output(name, *("cpu", 0) if on_host else self._card)
+            self._session.run_with_iobinding(binding, (stop or Stop()).options_without_graph)
+            binding.synchronize_outputs()
+            values = dict(zip(names, binding.get_outputs(), strict=True))
+        fetched = fetch(
+            {
+                name: DeviceTensor(value.data_ptr(), _dtype_of(value), tuple(value.shape()))
+                for name, value in values.items()
+                if value.device_name() != "cpu"
+            }
+        )
+        return {n: fetched[n] if n in fetched else _from_ort(values[n]).copy() for n in names}
+
+    def graph(
+        self, number: int, inputs: Mapping[str, DeviceTensor], outputs: Mapping[str, DeviceTensor]
+    ) -> Callable[[], None]:
+        """A run on these very tensors. The first call captures it, and later ones replay it."""
+        options = Stop().options
+        options.add_run_config_entry("gpu_graph_id", str(number))
+        with self._translated():
+            binding = self._session.io_binding()
+            for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+                for name, (address, dtype, shape) in tensors.items():
+                    kind = _BFLOAT16 if dtype.name == "bfloat16" else dtype
+                    bind(name, *self._card, kind, shape, address)
+
+        def launch() -> None:
+            with self._translated():
+                self._session.run_with_iobinding(binding, options)
+
+        return launch
+
+    @cached_property
+    def host_inputs(self) -> list[str]:
+        """Those that ONNX Runtime reads in the host's memory."""
+        return _on_host(self._session.get_inputs(), self._session.get_input_memory_infos())
+
+    @cached_property
+    def host_outputs(self) -> list[str]:
+        return _on_host(self._session.get_outputs(), self._session.get_output_memory_infos())
 
     def assigned_nodes(self) -> list[AssignedNode]:
         """ONNX Runtime's record of where each node runs. Only a session on CUDA keeps one.
@@ -157,13 +237,14 @@ class Session:
             for n in part.get_nodes()
         ]
 
-    def trim(self, feeds: Feeds) -> None:
+    def trim(self, feeds: Feeds, *, device: bool = True) -> None:
         """Give back the memory that earlier runs left in the arenas, and reset their growth.
 
         ONNX Runtime does that only as a run ends, so this begins one that is stopped already.
+        The arena on the `device` must be spared while any graph may still be replayed.
         """
         on_card = [f"gpu:{self._settings.device}"] if self._settings.provider == "cuda" else []
-        for arena in ("cpu:0", *on_card):
+        for arena in ("cpu:0", *(on_card if device else ())):
             (stop := Stop()).set()
             stop.options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arena)
             with suppress(Terminated, SessionFailure, OutOfMemory):
@@ -174,22 +255,47 @@ class Session:
         if self._settings.provider == "cpu" or any(a.dtype.hasobject for a in feeds.values()):
             return lambda: self.run(feeds)
         with self._translated():
-            binding = self._session.io_binding()
-            for name, array in feeds.items():
-                # This copies the input, once, to wherever the nodes that read it run.
-                binding.bind_ortvalue_input(name, _to_ort(array))
-            binding.synchronize_inputs()
+            binding = self._bind_inputs(feeds)
 
         def run() -> None:
             with self._translated():
                 # Binding again lets go of the last results, whose shapes may depend on chance.
-                for name in self._output_names:
+                for name in self.output_names:
                     binding.bind_output(name, "cuda", self._settings.device)
                 self._session.run_with_iobinding(binding)
                 binding.synchronize_outputs()
 
         run.feeds = feeds  # type: ignore[attr-defined]  # the binding borrows their memory
         return run
+
+    def enqueuer(self, feeds: Feeds) -> Callable[[], None]:
+        """Puts one run on the stream without waiting for it. Its tensors stay on the card."""
+        options = Stop().options_without_graph
+        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        with self._translated():
+            binding = self._bind_inputs(feeds)
+
+        def enqueue() -> None:
+            with self._translated():
+                # Binding again lets go of the last results, whose shapes may depend on chance.
+                for name in self.output_names:
+                    binding.bind_output(name, *self._card)
+                self._session.run_with_iobinding(binding, options)
+
+        enqueue.feeds = feeds  # type: ignore[attr-defined]  # the binding borrows their memory
+        return enqueue
+
+    @property
+    def _card(self) -> tuple[str, int]:
+        return "cuda", self._settings.device
+
+    def _bind_inputs(self, feeds: Feeds) -> Any:
+        binding = self._session.io_binding()
+        for name, array in feeds.items():
+            # This copies the input to wherever the nodes that read it run.
+            binding.bind_ortvalue_input(name, _to_ort(array))
+        binding.synchronize_inputs()
+        return binding
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
@@ -220,6 +326,8 @@ def _options(settings: SessionSettings) -> Any:
     entries = {"optimization.constant_folding_max_output_size_in_bytes": str(_MAX_FOLDED_BYTES)}
     if settings.provider == "cuda":
         entries["session.record_ep_graph_assignment_info"] = "1"
+        # Among the arena's blocks, weights would be rounded up and would keep it from shrinking.
+        entries["session.use_device_allocator_for_initializers"] = "1"
     if settings.shares_cores:
         entries["session.force_spinning_stop"] = "1"
         entries["session.intra_op.spin_duration_us"] = str(_SPIN_MICROSECONDS)
@@ -242,17 +350,31 @@ def _open(model: Path | bytes, options: Any, settings: SessionSettings) -> Any:
 
 
 def _cuda_options(settings: SessionSettings) -> dict[str, int | str]:
-    return {
+    options: dict[str, int | str] = {
         "device_id": settings.device,
         "use_tf32": int(settings.tf32),
         # A convolution remembers only its last shape, so a search by timing would run for each.
         "cudnn_conv_algo_search": "HEURISTIC",
+        "enable_cuda_graph": int(settings.cuda_graphs),
     }
+    optional = {"gpu_mem_limit": settings.max_device_bytes, "user_compute_stream": settings.stream}
+    return options | {name: str(value) for name, value in optional.items() if value}
 
 
 @cache
 def _load_cuda_libraries() -> None:
+    ort.set_default_logger_severity(_ERRORS_ONLY)  # or each session warns of missing plugins
     ort.preload_dlls()
+
+
+def _on_host(ports: Sequence[Any], places: Sequence[Any]) -> list[str]:
+    return [port.name for port, place in zip(ports, places, strict=True) if place.name != "Cuda"]
+
+
+def _dtype_of(value: Any) -> DType:
+    if (name := _NUMERIC[value.data_type()]) == "bfloat16":
+        import ml_dtypes  # noqa: F401  # it teaches NumPy the name
+    return np.dtype(name)
 
 
 def _to_ort(array: Array) -> Any:
