@@ -33,9 +33,11 @@ def why_not_captured(session: Session, copies: int = 0) -> str | None:
     """`copies` counts the model's Memcpy nodes, which a session does not tell."""
     if not session.is_numeric:
         return "the model takes or gives strings, sequences or maps, which stay on the host"
-    if names := session.host_inputs:
+    nodes = session.assigned_nodes()
+    # An input that nothing reads is listed too, and only that can be if every node is ours.
+    if (names := session.host_inputs) and not all(map(_is_our_launch, nodes)):
         return f"the values of the input {quoted(names[0])} are read on the host in each run"
-    for node in session.assigned_nodes():
+    for node in nodes:
         if reason := _obstacle(node):
             return f"the {node.op_type} node {quoted(node.name)} {reason}"
     if names := session.host_outputs:
@@ -45,8 +47,12 @@ def why_not_captured(session: Session, copies: int = 0) -> str | None:
     return None
 
 
+def _is_our_launch(node: AssignedNode) -> bool:
+    return node.domain == operator.DOMAIN and node.provider == "cuda"
+
+
 def _obstacle(node: AssignedNode) -> str | None:
-    if node.domain == operator.DOMAIN and node.provider == "cuda":
+    if _is_our_launch(node):
         return None
     if node.domain in ("", "ai.onnx") and node.op_type in _ALLOWED[node.provider]:
         return None

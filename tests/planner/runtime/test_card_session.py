@@ -258,7 +258,6 @@ def test_running_out_of_memory_costs_one_run(tmp_path, card, shortage):
     ("ports", "nodes", "reason"),
     [
         ("float[n] x", "y = Relu(x)", None),
-        ("float[n] x, float[n] unread", "y = Relu(x)", None),
         ("float[n] x", "s = Shape(x)  t = Concat<axis = 0>(s, one)  y = Reshape(x, t)", None),
         ("float[n] x, int64[2] s", "y = Reshape(x, s)", "the input 's' are read on the host"),
         ("float[n] x", "r = Relu(x)  [a] y = Atan(r)", "the Atan node 'a' runs on the host"),
@@ -270,6 +269,17 @@ def test_a_model_is_captured_only_if_its_launches_follow_from_shapes(ports, node
     model = parse(f"({ports}) => (float[] y) {{ {nodes} }}", one=[1]).SerializeToString()
     told = why_not_captured(Session(model, replace(SETTINGS, cuda_graphs=False)))
     assert reason in told if reason else told is None
+
+
+def test_an_input_that_nothing_reads_does_not_keep_our_nodes_from_a_graph(tmp_path, card):
+    text = "(float[n, 32] x, int64[n] unread) => (float[n, 32] y) { y = LayerNormalization(x, s) }"
+    shop = Workshop(tmp_path, parse(text, s=normal(32)))
+    assert shop.build(backend=select("cuda")).plan.placement.cuda_graphs
+    session = CardSession(shop.output / "model.onnx", SETTINGS, our_kernels=True)
+    session.prepare(given := {"x": normal(2, 32), "unread": np.int64([1, 2])})
+    card.activity()
+    np.testing.assert_allclose(session.run(given)["y"], shop.expected(given)["y"], atol=1e-4)
+    assert card.activity().graphs == [1]
 
 
 def test_a_model_that_ort_will_not_capture_runs_without_graphs(tmp_path):
