@@ -250,24 +250,6 @@ class Session:
             with suppress(Terminated, SessionFailure, OutOfMemory):
                 self.run(feeds, stop=stop)
 
-    def bound(self, feeds: Feeds) -> Callable[[], object]:
-        """One run to its end, for timing. On CUDA its tensors stay on the device."""
-        if self._settings.provider == "cpu" or any(a.dtype.hasobject for a in feeds.values()):
-            return lambda: self.run(feeds)
-        with self._translated():
-            binding = self._bind_inputs(feeds)
-
-        def run() -> None:
-            with self._translated():
-                # Binding again lets go of the last results, whose shapes may depend on chance.
-                for name in self.output_names:
-                    binding.bind_output(name, "cuda", self._settings.device)
-                self._session.run_with_iobinding(binding)
-                binding.synchronize_outputs()
-
-        run.feeds = feeds  # type: ignore[attr-defined]  # the binding borrows their memory
-        return run
-
     def enqueuer(self, feeds: Feeds) -> Callable[[], None]:
         """Puts one run on the stream without waiting for it. Its tensors stay on the card."""
         options = Stop().options_without_graph

@@ -27,9 +27,10 @@ from fuseline_planner.loading.ports import signature_of
 from fuseline_planner.probes.model_inputs import Sample, model_inputs, shapes_of, typed_sample
 from fuseline_planner.probes.sizes import Sizer
 from fuseline_planner.rewriting.source import Source, runnable
+from fuseline_planner.runtime.card_session import open_as_served
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Session
-from fuseline_planner.tuning.model import open_stock, small_and_large, time_pair
+from fuseline_planner.tuning.model import Served, open_stock, small_and_large, time_pair
 from fuseline_planner.tuning.scales import LARGE
 from fuseline_planner.tuning.timing import PairedTimes, Times
 from fuseline_planner.verification.judgement import judge_again
@@ -42,6 +43,7 @@ GivenShapes = Mapping[str, Sequence[int]]
 _TIMING_SECONDS = 5.0
 _RUNS = 24  # that a slow model gets time for: fewer rounds could not tell a lead from luck
 _MAX_ELEMENTS = 1 << 31
+_NO_STOCK = "nothing was timed, because stock ONNX Runtime can't run the model on this card"
 _ANSWERS: dict[str, Literal["agree", "unsure"]] = {"agrees": "agree", "unsure": "unsure"}
 
 
@@ -75,15 +77,24 @@ class Benchmark:
         self, references: Sequence[Reference], plan: Plan, path: Path, say: Callable[[str], None]
     ) -> Comparison:
         """`path` is the model that `plan` describes."""
+        if plan.runtime.source_on_cpu and not self._bench.settings.source_on_cpu:
+            # The build found the card's answers wrong, and those are what `prepare` took.
+            on_cpu = replace(self._bench.settings, source_on_cpu=True)
+            self._bench = replace(self._bench, settings=on_cpu)
+            references = [self._reference(one.requests[0].feeds) for one in references]
         bench, cases = self._bench, []
         threads, tolerance = bench.settings.threads, plan.verification.tolerance
         settings = replace(bench.settings, **plan.runtime.model_dump())
         try:
             planned = Session(path, settings, our_kernels=True)
-            stock = open_stock(bench)
+            rivals: tuple[Served, Served] | None = None
+            if settings.provider == "cpu":
+                rivals = planned, open_stock(bench)
+            elif not settings.source_on_cpu:
+                rivals = open_as_served(path, settings, our_kernels=True), open_stock(bench)
             for number, reference in enumerate(references, 1):
                 say(f"comparing case {number} of {len(references)}")
-                cases.append(self._case(planned, stock, reference, plan))
+                cases.append(self._case(planned, rivals, reference, plan))
         except SessionFailure as failure:
             raise InvalidInput(f"the two can't be compared on these inputs: {failure}") from failure
         return Comparison(
@@ -96,19 +107,23 @@ class Benchmark:
         )
 
     def _case(
-        self, planned: Session, stock: Session, reference: Reference, plan: Plan
+        self,
+        planned: Session,
+        rivals: tuple[Served, Served] | None,
+        reference: Reference,
+        plan: Plan,
     ) -> BenchmarkCase:
         request, timing = reference.requests[0], None
         reference = reference.under(plan.padding)
         judgement = judge_again(self._bench, planned, reference, plan.verification)
-        if judgement.verdict in _ANSWERS:
+        if rivals and judgement.verdict in _ANSWERS:
             seconds = max(_TIMING_SECONDS, _RUNS * request.seconds)
-            timing = case_timing(time_pair(planned, stock, request.feeds, seconds))
+            timing = case_timing(time_pair(*rivals, request.feeds, seconds))
         return BenchmarkCase(
             shapes=shapes_of(request.feeds),
             answers=_ANSWERS.get(judgement.verdict, "differ"),
             relative_error=judgement.error,
-            note=judgement.reason,
+            note=judgement.reason or (None if rivals else _NO_STOCK),
             timing=timing,
         )
 

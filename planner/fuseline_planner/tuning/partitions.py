@@ -1,8 +1,12 @@
-"""Times each distinct kernel against its other configurations and against ONNX Runtime's own."""
+"""Times each distinct kernel against its other configurations and against ONNX Runtime's own.
+
+This is how it is done on a CPU. `cuda.py` does it on a card.
+"""
 
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from fuseline_kernels.backend import Candidate
 from fuseline_kernels.program import Bucket
@@ -11,8 +15,9 @@ from fuseline_planner.decisions.decision import Candidates, Decision, Decisions,
 from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Session
+from fuseline_planner.tuning.cuda import tune_on_card
 from fuseline_planner.tuning.scales import LARGE, SMALL
-from fuseline_planner.tuning.timing import Times, time_interleaved
+from fuseline_planner.tuning.timing import Times, time_interleaved, winner
 from fuseline_planner.verification.partition_verifier import (
     Example,
     PartitionVerifier,
@@ -23,7 +28,6 @@ from fuseline_planner.verification.workbench import Workbench
 
 BUDGET_SECONDS = {"cpu": 8.0, "cuda": 120.0}  # on CUDA most of it goes on compiling
 _TIMING_SECONDS = 0.1
-_CONFIG_MARGIN = 0.03
 # Alone, a partition pays for a call of run(), finds its weights in the cache, and is spared what
 # ONNX Runtime would have fused it with. So it must lose by much, and by more than that call costs.
 _STOCK_MARGIN, _CALL_SECONDS = 0.25, 20e-6
@@ -38,6 +42,8 @@ class _Variant:
 def tune_partitions(bench: Workbench, decisions: Decisions) -> Decisions:
     """The commonest signatures come first; those that the budget leaves out keep their default."""
     deadline = time.monotonic() + BUDGET_SECONDS[bench.policy.backend.kind]
+    if bench.policy.backend.kind == "cuda":
+        return tune_on_card(bench, decisions, deadline)
     result = dict(decisions)
     for group in sorted(by_signature(decisions), key=len, reverse=True):
         default = decisions[group[0]]
@@ -80,7 +86,7 @@ def _time(
     # A crash here can't be laid to one variant, so the next build does not tune this signature.
     with verifier.bench.journal.running(_timing_key(verifier)):
         return time_interleaved(
-            [s.bound(feeds_for(s, case.feeds)) for s in sessions], _TIMING_SECONDS
+            [partial(s.run, feeds_for(s, case.feeds)) for s in sessions], _TIMING_SECONDS
         )
 
 
@@ -124,19 +130,6 @@ def _tune_call(
     return current if chosen == default else _verified(verifier, with_call(chosen)) or current
 
 
-def winner(timings: Sequence[Sequence[Times]]) -> int:
-    """Variant 0, unless another beats it at one shape and loses to it at none."""
-    better = [
-        variant
-        for variant in range(1, len(timings[0]) if timings else 0)
-        if any(times[variant].beats(times[0], _CONFIG_MARGIN) for times in timings)
-        and not any(times[0].beats(times[variant], _CONFIG_MARGIN) for times in timings)
-    ]
-    return min(
-        better, key=lambda i: sum(times[i].best / times[0].best for times in timings), default=0
-    )
-
-
 def merged(default: Candidate, winners: dict[int, Candidate]) -> Candidate:
     """Each bucket's configuration from its own winner. Another kernel must win every bucket."""
     if len(set(winners.values())) == 1:
@@ -152,7 +145,7 @@ def merged(default: Candidate, winners: dict[int, Candidate]) -> Candidate:
 
 
 def _small_and_large(verifier: PartitionVerifier) -> dict[str, Example]:
-    small, large = map(verifier.example, (SMALL, LARGE[verifier.bench.policy.backend.kind]))
+    small, large = map(verifier.example, (SMALL, LARGE["cpu"]))
     if small and large and shapes_of(small.feeds) == shapes_of(large.feeds):
         small = None
     return {name: case for name, case in (("small", small), ("large", large)) if case}

@@ -9,6 +9,7 @@ from fuseline_planner.contract.plan import Shapes, Speedup, SpeedVerdict
 
 MODEL_MARGIN = 0.03  # the lead, beyond the noise, by which a whole model counts as the faster
 
+_CONFIG_MARGIN = 0.03
 _SAMPLE_SECONDS = 1e-3  # a shorter run is repeated, for the clock and the wake-up of threads
 _FEWEST_ROUNDS, _ENOUGH_ROUNDS, _MOST_ROUNDS = 2, 6, 30
 _LEAD = 1.03  # over the default, that is worth going past the time for
@@ -66,24 +67,39 @@ class PairedTimes:
         )
 
 
+def winner(timings: Sequence[Sequence[Times]]) -> int:
+    """Variant 0, unless another beats it at one shape and loses to it at none."""
+    better = [
+        variant
+        for variant in range(1, len(timings[0]) if timings else 0)
+        if any(times[variant].beats(times[0], _CONFIG_MARGIN) for times in timings)
+        and not any(times[0].beats(times[variant], _CONFIG_MARGIN) for times in timings)
+    ]
+    return min(
+        better, key=lambda i: sum(times[i].best / times[0].best for times in timings), default=0
+    )
+
+
 def time_interleaved(
     runs: Sequence[Callable[[], object]],
     seconds: float,
     clock: Callable[[], float] = time.perf_counter,
     patience: float = 0,
+    timer: Callable[[Callable[[], object], int], float] | None = None,
 ) -> list[Times]:
     """The first run is the default. Rounds go on for about `seconds`, or until they can tell.
 
     Within `patience` seconds they also go on until a lead of any run is shown to be real.
+    A `timer` repeats a run so many times and gives the seconds for one, in the clock's place.
     """
 
-    def timed(run: Callable[[], object], repeats: int) -> float:
+    def by_clock(run: Callable[[], object], repeats: int) -> float:
         start = clock()
         for _ in range(repeats):
             run()
         return (clock() - start) / repeats
 
-    start = clock()
+    timed, start = timer or by_clock, clock()
     # The first run pays for the choice of algorithms. ONNX Runtime plans its memory by that run,
     # so the second pays for touching it.
     quickest = min(timed(run, 1) for run in runs)

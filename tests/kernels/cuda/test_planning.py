@@ -1,4 +1,4 @@
-"""What the planner does with CUDA kernels: their formats, their tuning, and a fault in one."""
+"""What the planner does with CUDA kernels: their formats, their buckets, and a fault in one."""
 
 from dataclasses import replace
 
@@ -6,16 +6,11 @@ import numpy as np
 import onnx
 import pytest
 
-from fuseline_kernels.cuda import backend as cuda
-from fuseline_kernels.cuda.compiler import Compiler
 from fuseline_kernels.problems.norm import Norm
 from fuseline_kernels.program import Pointer
 from fuseline_planner.contract.errors import DeviceLost
 from fuseline_planner.contract.journal import interrupted
-from fuseline_planner.pipeline import settle
-from fuseline_planner.tuning import partitions
-from fuseline_planner.tuning.timing import Times
-from tests.planner.building import MemoryCache, Workshop, normal, outcomes
+from tests.planner.building import Workshop, normal, outcomes
 from tests.planner.faulty import relaunched
 from tests.planner.nets import Net
 
@@ -55,44 +50,6 @@ def test_a_chain_of_convolutions_is_converted_only_at_its_ends(backend, tmp_path
     workshop.build(backend=backend, precision="fp16")
     ends = ["Transpose", "Cast"]
     assert operators(workshop) == [*ends, *["CudaProgram"] * 3, *ends]
-
-
-def test_each_bucket_is_tuned_and_the_choice_is_cached_with_its_code(
-    backend, tmp_path, monkeypatch
-):
-    """The stand-in has no speed, so the races are fixed: the default wins only on few rows."""
-    raced, tuned, verify = [], [], settle.verify_partitions
-
-    def race(trial, entrants, case, *stock):
-        rows = len(case.feeds["x"])
-        raced.append(rows)
-        first = 0 if stock or rows <= 16 else 1
-        return [Times((1 + (i != first),) * 6) for i in range(len(entrants) + len(stock))]
-
-    def verify_and_tune(bench, decisions):
-        tuned.extend(partitions.tune_partitions(bench, verify(bench, decisions)).items())
-        return dict(tuned)
-
-    net, cache = Net(), MemoryCache()
-    workshop = Workshop(tmp_path, net.model(net.Relu(net.input("x", "n", 32) @ net.weight(32, 32))))
-    with monkeypatch.context() as patch:
-        patch.setattr(partitions, "_time", race)
-        patch.setitem(partitions.BUDGET_SECONDS, "cuda", 3600)
-        patch.setattr(settle, "verify_partitions", verify_and_tune)
-        workshop.build(backend=backend, cache=cache)
-    ((part, decision),) = tuned
-    problem = part.calls[0].problem
-    default, rival, *_ = backend.candidates(problem, "auto")
-    assert default.configs[0] == default.configs[1]  # so they are one bucket of its program
-    assert decision.candidates[0].configs == (default.configs[0], *rival.configs[1:])
-    limits = backend.bucket_limits(problem, default)
-    assert set(np.searchsorted(limits[:-1], raced)) == set(range(len(limits)))
-
-    built = (workshop.output / "model.onnx").read_bytes()
-    monkeypatch.setattr(cuda, "_COMPILER", Compiler())
-    monkeypatch.setattr(Compiler, "_compile", lambda *_: pytest.fail("it compiled again"))
-    assert workshop.build(backend=backend, cache=cache).plan_cached
-    assert (workshop.output / "model.onnx").read_bytes() == built
 
 
 @pytest.mark.parametrize("shape", [("n", 32), (1, "n", 32)], ids=["batch", "length"])

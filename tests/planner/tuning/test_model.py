@@ -1,13 +1,19 @@
 """Timing the whole model. The times are fixed, so that each test sees what is done with them."""
 
 from dataclasses import replace
+from itertools import compress
 
 import pytest
 
+from fuseline_kernels.targets import select
+from fuseline_planner.decisions.decision import applied
+from fuseline_planner.pipeline import settle
 from fuseline_planner.runtime.sessions import Session
 from fuseline_planner.tuning import model, partitions
 from fuseline_planner.tuning.timing import PairedTimes, Times
 from fuseline_planner.verification import model as verification
+from fuseline_planner.verification.workbench import Workbench
+from tests.kernels.cuda.fixtures import standin  # noqa: F401
 from tests.planner.building import Workshop, layers, normal, outcomes, parse
 from tests.planner.nets import Net
 
@@ -30,7 +36,7 @@ def fix_times(monkeypatch):
 
         monkeypatch.setattr(model, "time_pair", time_pair)
 
-    monkeypatch.setattr(model, "Session", Described)
+    monkeypatch.setattr(model, "open_as_served", Described)
     monkeypatch.setitem(partitions.BUDGET_SECONDS, "cpu", 0)
     return fix
 
@@ -83,3 +89,69 @@ def test_a_kernel_between_convolutions_stays_only_if_the_whole_model_is_no_slowe
     plan = shop.build(tuning="measure").plan
     assert outcomes(plan) == ["inherited", outcome, "inherited", "applied"]
     assert shop.error({"x": normal(1, 16, 4, 4)}) < 1e-5
+
+
+def norms(*widths):
+    """A model with one norm of each width, side by side."""
+    net = Net()
+    return net.model(*(net.rms_norm(net.input(f"x{n}", "rows", n), n) for n in widths))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("standin")
+@pytest.mark.parametrize(
+    ("alone", "gains", "graphs_gain", "expected"),
+    [
+        pytest.param([2, 1, 1], [0.3, 0, 0], 1, "slower applied applied", id="slow-at-size"),
+        pytest.param([2, 1, 1], [-0.1, 0, 0], 1, "applied applied applied", id="conversions"),
+        pytest.param([2, 1, 1], [0.3, 0, 0], 3, "applied applied applied", id="graphs"),
+        pytest.param([2, 1, 1], [0.8, 0, 0], 3, "slower applied applied", id="worth-the-graphs"),
+        pytest.param([3, 2, 1], [0.02, 0.02, 0], 1, "slower slower applied", id="together"),
+        pytest.param([3, 2, 1], [-0.1, 0.3, 0], 1, "applied slower applied", id="one-of-two"),
+        pytest.param([1.05, 1, 1], [0.3, 0, 0], 1, "applied applied applied", id="not-tried"),
+    ],
+)
+def test_on_a_card_a_kernel_that_loses_alone_goes_if_the_whole_model_gains_by_that(
+    tmp_path, monkeypatch, alone, gains, graphs_gain, expected
+):
+    """The stand-in has no kernels of ORT's to lose to, so ours are staged and the times are given.
+
+    `alone` is each kernel's time over stock's, and `gains` the share of the model's time at the
+    large shape that its going saves. A model that is wholly ours is `graphs_gain` times faster at
+    the small one.
+    """
+    widths, written, write = (16, 32, 48), {}, Workbench.write
+
+    def watched_write(bench, decisions, path):
+        written[path] = [made.state != "applied" for made in decisions.values() if made.timing]
+        write(bench, decisions, path)
+
+    def time_pair(planned, other, feeds, seconds):
+        def times(path):
+            if (dropped := written.get(path)) is None:
+                return Times((100,) * 8)  # stock
+            if len(feeds["x16"]) > 1:
+                return Times((1 - sum(compress(gains, dropped)),) * 8)
+            return Times((graphs_gain if any(dropped) else 1,) * 8)
+
+        return PairedTimes(times(planned), times(other))
+
+    def verify_and_tune(bench, decisions, reference, path):
+        timed = {
+            part: replace(made, timing={"large_ms": ms, "large_stock_ms": 1})
+            for (part, made), ms in zip(applied(decisions).items(), alone, strict=True)
+        }
+        verified = verification.verify_model(bench, decisions | timed, reference, path)
+        return model.tune_model(bench, verified, reference, path, samples)[0]
+
+    monkeypatch.setattr(Workbench, "write", watched_write)
+    monkeypatch.setattr(model, "open_as_served", lambda path, *_, **__: path)
+    monkeypatch.setattr(model, "time_pair", time_pair)
+    monkeypatch.setattr(settle, "verify_partitions", lambda bench, decisions: decisions)
+    monkeypatch.setattr(settle, "verify_model", verify_and_tune)
+    samples = [{f"x{n}": normal(rows, n) for n in widths} for rows in (1, 5)]
+    shop = Workshop(tmp_path, norms(*widths))
+    plan = shop.build(backend=select("cuda", staged=True), samples=samples).plan
+    assert outcomes(plan) == expected.split()
+    assert (shop.output / "model.onnx").read_bytes().count(b"CudaProgram") == expected.count("app")
+    assert shop.error(samples[1]) < 1e-5

@@ -2,8 +2,8 @@ import random
 
 from fuseline_kernels.backend import Candidate
 from fuseline_planner.tuning.model import stock_wins
-from fuseline_planner.tuning.partitions import merged, winner
-from fuseline_planner.tuning.timing import PairedTimes, Times, time_interleaved
+from fuseline_planner.tuning.partitions import merged
+from fuseline_planner.tuning.timing import PairedTimes, Times, time_interleaved, winner
 
 
 class FakeClock:
