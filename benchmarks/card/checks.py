@@ -1,5 +1,6 @@
 """The test suite's own checks, on this machine's driver."""
 
+import os
 import tempfile
 from collections import Counter
 from contextlib import ExitStack, closing
@@ -11,10 +12,11 @@ from benchmarks.card.machine import Machine
 from benchmarks.card.rows import ROWS
 from benchmarks.conformance.cases import Case
 from benchmarks.conformance.cuda_accuracy import check, everywhere, load_in_ort
+from benchmarks.conformance.cuda_attention_cases import SPLIT_CASES
 from benchmarks.conformance.cuda_cases import CASES
 from benchmarks.conformance.cuda_host import Node
 from benchmarks.conformance.exports import FIXTURES, feeds_for
-from fuseline_kernels.backend import Candidate, Precision
+from fuseline_kernels.backend import Backend, Candidate, Precision
 from fuseline_kernels.program import Program
 from fuseline_kernels.tensors import Array
 from fuseline_planner.contract.options import Options
@@ -22,6 +24,8 @@ from fuseline_planner.contract.plan import Plan
 from fuseline_planner.pipeline.build import build
 from fuseline_planner.runtime.sessions import Session, SessionSettings
 from fuseline_planner.verification.compare import output_errors
+
+ALL_CASES = CASES | {f"attention-split-{name}": case for name, case in SPLIT_CASES.items()}
 
 
 def _under_test_host(machine: Machine, case: Case, candidate: Candidate) -> None:
@@ -34,13 +38,15 @@ def _under_test_host(machine: Machine, case: Case, candidate: Candidate) -> None
 
 
 def kernel(machine: Machine, name: str, precision: Precision) -> Result:
-    backend, case = machine.backend(), CASES[name]
-    candidate = everywhere(backend.candidates(case.problem, precision)[0])
+    backend, case = machine.backend(), ALL_CASES[name]
+    default = backend.candidates(case.problem, precision)[0]
     load = load_in_ort
     if backend.mode == "direct":
         load = partial(load, providers=[("CUDAExecutionProvider", {"device_id": machine.device})])
-    check(backend, case, precision, candidate, load)
-    _under_test_host(machine, case, candidate)
+    check(backend, case, precision, everywhere(default), load)
+    # The forms for very many rows and for very few differ most.
+    for candidate in {everywhere(default, bucket) for bucket in (-1, 0)}:
+        _under_test_host(machine, case, candidate)
     return {"modes": [f"{backend.mode} in ORT", "direct under the test host"]}
 
 
@@ -53,9 +59,10 @@ def tiles(machine: Machine, name: str, precision: Precision) -> Result:
     return {"configurations": [dict(candidate.configs[0]) for candidate in candidates]}
 
 
-def build_without_defect(machine: Machine, source: Path, folder: Path, options: Options) -> Plan:
+def build_without_defect(backend: Backend, source: Path, folder: Path, options: Options) -> Plan:
     """Verification hides a wrong kernel behind a right answer, so the plan is what tells."""
-    plan = build(source, folder, backend=machine.backend(), options=options, threads=1).plan
+    threads = len(os.sched_getaffinity(0))
+    plan = build(source, folder, backend=backend, options=options, threads=threads).plan
     faults = {
         f"{part.engine}: {part.fallback.message}"
         for part in plan.partitions
@@ -74,7 +81,7 @@ def fixture(machine: Machine, name: str, precision: Precision) -> Result:
     source, options = FIXTURES / f"{name}.onnx", Options(tuning="off", precision=precision)
     feeds = feeds_for(source)
     with tempfile.TemporaryDirectory() as folder:
-        plan = build_without_defect(machine, source, Path(folder), options)
+        plan = build_without_defect(machine.backend(), source, Path(folder), options)
         settings = SessionSettings.of(plan, threads=1, device=machine.device)
         actual = Session(Path(folder, "model.onnx"), settings, our_kernels=True).run(feeds)
     expected = Session(source, SessionSettings(threads=1).literal()).run(feeds)

@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import os
-import re
 import signal
 import time
 import traceback
@@ -25,9 +24,10 @@ class Phase:
     share: float  # of the time budget
     jobs: Mapping[str, Job]  # in the order in which they matter
     alone: bool = False  # its jobs take times, so they run one after another
+    few: bool = False  # its jobs are few and compile much, so each may use every core
 
-    def only(self, pattern: re.Pattern[str]) -> Self:
-        return replace(self, jobs={n: job for n, job in self.jobs.items() if pattern.search(n)})
+    def only(self, wanted: Callable[[str], object]) -> Self:
+        return replace(self, jobs={name: job for name, job in self.jobs.items() if wanted(name)})
 
 
 def _serve(pipe: Connection, cores: list[int]) -> None:
@@ -85,7 +85,7 @@ def run(phase: Phase, seconds: float, longest: float) -> Iterator[tuple[str, Res
     busy: list[_Worker] = []
     try:
         for index in range(count):
-            busy.append(_Worker(cores[index::count]))
+            busy.append(_Worker(cores if phase.few else cores[index::count]))
             busy[-1].begin(*waiting.popleft())
         while busy and time.monotonic() < deadline:
             wait([worker.pipe for worker in busy], 0.2)

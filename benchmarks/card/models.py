@@ -1,81 +1,79 @@
-"""Whole models with random weights, beside stock ORT's CUDA provider at the same precision."""
+"""The whole models that are checked and timed, and their right answers."""
 
-import tempfile
-from dataclasses import replace
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
-from benchmarks.card.checks import build_without_defect, count_outcomes
-from benchmarks.card.jobs import Result
+from benchmarks.card import onnx_layers
 from benchmarks.card.machine import Machine
-from benchmarks.card.networks import (
-    HEAD,
-    Architecture,
-    Network,
-    decoder,
-    encoder,
-    residual_convolutions,
+from benchmarks.card.networks import NETWORKS, Network
+from fuseline_planner.runtime.sessions import Feeds, Outputs, Session, SessionSettings
+from fuseline_planner.verification.compare import output_errors
+
+
+@dataclass(frozen=True)
+class Model:
+    """A network in one type. Whatever runs it in fp32 uses TF32."""
+
+    name: str
+    kind: str
+
+    def __str__(self) -> str:
+        return f"{self.name}/{self.kind}"
+
+    @property
+    def dtype(self) -> type:
+        return {"fp16": np.float16, "fp32": np.float32}[self.kind]
+
+    def network(self, machine: Machine) -> Network:
+        return NETWORKS[self.name] if machine.from_gpu else NETWORKS[self.name].tiny()
+
+    def save(self, machine: Machine, folder: Path) -> Path:
+        return onnx_layers.save(self.network(machine), self.dtype, folder / "source.onnx")
+
+    def requests(self, machine: Machine, seed: int = 0) -> Iterator[tuple[int, Feeds]]:
+        """For each batch size."""
+        network = self.network(machine)
+        return ((batch, network.inputs(batch, self.dtype, seed)) for batch in network.batches)
+
+
+# The most telling first.
+MODELS = (
+    Model("minilm", "fp16"),
+    Model("bert", "fp16"),
+    Model("smollm2", "fp16"),
+    Model("minilm", "fp32"),
+    Model("vit", "fp16"),
+    Model("resnet50", "fp16"),
 )
-from fuseline_planner.contract.options import Options
-from fuseline_planner.probes.model_inputs import shapes_of
-from fuseline_planner.runtime.sessions import Session, SessionSettings
-from fuseline_planner.tuning.model import time_pair
-
-_RACE_SECONDS = 0.5
-_TRANSFORMER_TARGET = 1.5
 
 
-_SENTENCES = ((1, 128, 768), (16, 512, 768))
-# What writes it, its width, its number of layers, and the shapes of its input.
-_MODELS: dict[str, tuple[Architecture, int, int, tuple[tuple[int, ...], ...]]] = {
-    "encoder": (encoder, 768, 6, _SENTENCES),
-    "decoder": (decoder, 768, 6, _SENTENCES),
-    "convolutions": (residual_convolutions, 256, 6, ((1, 256, 14, 14), (64, 256, 14, 14))),
-}
-# The model, its type, and whether it is tuned, which is slow and so comes last.
-RACES = (
-    ("encoder", "fp16", False),
-    ("decoder", "fp16", False),
-    ("encoder", "fp32", False),
-    ("convolutions", "fp16", False),
-    ("encoder", "fp16", True),
-)
+class Oracle:
+    """The same network in fp32, on ORT's CPU provider."""
+
+    def __init__(self, model: Model, machine: Machine, folder: Path) -> None:
+        path = onnx_layers.save(model.network(machine), np.float32, folder / "oracle.onnx")
+        settings = SessionSettings(threads=len(os.sched_getaffinity(0)))
+        self._session = Session(path, settings.literal())
+
+    def error(self, feeds: Feeds, actual: Outputs) -> float:
+        """Of the first row and the last. Rows are independent, and a CPU is slow on all of them."""
+        ends = {name: array[[0, -1]] for name, array in feeds.items()}
+        wide = {n: a.astype(np.float32) if a.dtype.kind == "f" else a for n, a in ends.items()}
+        return distance({name: a[[0, -1]] for name, a in actual.items()}, self._session.run(wide))
 
 
-def race(machine: Machine, name: str, kind: str, tuned: bool) -> Result:
-    """Both sides run a model of the one type; in fp32, both use TF32."""
-    write, width, layers, shapes = _MODELS[name]
-    if not machine.from_gpu:
-        shapes = (tuple(HEAD if n == width else min(n, 14) for n in shapes[0]),)
-        width, layers = HEAD, 1
-    dtype = np.float16 if kind == "fp16" else np.float32
-    shape = ("batch", *shapes[0][1:]) if write is residual_convolutions else ("batch", "seq", width)
-    with tempfile.TemporaryDirectory() as folder:
-        source, built = Path(folder, "source.onnx"), Path(folder, "built")
-        ir.save(Network(dtype, width).model(write, layers, shape), source)
-        options = Options(tuning="measure" if tuned else "off")
-        plan = build_without_defect(machine, source, built, options)
-        settings = SessionSettings.of(plan, threads=1, device=machine.device)
-        planned = Session(built / "model.onnx", settings, our_kernels=True)
-        stock = Session(source, replace(settings, ort_fusions=True))
-    result: Result = {
-        "partitions": count_outcomes(plan),
-        "verification": plan.verification.model_dump(exclude={"shapes"}),
-    }
-    random = np.random.default_rng(0)
-    requests = [{"x": random.normal(size=shape).astype(dtype)} for shape in shapes]
-    laps = [
-        time_pair(planned, stock, feeds, _RACE_SECONDS).speedup(shapes_of(feeds))
-        for feeds in requests
-    ]
-    target = None if write is residual_convolutions else _TRANSFORMER_TARGET
-    speeds = [one.stock_ms / one.planned_ms for one in laps]
-    timed = {
-        "laps": [one.model_dump() for one in laps],
-        "speed_over_stock": [round(speed, 3) for speed in speeds],
-        "h100_target": target,
-        "reaches_target": None if target is None else min(speeds) >= target,
-    }
-    return result | machine.reportable(timed)
+def distance(actual: Outputs, expected: Outputs) -> float:
+    actual, expected = (
+        {name: array.astype(np.float32) for name, array in outputs.items()}
+        for outputs in (actual, expected)
+    )
+    return max(output_errors(actual, expected).values())
+
+
+def require_within(error: float, tolerance: float, what: str) -> float:
+    assert error <= tolerance, f"{what} is off by {error:.1e}, and {tolerance:.1e} is allowed"
+    return error

@@ -46,11 +46,8 @@ class Row:
 
 
 _CAUSAL = Hide(None, M - N, -np.inf)
-_POINTWISE = convolution(1024, 256, (1, 1), activation="relu")
 _LAST_3X3 = convolution(512, 512, (3, 3), pads=(1,) * 4, activation="relu")  # of ResNet-50
 _EMBEDDING = movement_cases.embedding(64 * 512, 768, 512)
-_GLOBAL_POOL = movement_cases.pooling("mean", 2048)
-_MAX_POOL = movement_cases.pooling("max", 64, 3, stride=2, pad=1)
 _CAST = Elementwise(
     inputs=(floats(N),),
     outputs=(Tensor(np.dtype(np.float16), (N,)),),
@@ -86,6 +83,7 @@ ROWS = {
     ),
     "linear-qkv": Row(cases.linear(2048, 2048, 512, 512), {"n": 4096}, "cuBLAS", 0.9),
     "linear-gated": Row(REAL_SIZED["gated"], {"n": 8192}, "cuBLAS", 0.9),
+    "linear-rotated": Row(REAL_SIZED["rotated-qkv"], {"b": 32, "n": 256}, "cuBLAS", 0.9),
     "linear-few-rows": Row(cases.linear(3072, 768, has_bias=True), {"n": 16}, "cuBLAS", 0.9),
     "linear-1025-rows": Row(cases.linear(768, 768, has_bias=True), {"n": 1025}, "cuBLAS", 0.9),
     "attention-one-query": Row(
@@ -93,17 +91,17 @@ ROWS = {
     ),
     "attention-padded": Row(_PADDED, {"b": 96, "n": 512, "m": 512}, "SDPA", 1.0, {3: _real_tokens}),
     "embedding": Row(_EMBEDDING, {"b": 64, "n": 512}, "copy", 0.8, {0: _every_id}),
-    "max-pool": Row(_MAX_POOL, {"b": 128, "n": 112, "m": 112}, "copy"),
+    "max-pool": Row(REAL_SIZED["max-pooling"], {"b": 128, "n": 112, "m": 112}, "copy"),
     "mean-of-tokens": Row(movement_cases.reduction("mean", 768), {"b": 256, "n": 512}, "copy"),
     "convolution-batch-1": Row(_LAST_3X3, {"b": 1, "n": 7, "m": 7}, "cuDNN"),
     "attention-128-causal": Row(
         cases.attention(128, _CAUSAL), {"b": 32, "n": 2048, "m": 2048}, "SDPA", 1.0
     ),
     "convolution-stem": Row(REAL_SIZED["stem"], {"b": 32, "n": 224, "m": 224}, "cuDNN"),
-    "convolution-pointwise": Row(_POINTWISE, {"b": 64, "n": 14, "m": 14}, "cuDNN"),
+    "convolution-pointwise": Row(REAL_SIZED["pointwise"], {"b": 64, "n": 14, "m": 14}, "cuDNN"),
     "experts": Row(cases.experts(512, 1024, 512, 8, 2), {"n": 8192}, "cuBLAS"),
-    "mean-of-pixels": Row(_GLOBAL_POOL, {"b": 1024, "n": 7, "m": 7}, "copy"),
-    "concat": Row(movement_cases.appended(768), {"b": 256, "n": 196, "m": 1}, "copy", 0.8),
+    "mean-of-pixels": Row(REAL_SIZED["global-pooling"], {"b": 1024, "n": 7, "m": 7}, "copy"),
+    "concat": Row(REAL_SIZED["appended"], {"b": 256, "n": 196, "m": 1}, "copy", 0.8),
     "cast": Row(_CAST, {"n": 1 << 26}, "copy", 0.8),
     "routing": Row(REAL_SIZED["routing"], {"n": 16384}, "copy"),
     "rotary": Row(REAL_SIZED["rotary"], {"b": 128, "n": 1024}, "copy"),

@@ -10,6 +10,7 @@ from fuseline_planner.loading.load import load_model
 
 FIXTURES = Path(__file__).parents[2] / "tests" / "fixtures"
 VARIED = ["minilm", "smollm_cache", "mixtral", "preprocessed_resnet18"]
+WHOLLY_OURS = ["minilm", "vit", "gpt2", "smollm", "resnet50"]  # on a card, they need no ORT kernel
 
 
 def feeds_for(path):
