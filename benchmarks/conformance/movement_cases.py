@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from benchmarks.conformance.cases import BOOL, I64, U8, B, Case, M, N, floats, lengths
+from benchmarks.conformance.cases import BOOL, I64, U8, B, Case, M, N, floats, lengths, norm
 from fuseline_kernels.extents import floor_div
 from fuseline_kernels.problems.elementwise import Elementwise, Lookup, Ramp, Step
 from fuseline_kernels.problems.pooling import Pooling, Reduction
@@ -80,6 +80,9 @@ def _cases():
     tokens = lengths((0, 1), (1, 1), (37, 1))
     strays = {0: lambda ids: np.where(ids % 5 == 0, (ids - 128) << 40, ids % 60 - 5)}
     yield Case("embedding", embedding(50, 72, 40), tokens, strays)
+    source = embedding(50, 72, 40)
+    fused = replace(norm(72), inputs=source.inputs, outputs=source.outputs * 2, saves_sum=True)
+    yield Case("embedding", replace(fused, source=source), tokens, strays)
     yield Case("appended", appended(24), lengths((5, 0), (1, 33), (19, 6)))
     large = {0: lambda x: (x - 100) * (x % 3) * 1_000_003}
     yield Case("integers", _integers(), lengths((1, 1), (35, 41)), large)

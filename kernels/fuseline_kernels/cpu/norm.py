@@ -2,12 +2,15 @@ from fuseline_kernels.cpu.kernel import CpuKernel, packed_at, require_type
 from fuseline_kernels.problems.norm import Norm
 from fuseline_kernels.problems.problem import Weights
 from fuseline_kernels.program import Bucket, Launch, Pointer
+from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import Array
 
 
 class NormKernel(CpuKernel[Norm]):
     def launches(self) -> Bucket:
         problem = self.problem
+        if problem.source:
+            raise Unavailable("The CPU kernel reads its rows from memory.")
         require_type([*problem.inputs, *problem.outputs], "float32")
         arguments = (
             problem.rows,

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from fuseline_kernels.extents import Extent
+from fuseline_kernels.problems.elementwise import Elementwise
 from fuseline_kernels.problems.problem import Problem, Weights
 from fuseline_kernels.tensors import Array, Sizes
 
@@ -27,6 +28,8 @@ class Norm(Problem):
     saves_sum: bool = False
     # What reads output 0. At a reduced precision, products want it narrow and all else in fp32.
     read_by: Literal["products", "others", "both"] = "products"
+    # If given, it computes the rows from the inputs, and there is no residual.
+    source: Elementwise | None = None
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         return dict.fromkeys(["scale", "bias"] if self.has_bias else ["scale"], (self.width,))
@@ -34,6 +37,8 @@ class Norm(Problem):
     def compute(
         self, inputs: list[Array], weights: Weights, outputs: list[Array], sizes: Sizes
     ) -> None:
+        if self.source:
+            inputs = self.source.reference(inputs, {}, sizes)
         x = inputs[0].reshape(-1, self.width).astype(np.float32)
         if self.residual_rows is not None:
             x = x + np.resize(inputs[1], x.shape).astype(np.float32)

@@ -1,14 +1,22 @@
 """LayerNorm or RMSNorm, with the residual sum before it and the scale and bias after it."""
 
+from contextlib import suppress
+from dataclasses import replace
 from typing import Literal
 
+import numpy as np
+
 from fuseline_kernels.extents import Extent, exact_div, product
+from fuseline_kernels.problems.elementwise import Elementwise
 from fuseline_kernels.problems.norm import Norm
 from fuseline_kernels.problems.problem import Weights
+from fuseline_kernels.tensors import Tensor
 from fuseline_planner.engines.pieces.affine import KINDS, Affine
+from fuseline_planner.engines.pieces.chains import chain_to, is_computable
 from fuseline_planner.graph.layout import Layout
 from fuseline_planner.graph.values import FLOATS, Operation, Value, along
-from fuseline_planner.partition.claims import Claims, Engine, Match, fixed, require
+from fuseline_planner.partition.claims import Claims, Declined, Engine, Match, fixed, require
+from fuseline_planner.partition.formulas import Formula
 from fuseline_planner.partition.operands import Operands
 
 
@@ -44,13 +52,25 @@ def _residual(
     return None
 
 
-def _is_assembled(claims: Claims, value: Value) -> bool:
-    """Whether it is a sum with embeddings, or with a Concat, that nothing else reads."""
-    operation = claims.feeding(value, "add", "gather", "concat")
-    if operation is None or operation.kind != "add":
-        return operation is not None
-    terms = operation.inputs
-    return any(claims.feeding(term, "gather", "concat") for term in terms)
+def _assembled(
+    claims: Claims, norm: Operation, x: Value, width: int
+) -> tuple[list[Operation], Elementwise, Operands] | None:
+    """The lookups and sums that give the rows, if a CUDA kernel can compute them as it goes."""
+    last = x.whole
+    if claims.target == "cpu" or not (
+        last and claims.is_free(last) and is_computable(claims, last)
+    ):
+        return None
+    chain = chain_to(claims, last)
+    if not any(step.kind in ("gather", "concat") for step in chain) or last.result in claims.read:
+        return None
+    operands = Operands(claims, norm)
+    with suppress(Declined):
+        source = Formula(norm, last.result, chain).problem(operands)
+        if source.shape[-1:] == (width,):
+            rows = Tensor(np.dtype(np.float32), source.shape)
+            return chain, replace(source, outputs=(rows,)), operands
+    return None
 
 
 def _read_by(claims: Claims, result: Value) -> Literal["products", "others", "both"]:
@@ -91,18 +111,18 @@ def match(claims: Claims, norm: Operation) -> Match | None:
         operations.append(cast)
         x = cast.inputs[0]
     addition = claims.made_by(x, "add")
-    # On CUDA the kernel that looks embeddings up also sums them, which saves a pass over memory.
-    if claims.target == "cuda" and addition:
-        addition = None if any(_is_assembled(claims, x) for x in addition.inputs) else addition
-    residual = addition and _residual(claims, addition, rows, width)
-    operands = Operands(claims, norm)
+    source = residual = None
+    if assembled := _assembled(claims, norm, x, width):
+        summed, source, operands = assembled
+    else:
+        residual = addition and _residual(claims, addition, rows, width)
+        summed, operands = [addition] if addition and residual else [], Operands(claims, norm)
+        for tensor in residual[:2] if residual else [x]:
+            operands.read_dense(tensor)
     operands.write_dense(result)
-    for tensor in residual[:2] if residual else [x]:
-        operands.read_dense(tensor)
-    if addition and residual:
-        operations.append(addition)
-        if addition.result in claims.graph.escaping(operations):
-            operands.write_dense(addition.result)
+    operations += summed
+    if summed and summed[-1].result in claims.graph.escaping(operations):
+        operands.write_dense(summed[-1].result)
     problem = Norm(
         inputs=operands.inputs,
         outputs=operands.outputs,
@@ -114,6 +134,7 @@ def match(claims: Claims, norm: Operation) -> Match | None:
         residual_rows=residual[2] if residual else None,
         saves_sum=len(operands.outputs) == 2,
         read_by=_read_by(claims, result),
+        source=source,
     )
 
     def weights() -> Weights:

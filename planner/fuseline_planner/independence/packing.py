@@ -215,7 +215,7 @@ def _accesses(problem: Problem) -> Iterator[tuple[str, int, Layout, Extent]]:
             for turn in problem.rotations:
                 yield from (through(t, turn.batch, 2, turn.pairs) for t in (turn.cos, turn.sin))
                 yield through(turn.out, turn.batch, turn.heads, turn.head_size, space="output")
-        case Norm(rows=rows, residual_rows=period, width=width):
+        case Norm(rows=rows, residual_rows=period, width=width, source=None):
             yield from (*dense("input", rows, end=1), *dense("output", rows))
             if period is not None:
                 if (repeats := exact_div(rows, period)) is None:

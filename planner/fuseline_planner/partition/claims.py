@@ -39,7 +39,7 @@ class Match:
     operations: Sequence[Operation]
     results: Sequence[Value]  # the roots that the pattern is there to compute
     calls: Sequence[Call] = ()
-    kept: Sequence[Operation] = ()  # Concats that extend a cache between the calls, left to ORT
+    kept: Sequence[Operation] = ()  # those of `operations` that ORT runs between the calls
     shared: Sequence[Operation] = ()  # made needless, but other matches may make them so too
     inherited_on: frozenset[str] = frozenset()
     unsupported: str | None = None

@@ -79,7 +79,8 @@ class Operands:
         if not isinstance(result.source, ir.Value):
             return self.write(result.reshaped(shape), lambda layout: layout.is_dense(result.size))
         tensor, source = result, result.source
-        if self._claims.target == "cuda" and not keeps_shape:  # ORT's would be a copy
+        is_open = not keeps_shape and result.root not in self._claims.read
+        if self._claims.target == "cuda" and is_open:  # ORT's Reshape to an output is a copy
             for name, last, _ in self._claims.landings(result.root):
                 if name.is_graph_output() and last.same_elements(result):
                     tensor, source = last, name

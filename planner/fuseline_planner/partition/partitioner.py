@@ -1,8 +1,6 @@
 """Lets each engine in turn claim operations, and orders what they found."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
 from typing import Literal
 
 import onnx_ir as ir
@@ -11,7 +9,6 @@ from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.values import Operation
 from fuseline_planner.partition.boundaries import Boundaries
 from fuseline_planner.partition.claims import Claims, Declined, Engine, Match
-from fuseline_planner.partition.formulas import formula_call, is_expressible
 from fuseline_planner.partition.partitions import NearMiss, Partitioning
 from fuseline_planner.rewriting.origins import expansion_of
 
@@ -35,7 +32,8 @@ def partition(
                 continue
             try:
                 if match := engine.match(claims, anchor):
-                    matched_by[_claim(claims, match, anchor)] = name
+                    _claim(claims, match, anchor)
+                    matched_by[match] = name
             except Declined as declined:
                 misses.append(NearMiss(name, declined.operation.name, str(declined)))
         if target == "cuda":
@@ -55,22 +53,16 @@ def fused_outputs(graph: SemanticGraph) -> set[ir.Value]:
     return {value for expansion in expansions for value in expansion.outputs if value}
 
 
-def _claim(claims: Claims, match: Match, anchor: Operation) -> Match:
+def _claim(claims: Claims, match: Match, anchor: Operation) -> None:
     assert claims.owners.keys().isdisjoint(match.operations), anchor.name
     if _feeds_itself(claims, match):
         raise Declined(anchor, "one of its operands is computed from one of its intermediates")
     claims.written.update(value for call in match.calls for value in call.outputs)
-    if claims.target == "cuda" and match.kept and all(map(is_expressible, match.kept)):
-        with suppress(Declined):
-            between = [formula_call(claims, [cache]) for cache in match.kept]
-            match = replace(match, calls=[*between, *match.calls], kept=())
-            claims.written.update(value for call in between for value in call.outputs)
     claims.owners.update(dict.fromkeys(match.operations, match))
     claims.shared.update(match.shared)
     for call in match.calls:
         leaves = (leaf for recipe in call.derived.values() for leaf in recipe.leaves())
         claims.read.update(claims.graph.values[value].root for value in (*call.inputs, *leaves))
-    return match
 
 
 def _release_needed(claims: Claims) -> None:

@@ -106,6 +106,12 @@ def test_embeddings_are_looked_up_and_summed_in_one_launch(net, card):  # noqa: 
     assert card.activity().launches == ["elementwise"]
 
 
+def test_a_norm_computes_the_embeddings_in_front_of_it_and_saves_their_sum(net, card):  # noqa: F811
+    total = net.Gather(net.weight(60, 24), ids(net)) * 3.0 + net.weight(24)
+    plan = on_card(net, net.LayerNormalization(total, net.weight(24)), total)
+    assert (plan.left, card.activity().launches) == (set(), ["norm"])
+
+
 def test_an_index_outside_its_table_gives_zeros_and_reads_nothing(net):
     plan = on_card(net, net.Gather(net.weight(60, 8), ids(net)))
     (rows,) = plan.planned.run({"ids": np.array([[59, 60, -60, -61, 2**62, -(2**63)]])}).values()
@@ -209,9 +215,7 @@ def test_arithmetic_on_sizes_is_left_on_the_host_and_its_reader_on_the_card(net,
 )
 def test_a_whole_model_gives_its_sources_answer(name, precision):
     plan = Unverified(FIXTURES / f"{name}.onnx", target="cuda", precision=precision)
-    types = (
-        {"token_type_ids": np.ones((2, 11), np.int64)} if "token_type_ids" in plan.feeds() else {}
-    )
+    types = {name: ids % 2 for name, ids in plan.feeds().items() if name == "token_type_ids"}
     plan.agrees(types, 3e-2 if precision == "bf16" else 1e-2)
 
 

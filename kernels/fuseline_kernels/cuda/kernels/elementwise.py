@@ -77,25 +77,16 @@ def _compute(step: tl.tuple, registers: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def elementwise(
+def evaluate(
     constants: tl.tuple,
     operands: tl.tuple,
     lookups: tl.tuple,
     steps: tl.tuple,
-    STEPS: tl.constexpr,  # their number: Triton's `len` fails on records that hold text
-    results: tl.tuple,
-    batch: tl.tuple,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    column_tiles: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    row = (tl.program_id(0) // column_tiles * ROWS + tl.arange(0, ROWS))[:, None]
-    first_column = (tl.program_id(0) % column_tiles).to(tl.int64) * COLUMNS
-    column = (first_column + tl.arange(0, COLUMNS))[None, :]
-    in_rows, in_columns = row < rows, column < columns
-    tile = (row, batch, column, in_columns)
+    STEPS: tl.constexpr,
+    tile: tl.tuple,
+    in_rows: tl.tensor,
+) -> tl.tuple:
+    """All the registers."""
     registers: tl.tuple = ()
     for i in tl.static_range(len(constants)):
         registers += (tl.broadcast_to(constants[i], (1, 1)),)
@@ -107,6 +98,30 @@ def elementwise(
             registers += (_look_up(lookups[steps[i].READS[1]], index, tile, in_rows),)
         else:
             registers += (_compute(steps[i], registers),)
+    return registers
+
+
+@triton.jit
+def elementwise(
+    constants: tl.tuple,
+    operands: tl.tuple,
+    lookups: tl.tuple,
+    steps: tl.tuple,
+    STEPS: tl.constexpr,  # their number: Triton's `len` fails on records that hold text
+    batch: tl.tuple,
+    results: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    column_tiles: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0) // column_tiles * ROWS + tl.arange(0, ROWS))[:, None]
+    first_column = (tl.program_id(0) % column_tiles).to(tl.int64) * COLUMNS
+    column = (first_column + tl.arange(0, COLUMNS))[None, :]
+    in_rows, in_columns = row < rows, column < columns
+    tile = (row, batch, column, in_columns)
+    registers = evaluate(constants, operands, lookups, steps, STEPS, tile, in_rows)
     at = row.to(tl.int64) * columns + column
     for i in tl.static_range(len(results)):
         out = results[i].data

@@ -3,10 +3,19 @@
 import triton
 import triton.language as tl
 
+from fuseline_kernels.cuda.kernels.elementwise import evaluate
+
 
 @triton.jit
 def norm(
-    x: tl.tensor,
+    x: tl.tensor,  # None if the formula gives the rows
+    constants: tl.tuple,
+    operands: tl.tuple,
+    lookups: tl.tuple,
+    steps: tl.tuple,
+    STEPS: tl.constexpr,
+    batch: tl.tuple,
+    REGISTER: tl.constexpr,
     residual: tl.tensor,
     period: tl.tensor,
     scale: tl.tensor,
@@ -25,7 +34,12 @@ def norm(
     column = tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (column < WIDTH)
     at = row.to(tl.int64) * WIDTH + column
-    values = tl.load(x + at, inside, 0.0).to(tl.float32)
+    if x is None:
+        tile = (row, batch, column, column < WIDTH)
+        registers = evaluate(constants, operands, lookups, steps, STEPS, tile, row < rows)
+        values = tl.where(inside, registers[REGISTER], 0.0)
+    else:
+        values = tl.load(x + at, inside, 0.0).to(tl.float32)
     if residual is not None:
         again = at if period is None else (row % period).to(tl.int64) * WIDTH + column
         values += tl.load(residual + again, inside, 0.0).to(tl.float32)

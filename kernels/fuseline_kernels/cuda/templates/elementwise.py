@@ -1,9 +1,10 @@
 """Chains of functions. The kernel unrolls a list of steps, so no source is ever put together."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import cycle
 
 from fuseline_kernels.cuda.calls import (
+    Address,
     Count,
     Offset,
     Real,
@@ -52,6 +53,71 @@ def _block_columns(columns: Extent, rows: Extent, elements: int, *, transposes: 
     return block
 
 
+class Spelled:
+    """A problem as the kernel's `evaluate` takes it. The constants are the first registers."""
+
+    def __init__(self, problem: Elementwise, address: Callable[[int, Extent], Address]) -> None:
+        self._operands, self._address = problem.operands, address
+        self._steps = list(map(_cheaper, problem.steps))
+        self._lookups = [step for step in self._steps if isinstance(step, Lookup)]
+        self._views = [*problem.operands, *(lookup.table for lookup in self._lookups)]
+        self._axes = Axes(problem.shape, [View(0, view.strides) for view in self._views])
+        given = (step.arguments for step in self._steps if isinstance(step, Step))
+        self._constants = [x for arguments in given for x in arguments if isinstance(x, float)]
+        self.shape = self._axes.shape or [1]
+
+    @property
+    def transposes(self) -> bool:
+        in_memory = (self._strides(view) for view in self._views if isinstance(view, View))
+        return any(each[-1] != 0 and each[-2:-1] == (1,) for each in in_memory)
+
+    def register(self, number: int) -> int:
+        return len(self._constants) + number
+
+    def arguments(self) -> dict[str, TritonArgument]:
+        unused = iter(range(len(self._constants)))
+
+        def instruction(step: Step | Lookup) -> TritonArgument:
+            if isinstance(step, Lookup):
+                which = self._lookups.index(step)
+                return {"FUNCTION": "lookup", "READS": (self.register(step.index), which)}
+            reads = (
+                next(unused) if isinstance(x, float) else self.register(x) for x in step.arguments
+            )
+            return {"FUNCTION": step.function, "READS": tuple(reads)}
+
+        return {
+            "constants": tuple(map(Real, self._constants)),
+            "operands": tuple(map(self._operand, self._operands)),
+            "lookups": tuple(
+                {
+                    "table": self._operand(x.table),
+                    "stride": offset(x.stride),
+                    "rows": Offset(x.rows),
+                }
+                for x in self._lookups
+            ),
+            "steps": tuple(map(instruction, self._steps)),
+            "STEPS": len(self._steps),
+            "batch": tuple(map(count, self.shape[:-1])),
+        }
+
+    def _strides(self, view: View | Ramp) -> tuple[TritonArgument, ...]:
+        return self._axes.strides(View(0, view.strides)) or (0,)
+
+    def _operand(self, view: View | Ramp) -> TritonArgument:
+        stored = isinstance(view, View) and self._address(view.slot, view.offset)
+        *batch, column = self._strides(view)
+        return {
+            "start": stored or offset(view.offset),
+            "batch": tuple(batch),
+            "column": column,
+            "VARIES": column != 0,
+            "RAMP": not stored,
+            "BOOLEAN": bool(stored and stored.dtype.kind == "b"),
+        }
+
+
 class ElementwiseTemplate(KernelTemplate[Elementwise]):
     """Tensors keep their types at every precision, but for the new rows of a cache.
 
@@ -75,56 +141,16 @@ class ElementwiseTemplate(KernelTemplate[Elementwise]):
 
     def calls(self, config: Config, schedule: Schedule) -> Iterator[TritonCall]:
         problem = self.problem
-        lookups = [step for step in problem.steps if isinstance(step, Lookup)]
-        views = [*problem.operands, *(lookup.table for lookup in lookups)]
-        axes = Axes(problem.shape, [View(0, view.strides) for view in views])
-        *outer, columns = axes.shape or [1]
+        spelled = Spelled(problem, self.input)
+        *outer, columns = spelled.shape
         rows = product(outer)
-        steps = list(map(_cheaper, problem.steps))
-        arguments_of = (step.arguments for step in steps if isinstance(step, Step))
-        constants = [a for given in arguments_of for a in given if isinstance(a, float)]
-        # In the kernel the constants are the first registers, in the order of their use.
-        unused = iter(range(len(constants)))
-
-        def register(argument: int | float) -> int:
-            return next(unused) if isinstance(argument, float) else len(constants) + argument
-
-        def strides(view: View | Ramp) -> tuple[TritonArgument, ...]:
-            return axes.strides(View(0, view.strides)) or (0,)
-
-        def operand(view: View | Ramp) -> TritonArgument:
-            stored = isinstance(view, View) and self.input(view.slot, view.offset)
-            return {
-                "start": stored or offset(view.offset),
-                "batch": strides(view)[:-1],
-                "column": strides(view)[-1],
-                "VARIES": strides(view)[-1] != 0,
-                "RAMP": not stored,
-                "BOOLEAN": bool(stored and stored.dtype.kind == "b"),
-            }
-
-        def instruction(step: Step | Lookup) -> TritonArgument:
-            if isinstance(step, Lookup):
-                return {"FUNCTION": "lookup", "READS": (register(step.index), lookups.index(step))}
-            return {"FUNCTION": step.function, "READS": tuple(map(register, step.arguments))}
-
-        in_memory = (strides(view) for view in views if isinstance(view, View))
-        transposes = any(each[-1] != 0 and each[-2:-1] == (1,) for each in in_memory)
-        block = _block_columns(columns, rows, config["elements"], transposes=transposes)
+        block = _block_columns(columns, rows, config["elements"], transposes=spelled.transposes)
         arguments: dict[str, TritonArgument] = {
-            "constants": tuple(map(Real, constants)),
-            "operands": tuple(map(operand, problem.operands)),
-            "lookups": tuple(
-                {"table": operand(x.table), "stride": offset(x.stride), "rows": Offset(x.rows)}
-                for x in lookups
-            ),
-            "steps": tuple(map(instruction, steps)),
-            "STEPS": len(steps),
+            **spelled.arguments(),
             "results": tuple(
-                {"data": self.output(slot), "REGISTER": register(result)}
+                {"data": self.output(slot), "REGISTER": spelled.register(result)}
                 for slot, result in zip(range(len(self.outputs)), cycle(problem.results))
             ),
-            "batch": tuple(map(count, outer)),
             "rows": Count(rows) if outer else 1,
             "columns": offset(columns) if outer else Offset(columns),
             "column_tiles": Count(ceil_div(columns, block)),

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fuseline_kernels.cuda.calls import Count, Real, TritonArgument, TritonCall
+from fuseline_kernels.cuda.templates.elementwise import Spelled
 from fuseline_kernels.cuda.templates.template import (
     FP32,
     Config,
@@ -14,12 +15,14 @@ from fuseline_kernels.cuda.templates.template import (
     retyped,
 )
 from fuseline_kernels.extents import ceil_div
+from fuseline_kernels.problems.elementwise import Elementwise
 from fuseline_kernels.problems.norm import Norm
 from fuseline_kernels.problems.problem import Weights
 from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import Array, Tensor
 
 _WIDEST = 16384
+_NO_FORMULA = Elementwise(inputs=(), outputs=(), shape=(), operands=(), steps=(), results=())
 
 
 class NormTemplate(KernelTemplate[Norm]):
@@ -27,10 +30,13 @@ class NormTemplate(KernelTemplate[Norm]):
         problem = self.problem
         if problem.width > _WIDEST:
             raise Unavailable(f"a row of {problem.width} is past the {_WIDEST} that registers hold")
-        dtype = self.working_type(*range(len(self.inputs)))
+        if problem.source and Spelled(problem.source, self.input).shape[-1] != problem.width:
+            raise Unavailable("the formula in front of the norm does not go by its rows")
+        stored = range(0 if problem.source else len(self.inputs))
+        dtype = self.working_type(*stored)
         if self.precision != "auto":
             # Only what comes from a product, or goes to one, is narrowed: never the stream.
-            self.inputs = retyped(self.inputs, FP32)
+            self.inputs = self.inputs if problem.source else retyped(self.inputs, FP32)
             self.outputs = wide = retyped(self.outputs, FP32)
             if problem.read_by != "others":
                 self.outputs = retyped(wide, dtype, 0)
@@ -61,7 +67,7 @@ class NormTemplate(KernelTemplate[Norm]):
         problem = self.problem
         period, last = problem.residual_rows, len(self.outputs) - 1
         arguments: dict[str, TritonArgument] = {
-            "x": self.input(0),
+            **self._rows_of_x(),
             "residual": None if period is None else self.input(1),
             "period": None if period is None or period == self.rows else Count(period),
             "scale": self.weight(0),
@@ -78,3 +84,13 @@ class NormTemplate(KernelTemplate[Norm]):
         }
         grid = (ceil_div(self.rows, config["block_rows"]),)
         yield TritonCall("norm.norm", grid, arguments, config["warps"])
+
+    def _rows_of_x(self) -> dict[str, TritonArgument]:
+        if (source := self.problem.source) is None:
+            return {
+                "x": self.input(0),
+                **Spelled(_NO_FORMULA, self.input).arguments(),
+                "REGISTER": 0,
+            }
+        spelled = Spelled(source, self.input)
+        return {"x": None, **spelled.arguments(), "REGISTER": spelled.register(source.results[0])}
