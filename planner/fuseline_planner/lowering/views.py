@@ -63,7 +63,8 @@ class Views:
 
     def formula(self, key: Wanted, wanted: Tensor) -> tuple[Elementwise, list[Wanted]] | None:
         """The problem that makes it in the wanted form, and that problem's inputs."""
-        if (value := self._turned(key, wanted)) is None:
+        value = self._turned(key, wanted)
+        if value is None or (value.load and value.is_constant):  # a weight is in memory as it is
             return None
         anchor = Operation("copy", (value,), (), (), 0)
         operands = Operands(self._claims, anchor)

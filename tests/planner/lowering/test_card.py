@@ -84,6 +84,10 @@ def test_an_encoder_layer_is_seven_nodes_at_every_precision(name):
         }
 
 
+def test_minilm_needs_one_node_for_its_embeddings_and_one_for_its_mask():
+    assert len(lowered_nodes("minilm.dynamo", "fp16")) == 2 + 2 * 7
+
+
 @pytest.fixture
 def net(card):  # noqa: F811
     return Net()
