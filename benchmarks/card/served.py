@@ -4,14 +4,13 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from fuseline_planner.runtime.card_session import open_as_served
-
 from benchmarks.card.checks import build_without_defect, count_outcomes
 from benchmarks.card.jobs import Result
 from benchmarks.card.machine import Machine
 from benchmarks.card.models import Model, Oracle, require_within
 from benchmarks.card.networks import Transformer
 from fuseline_planner.contract.options import Options
+from fuseline_planner.runtime.card_session import open_as_served
 from fuseline_planner.runtime.sessions import Session, SessionSettings
 from fuseline_planner.tuning.model import warmed
 from fuseline_planner.tuning.timing import time_interleaved

@@ -6,7 +6,6 @@ from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
-from fuseline_planner.runtime.card_session import open_as_served
 
 from fuseline_kernels.cuda import backend as cuda_backend
 from fuseline_kernels.cuda.compiler import Compiler
@@ -16,6 +15,7 @@ from fuseline_planner.contract.errors import DeviceLost
 from fuseline_planner.contract.journal import interrupted
 from fuseline_planner.contract.limits import CUDA_BATCH_TOKENS
 from fuseline_planner.pipeline import settle
+from fuseline_planner.runtime.card_session import open_as_served
 from fuseline_planner.runtime.sessions import SessionSettings
 from fuseline_planner.tuning import cuda, partitions
 from fuseline_planner.tuning.benchmark import Benchmark
