@@ -122,7 +122,7 @@ class PlanCache:
             timings=dict(list(timings.items())[-_MOST_TIMINGS:]),
             complete=complete,
         )
-        code = self.policy.backend.export_code(work(shared))
+        code = self.policy.backend.export_code([*work(shared), *self.policy.conversions.items()])
         packed = zlib.compress(entry.model_dump_json().encode() + b"\n" + code, level=1)
         self.store.put(self.key, hashlib.sha256(packed).digest() + packed)
 

@@ -47,7 +47,8 @@ class Workbench:
         return self.policy.options.tolerance or self.rounding.tolerance
 
     def lower(self, chosen: Mapping[Call, Candidate], only: Partition | None = None) -> ir.Model:
-        return lower(self.graph, self.policy.backend, chosen, only, self.packing)
+        policy = self.policy
+        return lower(self.graph, policy.backend, chosen, only, self.packing, policy.conversions)
 
     def write(self, decisions: Decisions, path: Path) -> None:
         """With no kernel applied this is the source itself, which assumes nothing."""
