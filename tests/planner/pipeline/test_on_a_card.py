@@ -10,6 +10,7 @@ from fuseline_planner.contract.plan import Plan
 from fuseline_planner.runtime.cuda_provider import ort_kernel_problem
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import SessionSettings
+from fuseline_planner.verification import partition_verifier
 from fuseline_planner.verification.placement import open_planned
 from tests.kernels.cuda.fixtures import card  # noqa: F401
 from tests.kernels.cuda.standin import CAPABILITIES
@@ -20,7 +21,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("card")]
 
 PORTS = "(float[batch, 32] x) => (float[batch, 32] y)"
 NORM = "LayerNormalization({}, scale, shift)"
-AROUND_ATAN = f"n = {NORM.format('x')}  [angle] a = Atan(n)  y = {NORM.format('a')}"
+AROUND_HARDMAX = f"n = {NORM.format('x')}  [largest] a = Hardmax(n)  y = {NORM.format('a')}"
 
 
 def model(nodes, ports=PORTS, **how):
@@ -41,6 +42,7 @@ def test_a_model_that_is_wholly_ours_is_verified_against_the_cpu_and_serves(tmp_
     assert "taken on the CPU" in plan.verification.note
     assert "no kernel image" in plan.verification.note
     assert (plan.placement.host_nodes, plan.placement.copies) == ((), 0)
+    assert (plan.placement.cuda_graphs, plan.placement.reason) == (True, None)
     assert Plan.model_validate_json((shop.output / "plan.json").read_text()) == plan
     assert shop.error({"x": normal(5, 32)}) < 1e-5
 
@@ -59,8 +61,8 @@ def test_a_fallback_that_leaves_nodes_to_ort_is_named_in_the_refusal(tmp_path):
 
 
 def test_a_node_on_the_host_is_listed_with_its_copies(tmp_path):
-    shop, plan = built(tmp_path, model(AROUND_ATAN))
-    assert (plan.placement.host_nodes, plan.placement.copies) == (("angle",), 2)
+    shop, plan = built(tmp_path, model(AROUND_HARDMAX))
+    assert (plan.placement.host_nodes, plan.placement.copies) == (("largest",), 2)
     assert not plan.placement.cuda_graphs
     assert plan.placement.reason
     assert shop.error({"x": normal(5, 32)}) < 1e-5
@@ -97,7 +99,7 @@ def test_a_request_that_breaks_a_guard_is_served_by_the_source_on_the_cpu(tmp_pa
 def test_once_the_probe_has_failed_no_kernel_of_orts_is_tried_or_timed(tmp_path, card):  # noqa: F811
     assert ort_kernel_problem(0)
     card.activity()
-    _, plan = built(tmp_path, model(f"y = {NORM.format('x')}"), tuning="off")
+    _, plan = built(tmp_path, model(f"y = {NORM.format('x')}"), tuning="measure")
     assert (outcomes(plan), plan.speedup) == (["applied"], ())
     assert card.activity().refusals == []
 
@@ -106,13 +108,13 @@ def test_both_branches_of_an_if_are_ours_and_a_host_node_within_one_is_listed(tm
     nodes = f"""y = If(flag) <
         then_branch = a () => (float[batch, 32] t) {{ t = {NORM.format("x")} }},
         else_branch = b () => (float[batch, 32] e) {{
-            n = {NORM.format("x")}  [angle] e = Atan(n) }}>
+            n = {NORM.format("x")}  [largest] e = Hardmax(n) }}>
     """
     ports = "(float[batch, 32] x, bool flag) => (float[batch, 32] y)"
     shop, plan = built(tmp_path, model(nodes, ports))
     assert (plan.counts.applied, plan.verification.scope) == (2, "model")
     assert len(plan.placement.host_nodes) == 1
-    assert plan.placement.host_nodes[0].endswith("angle")
+    assert plan.placement.host_nodes[0].endswith("largest")
     for flag in (True, False):
         assert shop.error({"x": normal(5, 32), "flag": np.array(flag)}) < 1e-5
 
@@ -134,3 +136,12 @@ def test_a_node_of_ours_that_ort_would_stage_is_never_opened_for_serving(tmp_pat
     settings = SessionSettings.of(plan, threads=1, device=0)
     with pytest.raises(SessionFailure, match="gave our CUDA nodes to the CPU"):
         open_planned(save(tmp_path, lowered), settings)
+
+
+def test_a_partition_with_orts_nodes_at_its_edges_is_checked_staged(tmp_path, monkeypatch):
+    monkeypatch.setattr(partition_verifier, "nodes_on_ort_kernels", lambda session: ["Transpose"])
+    index = CAPABILITIES.index(100)
+    shop = Workshop(tmp_path, model(f"y = {NORM.format('x')}"))
+    plan = shop.build(backend=select(f"cuda:{index}"), tuning="measure").plan
+    assert (outcomes(plan), plan.partitions[0].timing) == (["applied"], {})
+    assert {launch.device for launch in DRIVER.launches} == {index}
