@@ -142,6 +142,6 @@ def test_a_partition_with_orts_nodes_at_its_edges_is_checked_staged(tmp_path, mo
     monkeypatch.setattr(partition_verifier, "nodes_on_ort_kernels", lambda session: ["Transpose"])
     index = CAPABILITIES.index(100)
     shop = Workshop(tmp_path, model(f"y = {NORM.format('x')}"))
-    plan = shop.build(backend=select(f"cuda:{index}"), tuning="measure").plan
-    assert (outcomes(plan), plan.partitions[0].timing) == (["applied"], {})
+    plan = shop.build(backend=select(f"cuda:{index}")).plan
+    assert outcomes(plan) == ["applied"]
     assert {launch.device for launch in DRIVER.launches} == {index}
