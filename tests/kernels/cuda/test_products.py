@@ -118,7 +118,7 @@ def test_buckets_are_a_factor_of_four_apart_and_share_their_cubins():
     limits = backend.bucket_limits(problem, default)
     assert {later / earlier for earlier, later in pairwise(limits[:-1])} == {4}
     schedules = backend.template(problem, default).schedules(default)
-    assert len(limits) == 7
+    assert len(limits) == 6
     assert len({call.specialization(90) for each in schedules for call in each.calls}) <= 4
 
 

@@ -25,7 +25,8 @@ _CHANNEL_STEP = 32
 
 
 class ConvolutionTemplate(KernelTemplate[Convolution]):
-    row_limits = products.ROW_LIMITS
+    # Filters may be so few that the rows alone have to fill the card.
+    row_limits = (*products.ROW_LIMITS, 16384)
 
     def declare(self) -> None:
         problem = self.problem
