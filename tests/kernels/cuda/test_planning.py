@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
+from fuseline_kernels import targets
 from fuseline_kernels.problems.norm import Norm
 from fuseline_kernels.program import Pointer
 from fuseline_planner.contract.errors import DeviceLost
@@ -48,15 +49,14 @@ def test_a_chain_of_convolutions_is_converted_only_at_its_ends(backend, tmp_path
         x = net.Relu(net.Conv(x, net.weight(8, 8, 1, 1)) + first)
     workshop = Workshop(tmp_path, net.model(x))
     workshop.build(backend=backend, precision="fp16")
-    ends = ["Transpose", "Cast"]
-    assert operators(workshop) == [*ends, *["CudaProgram"] * 3, *ends]
+    assert operators(workshop) == ["CudaProgram"] * (1 + 3 + 1)
 
 
 @pytest.mark.parametrize("shape", [("n", 32), (1, "n", 32)], ids=["batch", "length"])
-def test_each_bucket_is_verified_where_only_one_axis_varies(backend, standin, tmp_path, shape):
-    net = Net()
+def test_each_bucket_is_verified_where_only_one_axis_varies(card, standin, tmp_path, shape):
+    net, card.multiprocessors = Net(), 8  # so that the last bucket is past the usual examples
     workshop = Workshop(tmp_path, net.model(net.Relu(net.input("x", *shape) @ net.weight(32, 32))))
-    workshop.build(backend=backend)
+    workshop.build(backend=targets.select("cuda"))
     compiled = {path.read_bytes() for path in workshop.output.glob("kernels/*.cubin")}
     assert len(compiled) > 1
     assert {launch.cubin.image() for launch in standin.launches} == compiled
