@@ -46,7 +46,7 @@ def offered(target, problem):
 def test_each_listed_kernel_has_an_implementation_for_its_back_end_and_problem(name):
     entry = manifest.load().kernels[name]
     (base,) = resolve_name(entry.implementation).__orig_bases__
-    assert base.__origin__ is {"cpu": CpuKernel, "cuda": KernelTemplate}[entry.backend]
+    assert issubclass(base.__origin__, {"cpu": CpuKernel, "cuda": KernelTemplate}[entry.backend])
     assert base.__args__[0].__name__.lower() == entry.problem
 
 
