@@ -78,6 +78,9 @@ class Metrics:
             "runtime_fallbacks", "Requests served by the source model.", "model", "code"
         )
         self._restarts = counter("worker_restarts", "Workers that died or hung.", "model")
+        self._cuda_graphs = counter(
+            "cuda_graphs", "CUDA graphs captured, replayed and dropped.", "model", "event"
+        )
         self._cache_requests = counter("plan_cache_requests", "Plan look-ups.", "result")
         self._request = seconds("request", "Whole inference requests.", _REQUEST_BUCKETS)
         self._queue = seconds("queue", "Waits for the worker.", _REQUEST_BUCKETS)
@@ -117,6 +120,7 @@ class Metrics:
             self._fallback_executions,
             self._runtime_fallbacks,
             self._restarts,
+            self._cuda_graphs,
         ):
             counter.remove_by_labels({"model": model})
 
@@ -136,6 +140,10 @@ class Metrics:
     def worker_restarted(self, model: str) -> None:
         if model in self._versions:
             self._restarts.labels(model).inc()
+
+    def cuda_graph(self, model: str, event: str) -> None:
+        if model in self._versions:
+            self._series(self._cuda_graphs, model, event).inc()
 
     def request(self) -> RequestMetrics:
         return RequestMetrics(self._take)

@@ -69,6 +69,7 @@ class Settings(BuildLimits):
     max_loaded_models: PositiveInt = 64
     max_worker_bytes: PositiveInt = Field(default_factory=_most_of_the_memory)
     max_total_worker_bytes: PositiveInt = Field(default_factory=_most_of_the_memory)
+    max_device_bytes: PositiveInt | None = None  # of one worker, on its card
     max_cache_bytes: PositiveInt = 32 << 30
     max_request_bytes: PositiveInt = 256 << 20
     max_json_depth: int = Field(40, ge=4, le=64)

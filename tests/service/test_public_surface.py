@@ -66,7 +66,7 @@ def test_metrics_and_their_documentation(service):
         plan_partitions plan_fallbacks fallback_executions_total runtime_fallbacks_total
         plan_cache_requests_total device_info requests_total request_seconds queue_seconds
         compute_seconds build_seconds batch_rows queue_depth worker_restarts_total
-        model_versions host_gpus plan_host_nodes plan_host_copies
+        model_versions host_gpus plan_host_nodes plan_host_copies cuda_graphs_total
     """)
     assert set(re.findall(r"# TYPE fuseline_(\w+)", service.http.get("/metrics").text)) == promised
     assert set(re.findall(r"`fuseline_(\w+)`", (ROOT / "docs/http-api.md").read_text())) == promised
@@ -76,7 +76,7 @@ def test_commands_and_flags():
     commands = typer.main.get_command(app).commands
     assert {name: {p.opts[0] for p in each.params} for name, each in commands.items()} == {
         "serve": words("""--host --port --data-dir --store --device --threads --admin-key
-            --infer-key --no-auth --log-format"""),
+            --infer-key --no-auth --log-format --max-device-bytes"""),
         "plan": words("""model --target --options --sample --json --output --fail-on-fallback
             --min-work-share --graph"""),
         "upload": words("model --name --options --sample --url --key --json"),
@@ -91,7 +91,7 @@ def test_variables_and_their_documentation():
     settings = "HOST PORT DATA_DIR STORE DEVICE THREADS ADMIN_KEY INFER_KEY NO_AUTH LOG_FORMAT"
     limits = """UPLOAD_BYTES UPLOAD_FILES NODES NESTING BUILD_SECONDS BUILD_BYTES BUILDS
         LOADED_MODELS WORKER_BYTES CACHE_BYTES REQUEST_BYTES JSON_DEPTH ELEMENTS RESPONSE_BYTES
-        INFLIGHT_BYTES TRANSFER_SECONDS TOTAL_WORKER_BYTES"""
+        INFLIGHT_BYTES TRANSFER_SECONDS TOTAL_WORKER_BYTES DEVICE_BYTES"""
     pages = {"running": words(settings), "security": {f"MAX_{name}" for name in words(limits)}}
     assert {name.upper() for name in Settings.model_fields} == set.union(*pages.values())
     for page, promised in pages.items():

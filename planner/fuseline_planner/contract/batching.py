@@ -1,5 +1,11 @@
 """What a plan says about running several requests as one."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
 from fuseline_planner.contract.record import Record
 
 
@@ -24,3 +30,24 @@ class Padding(Record):
     # each of those, before those of the new tokens.
     past: tuple[str, int] | None = None
     full_masks_only: bool = False  # only a request whose mask is all 1 may be extended
+
+    def extensible_length(self, inputs: Mapping[str, npt.NDArray[Any]]) -> int:
+        """A request's tokens in a row, if more may be appended; otherwise 0."""
+        if not self.extensible:
+            return 0
+        mask = inputs[self.mask]
+        if mask.ndim != 2 or not mask.size:
+            return 0
+        rows, length = mask.shape
+        if self.past:
+            name, axis = self.past
+            length -= sum(inputs[name].shape[axis : axis + 1])
+        others = (inputs[name] for name in self.inputs if name != self.mask)
+        if length < 1 or any(array.shape[:2] != (rows, length) for array in others):
+            return 0
+        ones = mask == 1
+        count = np.count_nonzero(ones)
+        if count == mask.size:
+            return int(length)
+        plain = count == np.count_nonzero(mask) and ones[:, 0].all()
+        return int(length) if plain and not self.full_masks_only else 0

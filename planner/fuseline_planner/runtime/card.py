@@ -58,6 +58,8 @@ class Card:
         try:
             self._driver = Driver()
             self._driver.make_current(device)
+            self._context = ctypes.c_void_p()
+            self._driver.call("cuCtxGetCurrent", ctypes.byref(self._context))
         except Unavailable as error:
             raise translate(error, Path("/")) from error
 
@@ -107,9 +109,13 @@ class Card:
             raise translate(error, Path("/")) from error
 
     def _free_with(self, owner: object, function: str, address: ctypes.c_uint64) -> None:
-        def free() -> None:
+        def free() -> None:  # on whichever thread lets go of the owner
             with suppress(Unavailable):  # a lost context has taken its memory with it
-                self._driver.call(function, address)
+                self._driver.call("cuCtxPushCurrent_v2", self._context)
+                try:
+                    self._driver.call(function, address)
+                finally:
+                    self._driver.call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
 
         weakref.finalize(owner, free).atexit = False
 

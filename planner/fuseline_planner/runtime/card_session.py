@@ -42,13 +42,14 @@ class CardSession:
         """`tolerance` is how far a replay may be from a plain run, where runs are free to vary."""
         buffer_bytes = _GRAPH_BUFFER_BYTES
         if settings.cuda_graphs and settings.max_device_bytes:
-            buffer_bytes = min(buffer_bytes, settings.max_device_bytes // 8)
+            buffer_bytes = min(buffer_bytes, settings.max_device_bytes // 16)
             settings = replace(settings, max_device_bytes=settings.max_device_bytes - buffer_bytes)
         self._model, self._settings, self._our_kernels = model, settings, our_kernels
         with _short_of_device_memory():
             self._card = Card(settings.device)
             session = self._open()
         self._session: Session | None = session
+        self.input_names = frozenset(session.input_shapes)
         self._pinned = PinnedBuffer(self._card), PinnedBuffer(self._card)
         self.captures = self._settings.cuda_graphs and why_not_captured(session) is None
         tolerance = 0 if settings.deterministic else tolerance
@@ -100,7 +101,7 @@ class CardSession:
             return outputs
         with self._counting_growth():
             # An optional input, which replaces a constant, may be read on the host.
-            if feeds.keys() != session.input_shapes.keys():
+            if feeds.keys() != self.input_names:
                 return plain(names)
             return self._graphs.learn(session, feeds, names, plain)
 

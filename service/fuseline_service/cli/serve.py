@@ -27,6 +27,10 @@ def serve(
     threads: Annotated[
         int | None, typer.Option(metavar="N", help="For each worker. [default: one a core]")
     ] = None,
+    max_device_bytes: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Of a card's memory, for each worker. [default: no limit]"),
+    ] = None,
     admin_key: Annotated[
         str | None,
         typer.Option(metavar="KEY", help="Guards changes. [default: off loopback, one is made]"),

@@ -5,9 +5,9 @@ import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -21,13 +21,14 @@ from fuseline_service.serving.batching import BatchRules, default_budget
 from fuseline_service.serving.capacity import Capacity
 from fuseline_service.serving.crashes import Crashes, replay_on_source
 from fuseline_service.serving.executions import Executions
-from fuseline_service.serving.memory import Footprint, WorkerMemory
+from fuseline_service.serving.memory import CardMemory, Footprint, WorkerMemory
 from fuseline_service.serving.pool import WorkerPool
 from fuseline_service.serving.usage import Usage
 from fuseline_service.serving.worker import Worker, start_worker
 from fuseline_service.settings import Settings
 from fuseline_service.store.data_dir import DataDir
 from fuseline_service.store.records import BuildRecipe, BuiltModel, ModelSettings
+from fuseline_service.worker.limits import weight_bytes
 from fuseline_service.worker.messages import Load
 from fuseline_service.worker.warming import warm_up_headers
 
@@ -54,6 +55,10 @@ class Machine:
         if "max_total_worker_bytes" not in self.settings.model_fields_set:
             limit = max(limit, self.settings.max_worker_bytes)  # or raising that would do nothing
         return WorkerMemory(limit)
+
+    @cached_property
+    def cards(self) -> dict[int, CardMemory]:
+        return {device.index: CardMemory() for device in self.devices if device.kind == "cuda"}
 
     @property
     def device(self) -> DeviceInfo:
@@ -178,15 +183,23 @@ class Deployment:
                 warm_up=warm_up_headers(self.built.signature, self.built.plan.verification.shapes),
                 max_bytes=machine.settings.max_worker_bytes,
                 max_response_bytes=machine.settings.max_response_bytes,
+                max_device_bytes=machine.settings.max_device_bytes or 0,
             )
             expected = self._footprint or await asyncio.to_thread(Footprint.estimate, folder)
             async with (
                 machine.memory.reserve(self.pool, copy, expected) as reservation,
-                self._planned_or_source(load) as worker,
+                self._admitted(load, copy) as worker,
             ):
+                worker.on_graph_event = partial(machine.metrics.cuda_graph, self._name)
                 self._footprint = machine.memory.measure(reservation, worker.pid)
                 log.info("model %r: a worker on %s %s", self._name, device.name, worker.warm_up)
                 yield worker
+
+    def _admitted(self, load: Load, copy: int) -> AbstractAsyncContextManager[Worker]:
+        start = partial(self._planned_or_source, load)
+        if (card := self._machine.cards.get(load.device)) is None:
+            return start()
+        return card.admit(self.pool, copy, weight_bytes(Path(load.built)), start)
 
     @asynccontextmanager
     async def _planned_or_source(self, load: Load) -> AsyncIterator[Worker]:

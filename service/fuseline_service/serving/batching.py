@@ -8,6 +8,7 @@ from typing import Generic, Literal, Self, TypeVar
 import numpy as np
 
 from fuseline_planner.contract.batching import Batching, Padding
+from fuseline_planner.contract.limits import CUDA_BATCH_TOKENS
 from fuseline_planner.contract.signature import Port, Signature
 from fuseline_service.tensors.raw_codec import Array
 
@@ -24,7 +25,7 @@ _RUN_COST = {"cpu": 6, "cuda": 256}
 
 def default_budget(kind: Literal["cpu", "cuda"], threads: int) -> int:
     """A larger batch is no faster for each token on a CPU, and only holds up other requests."""
-    return 16_384 if kind == "cuda" else 256 * max(threads, 2)
+    return CUDA_BATCH_TOKENS if kind == "cuda" else 256 * max(threads, 2)
 
 
 @dataclass(frozen=True)
@@ -87,24 +88,7 @@ class Request:
     @cached_property
     def length(self) -> int:
         """Its tokens in a row, if more may be appended; otherwise 0."""
-        if not (self.rows and self.padding and self.padding.extensible):
-            return 0
-        mask = self.inputs[self.padding.mask]
-        if mask.ndim != 2 or not mask.size:
-            return 0
-        length = mask.shape[1]
-        if self.padding.past:
-            name, axis = self.padding.past
-            length -= sum(self.inputs[name].shape[axis : axis + 1])
-        others = (self.inputs[name] for name in self.padding.inputs if name != self.padding.mask)
-        if length < 1 or any(array.shape[:2] != (self.rows, length) for array in others):
-            return 0
-        ones = mask == 1
-        count = np.count_nonzero(ones)
-        if count == mask.size:
-            return int(length)
-        plain = count == np.count_nonzero(mask) and ones[:, 0].all()
-        return int(length) if plain and not self.padding.full_masks_only else 0
+        return self.padding.extensible_length(self.inputs) if self.rows and self.padding else 0
 
     @cached_property
     def form(self) -> Hashable:

@@ -1,16 +1,22 @@
-"""The limit on the memory of all workers together."""
+"""Admits workers by memory, the host's and each card's, and unloads idle versions to make room."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 import psutil
 
 from fuseline_service.errors import ServiceError
+from fuseline_service.worker.limits import weight_bytes
 
 _PATIENCE_SECONDS = 10  # for a busy version to become idle
 _POLL_SECONDS = 0.05
@@ -18,10 +24,27 @@ _WATCH_SECONDS = 1
 # A worker for a model with no weights holds about this much, and maps as much again in libraries.
 _BASE_BYTES = 40 << 20
 _VARIABLE = "FUSELINE_MAX_TOTAL_WORKER_BYTES"
+# On a card a worker also holds a context and what its runs left. This is a generous guess, so that
+# too few versions are unloaded rather than too many: the next attempt to load corrects it.
+_BESIDE_WEIGHTS_BYTES = 1 << 30
+
+T = TypeVar("T")
 
 
 class NoRoom(ServiceError):
     """Other versions hold the memory for now. It says nothing against the model."""
+
+
+class CardFull(NoRoom):
+    """A worker found too little free memory on its card."""
+
+    def __init__(self, device: int, missing: int) -> None:
+        super().__init__(
+            "not_ready",
+            f"cuda:{device} has too little free memory to load the model, and no idle version"
+            " holds enough of it; try again when one is idle, or unload a model",
+        )
+        self.missing = missing
 
 
 class Evictable(Protocol):
@@ -59,8 +82,7 @@ class Footprint(NamedTuple):
 
     @classmethod
     def estimate(cls, built: Path) -> Self:
-        files = (path for path in built.rglob("*") if not path.name.startswith("source.onnx"))
-        return cls(_BASE_BYTES + sum(path.stat().st_size for path in files), _BASE_BYTES)
+        return cls(_BASE_BYTES + weight_bytes(built), _BASE_BYTES)
 
 
 @dataclass(eq=False)
@@ -70,6 +92,7 @@ class Reservation:
     version: Evictable
     expected: Footprint
     process: psutil.Process | None = None
+    loaded: bool = False
 
     def footprint(self) -> Footprint:
         try:
@@ -83,10 +106,92 @@ class Reservation:
         return self.expected
 
 
-class WorkerMemory:
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+class _SharedMemory:
+    """One memory, and the workers that hold parts of it."""
+
+    def __init__(self) -> None:
         self._reservations: list[Reservation] = []
+
+    @contextmanager
+    def _holding(self, reservation: Reservation) -> Iterator[None]:
+        self._reservations.append(reservation)
+        try:
+            yield
+        finally:
+            self._reservations.remove(reservation)
+
+    async def _make_room(
+        self,
+        new: Reservation,
+        copy: int,
+        limit: int,
+        refusal: Callable[[Evictable, dict[Evictable, int]], NoRoom],
+    ) -> None:
+        version, deadline = new.version, time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            held = _held([*self._reservations, new])
+            if (excess := sum(held.values()) - limit) <= 0:
+                return
+            if copy and not version.needs(copy):  # or two idle versions could evict each other
+                raise refusal(version, held)
+            others = [each for each in held if each is not version]
+            # Preloading one model at the cost of another gains nothing, unlike replacing a version.
+            if version.preloading and all(each.name != version.name for each in others):
+                raise refusal(version, held)
+            idle = _in_eviction_order(others)
+            if sum(held[each] for each in idle) >= excess:
+                _evict(idle, held, excess)
+            elif any(not each.loaded for each in self._reservations):
+                deadline = time.monotonic() + _PATIENCE_SECONDS  # it may be idle once it has loaded
+            elif time.monotonic() > deadline:
+                raise refusal(version, held)
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+class CardMemory(_SharedMemory):
+    """Other processes use a card too, so only a worker that starts on it can tell what is free."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._loading = asyncio.Lock()  # or two workers could count on the same free memory
+
+    @asynccontextmanager
+    async def admit(
+        self,
+        version: Evictable,
+        copy: int,
+        weights: int,
+        start: Callable[[], AbstractAsyncContextManager[T]],
+    ) -> AsyncIterator[T]:
+        """Start a worker. Each time it finds the card full, unload idle versions and try again."""
+        new = Reservation(version, Footprint(weights + _BESIDE_WEIGHTS_BYTES, 0))
+        while True:
+            async with AsyncExitStack() as stack:
+                stack.enter_context(self._holding(new))
+                try:
+                    async with self._loading:
+                        worker = await stack.enter_async_context(start())
+                except CardFull as error:
+                    full = error
+                else:
+                    new.loaded = True
+                    yield worker
+                    return
+            await self._free(full, new, copy)
+
+    async def _free(self, full: CardFull, new: Reservation, copy: int) -> None:
+        held = _held([*self._reservations, new])
+        if len(held) == 1:  # no other version is on the card
+            raise full
+        await self._make_room(new, copy, sum(held.values()) - full.missing, lambda *_: full)
+
+
+class WorkerMemory(_SharedMemory):
+    """The host's memory, within a limit for all workers together."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        self._limit = limit
         self._watch: asyncio.TimerHandle | None = None
 
     @asynccontextmanager
@@ -96,44 +201,21 @@ class WorkerMemory:
         """Room for one worker, for which idle versions are unloaded if need be."""
         # Nothing is unloaded for workers that can't all fit. The first can serve without the rest.
         self._check_fits_alone(version, expected, version.copies if copy else 1)
-        await self._make_room(reservation := Reservation(version, expected), copy)
-        self._reservations.append(reservation)
-        if not self._watch:
-            self._watch_growth()
-        try:
+        reservation = Reservation(version, expected)
+        await self._make_room(reservation, copy, self._limit, self._no_room)
+        with self._holding(reservation):
+            if not self._watch:
+                self._watch_growth()
             yield reservation
-        finally:
-            self._reservations.remove(reservation)
 
     def measure(self, reservation: Reservation, pid: int) -> Footprint:
         """Count a worker that has loaded by what it really holds."""
         try:
-            reservation.process = psutil.Process(pid)
+            reservation.process, reservation.loaded = psutil.Process(pid), True
         except psutil.Error:  # its pool is about to learn that it is lost
             return reservation.expected
         self._check_fits_alone(reservation.version, footprint := reservation.footprint(), 1)
         return footprint
-
-    async def _make_room(self, new: Reservation, copy: int) -> None:
-        version, deadline = new.version, time.monotonic() + _PATIENCE_SECONDS
-        while True:
-            held = _held([*self._reservations, new])
-            if (excess := sum(held.values()) - self._limit) <= 0:
-                return
-            if copy and not version.needs(copy):  # or two idle versions could evict each other
-                raise self._no_room(version, held)
-            others = [each for each in held if each is not version]
-            # Preloading one model at the cost of another gains nothing, unlike replacing a version.
-            if version.preloading and all(each.name != version.name for each in others):
-                raise self._no_room(version, held)
-            idle = _in_eviction_order(others)
-            if sum(held[each] for each in idle) >= excess:
-                _evict(idle, held, excess)
-            elif any(not each.process for each in self._reservations):
-                deadline = time.monotonic() + _PATIENCE_SECONDS  # it may be idle once it has loaded
-            elif time.monotonic() > deadline:
-                raise self._no_room(version, held)
-            await asyncio.sleep(_POLL_SECONDS)
 
     def _watch_growth(self) -> None:
         """Workers grow as they run, and may hold more than was expected."""

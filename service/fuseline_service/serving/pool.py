@@ -268,6 +268,8 @@ class WorkerPool:
             self._dispatcher.feed()
             if slot.runs:
                 self._used_at = now
+            else:
+                slot.worker.idle(now)
             spared = now < self._spared_until or not self._capacity.crowded
             staying = slot.open and (self.needs(copy) or (spared and now < self._wanted_until))
             if not (staying or slot.runs):

@@ -1,6 +1,7 @@
 """The service's end of a worker."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, closing
@@ -9,15 +10,30 @@ from typing import NoReturn, Self, TypeAlias
 
 import msgspec
 
+from fuseline_planner.contract.graph_events import GraphEvent
 from fuseline_service.errors import ServiceError
 from fuseline_service.processes.child import Child, ChildLost, spawn
 from fuseline_service.processes.frames import Failed, Frame
+from fuseline_service.serving.memory import CardFull
 from fuseline_service.tensors.raw_codec import Array, pack, unpack
 from fuseline_service.worker.abandoned import AbandonedRuns
 from fuseline_service.worker.limits import out_of_memory
-from fuseline_service.worker.messages import Exit, InvalidRows, Load, Loaded, Run, RunResult
+from fuseline_service.worker.messages import (
+    Exit,
+    InvalidRows,
+    Load,
+    Loaded,
+    NoDeviceRoom,
+    Rest,
+    Run,
+    RunResult,
+)
 
 _LOAD_SECONDS = 600
+# What large runs left is given back after this long without one. Sooner, and steady traffic would
+# pay to map the same memory again and again.
+_REST_SECONDS = 2
+_LOAD_ANSWER = Loaded | NoDeviceRoom | Failed
 _ANSWER = RunResult | InvalidRows | Failed
 _TOO_LARGE = f"exit status {Exit.TOO_LARGE}"
 # Native code ends a process so. An operator, or a system that is short of memory, sends SIGKILL.
@@ -71,12 +87,14 @@ class Worker:
         self.our_kernels = load.our_kernels
         self.keeps_runs = False  # until they are answered, so that a crash can be tried again
         self.warm_up = ""
+        self.on_graph_event: Callable[[GraphEvent], None] = lambda event: None
+        self._idle_after, self._rest_at = 0, math.inf  # a ticket, and a time
 
     async def load(self) -> None:
         try:
             self._child.send(self._load)
             async with asyncio.timeout(_LOAD_SECONDS):
-                answer: Loaded | Failed = (await self._child.receive(Loaded | Failed)).message
+                answer = (await self._child.receive(_LOAD_ANSWER)).message
         except ChildLost:
             if (ending := await self._child.ending()) == _TOO_LARGE:
                 raise out_of_memory(self._load.max_bytes, loading=True) from None
@@ -89,6 +107,8 @@ class Worker:
             raise ServiceError("worker_lost", message) from None
         if isinstance(answer, Failed):
             raise answer.error()
+        if isinstance(answer, NoDeviceRoom):
+            raise CardFull(self._load.device, answer.missing)
         self.warm_up = answer.warm_up
 
     def send(self, inputs: Inputs, outputs: list[str], deadline: float, *, fall_back: bool) -> int:
@@ -99,6 +119,14 @@ class Worker:
         self._child.send(Run(self._ticket + 1, headers, outputs, deadline, fall_back), buffers)
         self._ticket += 1
         return self._ticket
+
+    def idle(self, now: float) -> None:
+        """Call it now and then while the worker has no run."""
+        if self._idle_after != self._ticket:
+            self._idle_after, self._rest_at = self._ticket, now + _REST_SECONDS
+        elif now >= self._rest_at and not self.lost.done():
+            self._rest_at = math.inf
+            self._child.send(Rest())
 
     def abandon(self, ticket: int) -> None:
         """The run is skipped or stopped. It is still answered."""
@@ -123,6 +151,8 @@ class Worker:
             self._unanswered.popleft()
         if not isinstance(answer, RunResult):
             return answer.error() if isinstance(answer, Failed) else BadRows(answer)
+        for event in answer.graph_events:
+            self.on_graph_event(event)
         tensors = unpack(answer.tensors, buffers)
         return RunOutputs(tensors, answer.collections, answer.seconds, answer.fallback)
 

@@ -1,6 +1,14 @@
-"""What a client is told when its request passes one of a worker's limits."""
+"""What counts against a worker's limits, and what a client is told when one is passed."""
+
+from pathlib import Path
 
 from fuseline_service.errors import ServiceError
+
+
+def weight_bytes(built: Path) -> int:
+    """About what a built model's weights take once they are loaded."""
+    files = (path for path in built.rglob("*") if not path.name.startswith("source.onnx"))
+    return sum(path.stat().st_size for path in files)
 
 
 def out_of_memory(limit: int, *, loading: bool = False) -> ServiceError:
@@ -9,6 +17,31 @@ def out_of_memory(limit: int, *, loading: bool = False) -> ServiceError:
         "out_of_memory",
         f"{what} needs more than the {_amount(limit)} of memory that a worker may use; {remedy},"
         " or raise FUSELINE_MAX_WORKER_BYTES",
+    )
+
+
+def over_device_limit(limit: int, *, loading: bool = False) -> ServiceError:
+    what, remedy = ("the model", "use a smaller one") if loading else ("the run", "send less")
+    return ServiceError(
+        "out_of_memory",
+        f"{what} needs more than the {_amount(limit)} of device memory that a worker may use;"
+        f" {remedy}, or raise FUSELINE_MAX_DEVICE_BYTES",
+    )
+
+
+def device_full(device: int) -> ServiceError:
+    return ServiceError(
+        "out_of_memory",
+        f"the run needs more device memory than cuda:{device} has free; send less, or unload"
+        " another model",
+    )
+
+
+def larger_than_the_card(needed: int, total: int) -> ServiceError:
+    return ServiceError(
+        "out_of_memory",
+        f"the model needs about {needed >> 20:,} MiB of device memory, and the card has"
+        f" {total >> 20:,} MiB; use a smaller model or a lower precision",
     )
 
 

@@ -14,13 +14,29 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fuseline_planner.contract.errors import DeviceLost, OutOfMemory
+from fuseline_planner.runtime.failures import DeviceFull, OverDeviceLimit
 from fuseline_service.errors import ServiceError
 from fuseline_service.processes.frames import Failed, Frame
 from fuseline_service.processes.parent import Parent
 from fuseline_service.tensors.raw_codec import pack, unpack
 from fuseline_service.worker.abandoned import AbandonedRuns
-from fuseline_service.worker.limits import out_of_memory, response_too_large
-from fuseline_service.worker.messages import Exit, InvalidRows, Load, Loaded, Run, RunResult
+from fuseline_service.worker.admission import TooLittleFree
+from fuseline_service.worker.limits import (
+    device_full,
+    out_of_memory,
+    over_device_limit,
+    response_too_large,
+)
+from fuseline_service.worker.messages import (
+    Exit,
+    InvalidRows,
+    Load,
+    Loaded,
+    NoDeviceRoom,
+    Rest,
+    Run,
+    RunResult,
+)
 from fuseline_service.worker.runner import Runner, Stop
 from fuseline_service.worker.tables import PastTheTable
 from fuseline_service.worker.warming import warm_up_inputs
@@ -30,6 +46,7 @@ log = logging.getLogger(__name__)
 
 _BRIEF_SECONDS = 0.005  # a run this short has not touched much memory
 _WARM_UP_SECONDS = 60
+_ORDER = Run | Rest
 
 ReadSample: TypeAlias = Callable[[], Mapping[str, ArrayLike]]
 
@@ -62,25 +79,37 @@ def _run(runner: Runner, request: Frame[Run], stop: Stop, limit: int) -> Frame[R
     headers, buffers = pack(tensors)
     if (size := sum(map(len, (*buffers, *others.values())))) > limit:
         raise response_too_large(size, limit)
-    return Frame(RunResult(headers, others, seconds, result.fallback), buffers)
+    events = tuple(runner.graph_events)
+    runner.graph_events.clear()
+    return Frame(RunResult(headers, others, seconds, result.fallback, events), buffers)
 
 
-def _explain(
-    error: Exception, runner: Runner, load: Load, stopped_for_memory: bool
-) -> InvalidRows | Failed:
+def _explain(error: Exception, load: Load, stopped_for_memory: bool) -> InvalidRows | Failed:
     if isinstance(error, PastTheTable):
         return InvalidRows(str(error), list(error.rows))
-    # On a GPU it is most likely the device's memory, which the limit is not about.
-    refused = isinstance(error, OutOfMemory | MemoryError) and not runner.on_gpu
-    if refused or stopped_for_memory:
+    if isinstance(error, OverDeviceLimit):
+        error = over_device_limit(load.max_device_bytes)
+    elif isinstance(error, DeviceFull):
+        error = device_full(load.device)
+    elif isinstance(error, OutOfMemory | MemoryError) or stopped_for_memory:
         error = out_of_memory(load.max_bytes)
+    return Failed.of(error)
+
+
+def _explain_load(error: Exception, load: Load) -> NoDeviceRoom | Failed:
+    if isinstance(error, DeviceFull):
+        return NoDeviceRoom(error.missing if isinstance(error, TooLittleFree) else 1)
+    if isinstance(error, OverDeviceLimit):
+        error = over_device_limit(load.max_device_bytes, loading=True)
     return Failed.of(error)
 
 
 def _serve(parent: Parent, runner: Runner, load: Load, watchdog: Watchdog) -> None:
     while True:
-        stop, request = Stop(), parent.receive(Run)
-        run = request.message
+        stop, request = Stop(), parent.receive(_ORDER)
+        if isinstance(run := request.message, Rest):
+            watchdog.rest(on_gpu=runner.on_gpu)
+            continue
         watchdog.watched = (run, stop)
         try:
             if watchdog.is_due(run):
@@ -91,7 +120,7 @@ def _serve(parent: Parent, runner: Runner, load: Load, watchdog: Watchdog) -> No
             os._exit(Exit.DEVICE_LOST)
         except Exception as error:
             watchdog.watched = None
-            refusal = _explain(error, runner, load, watchdog.too_large == run.ticket)
+            refusal = _explain(error, load, watchdog.too_large == run.ticket)
         else:
             watchdog.watched = None
             parent.send(*answer)
@@ -117,13 +146,14 @@ def load_and_serve(
             threads=load.threads,
             device=load.device,
             our_kernels=load.our_kernels,
+            max_device_bytes=load.max_device_bytes,
         )
         loaded = Loaded(_warm_up(runner, load, sample))
     except DeviceLost as fault:
         log.error("the device is lost: %s", fault)
         os._exit(Exit.DEVICE_LOST)
     except Exception as error:
-        parent.send(Failed.of(error))
+        parent.send(_explain_load(error, load))
         return
     watchdog.loaded(lambda: runner.trim(warm_up_inputs(load.warm_up, {})))
     parent.send(loaded)

@@ -2,6 +2,7 @@
 
 from enum import IntEnum
 
+from fuseline_planner.contract.graph_events import GraphEvent
 from fuseline_service.processes.frames import Message
 from fuseline_service.tensors.raw_codec import TensorHeader
 
@@ -27,10 +28,21 @@ class Load(Message, frozen=True):
     max_response_bytes: int
     link_source: bool = False  # or else it is copied
     our_kernels: bool = True  # or else the source model serves
+    max_device_bytes: int = 0  # 0 is no limit
 
 
 class Loaded(Message, frozen=True):
     warm_up: str  # how the first run went, for the log
+
+
+class NoDeviceRoom(Message, frozen=True):
+    """The answer to `Load` while others hold too much of the card."""
+
+    missing: int  # bytes, at least
+
+
+class Rest(Message, frozen=True):
+    """No run has come for a while, so give back what the last ones left. It has no answer."""
 
 
 class Run(Message, frozen=True):
@@ -53,3 +65,4 @@ class RunResult(Message, frozen=True):
     collections: dict[str, bytes]  # sequences and maps, as JSON
     seconds: float
     fallback: str | None  # why the source model served it
+    graph_events: tuple[GraphEvent, ...] = ()  # since the last result

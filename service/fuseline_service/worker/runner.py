@@ -1,6 +1,7 @@
 """Runs requests on a built model, and on its source where the built one can't take them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,10 +11,15 @@ import numpy as np
 from fuseline_planner.bounds.explain import explain_sizes
 from fuseline_planner.contract.bounds import Bounds
 from fuseline_planner.contract.errors import InvalidInput, OutOfMemory
+from fuseline_planner.contract.graph_events import GraphEvent
 from fuseline_planner.contract.plan import Plan
+from fuseline_planner.runtime.card_session import CardSession
 from fuseline_planner.runtime.failures import Cause, SessionFailure
 from fuseline_planner.runtime.padding import zeroed
 from fuseline_planner.runtime.sessions import Feeds, Outputs, Session, SessionSettings, Stop
+from fuseline_service.worker.admission import check_room
+from fuseline_service.worker.buckets import Buckets
+from fuseline_service.worker.limits import weight_bytes
 from fuseline_service.worker.standby import Standby
 from fuseline_service.worker.tables import check_tables
 
@@ -26,7 +32,10 @@ class Result(NamedTuple):
 
 
 class Runner:
-    """Safe to share between threads. `source` is called only when a request needs that model."""
+    """`source` is called only when a request needs that model.
+
+    On the CPU it is safe to share between threads. On a card it is for the thread that makes it.
+    """
 
     def __init__(
         self,
@@ -37,6 +46,7 @@ class Runner:
         device: int = 0,
         idle_seconds: float = 300,
         our_kernels: bool = True,
+        max_device_bytes: int = 0,
     ) -> None:
         """Without `our_kernels`, the source model serves every request."""
         # A build leaves this where ONNX Runtime can't load the upload as it is.
@@ -47,14 +57,35 @@ class Runner:
         settings = replace(settings, shares_cores=True)  # with other models, and with the server
         self._padding = plan.padding
         self._bounds = Bounds.read(built)
-        self.on_gpu = settings.provider == "cuda"
+        self.graph_events: list[GraphEvent] = []  # for the caller to count, and to clear
         # Nothing has verified ONNX Runtime's fusions on the source model, so they stay off.
-        literal, self._source = settings.literal(), None
-        if our_kernels:
-            self._session = Session(built / "model.onnx", settings, our_kernels=True)
-            self._source = Standby(lambda: Session(source(), literal), idle_seconds)
+        literal = settings.literal()
+        model, own = built / "model.onnx", settings
+        if not our_kernels:
+            model, own = source(), replace(literal, frugal=False)
+        self.on_gpu = own.provider == "cuda"
+        self._session: Session | CardSession
+        self._buckets: Buckets | None = None
+        if self.on_gpu:
+            check_room(device, weight_bytes(built), max_device_bytes)
+            graphs = our_kernels and bool(plan.placement and plan.placement.cuda_graphs)
+            self._session = CardSession(
+                model,
+                replace(own, cuda_graphs=graphs, max_device_bytes=max_device_bytes),
+                our_kernels=our_kernels,
+                tolerance=plan.verification.tolerance,
+                report=self.graph_events.append,
+            )
+            if self._session.captures and plan.batching.enabled:
+                self._buckets = Buckets(self._session.input_names, plan.padding, self._bounds)
         else:
-            self._session = Session(source(), replace(literal, frugal=False))
+            self._session = Session(model, own, our_kernels=our_kernels)
+        if max_device_bytes:  # a second copy of the weights would be outside the limit
+            literal = replace(literal, provider="cpu")
+        self._source = None
+        if our_kernels:
+            kind = CardSession if literal.provider == "cuda" else Session
+            self._source = Standby(lambda: kind(source(), literal), idle_seconds)
 
     def run(
         self,
@@ -65,23 +96,28 @@ class Runner:
         fall_back: bool = True,
     ) -> Result:
         """Raises `InvalidInput`, `OutOfMemory`, `Terminated` or `DeviceLost`."""
+        if self._buckets and (padded := self._buckets.pad(inputs)):
+            with suppress(SessionFailure):  # what goes wrong is told of the request's own shapes
+                answers = self._session.run(padded.inputs, outputs, stop)
+                return Result(self._buckets.cut(padded, answers))
         if self.on_gpu:  # where Gather answers an index past its table with zeros, and no error
             check_tables(self._bounds, inputs, failed=False)
         try:
             answers = self._session.run(inputs, outputs, stop)
         except OutOfMemory:
             # An arena's next step is as large as the last request to it, even one that was refused.
-            self._session.trim(inputs)
+            if not self.on_gpu:  # a `CardSession` has seen to that
+                self._session.trim(inputs)
             raise
         except SessionFailure as failure:
             check_tables(self._bounds, inputs, failed=True)
             if self._source is None or not fall_back:
                 raise self._refusal(inputs, failure) from failure
-            with self._source.use() as source:
-                try:
+            try:
+                with self._source.use() as source:
                     answers = source.run(inputs, outputs, stop)
-                except SessionFailure as verdict:
-                    raise self._refusal(inputs, verdict) from verdict
+            except SessionFailure as verdict:
+                raise self._refusal(inputs, verdict) from verdict
             return Result(_plain(zeroed(answers, inputs, self._padding)), failure.cause)
         if self._source is None:
             return Result(_plain(zeroed(answers, inputs, self._padding)), "execution")
@@ -90,6 +126,8 @@ class Runner:
     def trim(self, inputs: Feeds) -> None:
         """Give back the memory that large requests left. Any inputs of the right form will do."""
         self._session.trim(inputs)
+        if self._source and self.on_gpu:
+            self._source.trim(inputs)
 
     def close(self) -> None:
         if self._source:

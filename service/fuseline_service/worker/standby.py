@@ -4,18 +4,20 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from fuseline_planner.runtime.sessions import Session
+from fuseline_planner.runtime.card_session import CardSession
+from fuseline_planner.runtime.cuda_graphs import CAPTURE_LOCK
+from fuseline_planner.runtime.sessions import Feeds, Session
 
 
 class Standby:
-    def __init__(self, load: Callable[[], Session], idle_seconds: float) -> None:
+    def __init__(self, load: Callable[[], Session | CardSession], idle_seconds: float) -> None:
         self._load, self._idle_seconds = load, idle_seconds
         self._lock = threading.Lock()
-        self._session: Session | None = None
+        self._session: Session | CardSession | None = None
         self._timer: threading.Timer | None = None
 
     @contextmanager
-    def use(self) -> Iterator[Session]:
+    def use(self) -> Iterator[Session | CardSession]:
         with self._lock:
             session = self._session = self._session or self._load()
         try:
@@ -27,9 +29,13 @@ class Standby:
                 self._timer.daemon = True
                 self._timer.start()
 
+    def trim(self, feeds: Feeds) -> None:
+        if session := self._session:
+            session.trim(feeds)
+
     def unload(self) -> None:
         """A run in progress keeps its session until it ends."""
-        with self._lock:
+        with CAPTURE_LOCK, self._lock:
             self._cancel_timer()
             self._session = None
 

@@ -17,9 +17,6 @@ if TYPE_CHECKING:
     from fuseline_service.worker.runner import Stop
 
 _TICK_SECONDS = 0.05
-# What large runs left is given back after this many ticks without one. Sooner, and steady traffic
-# would pay to map the same memory again and again.
-_IDLE_TICKS = 40
 _SLACK_BYTES = 64 << 20
 
 
@@ -50,12 +47,16 @@ class Watchdog:
         self._trim()
         return self._settled <= self._max_bytes
 
+    def rest(self, *, on_gpu: bool) -> None:
+        """What a model holds on a card does not show in resident memory."""
+        if on_gpu or self._resident() > self._settled + _SLACK_BYTES:
+            self._trim()
+
     def keep_within_limit(self) -> None:
         if not self.relieve():
             os._exit(Exit.TOO_LARGE)
 
     def _watch(self) -> None:
-        idle = 0
         while True:
             time.sleep(_TICK_SECONDS)
             watched, resident = self.watched, self._resident()
@@ -63,10 +64,7 @@ class Watchdog:
                 self._end(watched)
             if watched and self.is_due(watched[0]):
                 watched[1].set()
-            idle, self._settled = 0 if watched else idle + 1, min(self._settled, resident)
-            if idle >= _IDLE_TICKS and self._release and resident > self._settled + _SLACK_BYTES:
-                idle = 0
-                self._trim()
+            self._settled = min(self._settled, resident)
 
     def _end(self, watched: "tuple[Run, Stop] | None") -> None:
         """A run can only stop between two nodes. If it has not in one tick, the worker exits."""
@@ -81,7 +79,7 @@ class Watchdog:
 
     def _trim(self) -> None:
         assert self._release
-        with suppress(Exception):  # the watch must go on, and the limit still holds
+        with suppress(Exception):  # the worker must go on, and the limit still holds
             self._release()
         if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps some too
             malloc_trim(0)

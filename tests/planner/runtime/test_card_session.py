@@ -1,5 +1,8 @@
 """Pinned copies, CUDA graphs and device memory, under ORT's real provider on the stand-in card."""
 
+# ruff: noqa: F811  # tests take the imported fixture by its name
+
+import ctypes
 import os
 from dataclasses import replace
 
@@ -32,8 +35,9 @@ _built = []
 
 
 @pytest.fixture
-def shop(tmp_path_factory):
+def shop(tmp_path_factory, card):
     if not _built:
+        card.multiprocessors = 2
         model = parse(NORMS, scale=normal(32), other=normal(32, seed=1))
         shop = Workshop(tmp_path_factory.mktemp("norms"), model)
         assert shop.build(backend=select("cuda")).plan.placement.cuda_graphs
@@ -176,6 +180,7 @@ def test_a_fault_in_a_replay_loses_the_device(session, card):
     card.fault()
     with pytest.raises(DeviceLost):
         session.run(feeds(3))
+    ctypes.CDLL(None).cudaGetLastError()  # or the next test's first kernel would report it
 
 
 @pytest.mark.parametrize(
@@ -213,10 +218,11 @@ def test_graphs_are_bounded_in_number_and_in_size(tmp_path, card, monkeypatch):
 def test_forgotten_graphs_end_with_their_session(tmp_path, card, monkeypatch):
     monkeypatch.setattr(card_session, "_CAPTURES_IN_A_SESSION", 1)
     monkeypatch.setattr(cuda_graphs, "MAX_GRAPHS", 1)
-    session, before = copier(tmp_path), len(DRIVER.calls)
+    session, destroyed = copier(tmp_path), []
     session.prepare(floats(8))
+    monkeypatch.setattr(DRIVER, "cuGraphExecDestroy", destroyed.append)
     session.trim(floats(4))
-    assert any("Destroy" in call and "Graph" in call for call in DRIVER.calls[before:])
+    assert len(destroyed) == 1
     session.prepare(floats(8))
     assert session.run({"x": np.float32([5, 6])})["y"].tolist() == [5, 6]
 
@@ -273,6 +279,7 @@ def test_a_model_is_captured_only_if_its_launches_follow_from_shapes(ports, node
 
 def test_an_input_that_nothing_reads_does_not_keep_our_nodes_from_a_graph(tmp_path, card):
     text = "(float[n, 32] x, int64[n] unread) => (float[n, 32] y) { y = LayerNormalization(x, s) }"
+    card.multiprocessors = 2
     shop = Workshop(tmp_path, parse(text, s=normal(32)))
     assert shop.build(backend=select("cuda")).plan.placement.cuda_graphs
     session = CardSession(shop.output / "model.onnx", SETTINGS, our_kernels=True)

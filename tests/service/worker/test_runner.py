@@ -109,7 +109,7 @@ def test_no_error_of_onnx_runtime_shows_its_sources_or_our_folders(tmp_path, nod
     results = "y, unused" if node.startswith("TopK") else "y"
     text = f"(float[a, b] x, int64[c] n) => (float[] y) {{ {results} = {node} }}"
     session = Session(save(tmp_path, parse(text)), SessionSettings(threads=1))
-    with pytest.raises(SessionFailure, match=rf"^{node.partition('(')[0]} node '': .") as failure:
+    with pytest.raises(SessionFailure, match=rf"^{node.partition('(')[0]} node: .") as failure:
         session.run({"x": normal(2, 3), "n": np.int64([7])})
     assert not re.search(r"/|::|\.(h|cc)\b|ONNXRuntimeError", str(failure.value))
 
