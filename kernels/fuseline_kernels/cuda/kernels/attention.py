@@ -126,7 +126,7 @@ def attention(
     total = tl.zeros((tile.M, tile.VALUE), tl.float32)
     # The first round visits the live tiles, and the second the hidden ones, if they could matter.
     start, stop = 0, tl.maximum(tl.cdiv(high, tile.N) - live_tile, 1)
-    tl.assume(start < stop)  # as in `multiply`
+    tl.assume(start < stop)  # `own_steps` says why
     for late in tl.static_range(2 if masking.SKIPS else 1):
         if late:
             # A row that met no live key depends on every score.

@@ -16,7 +16,7 @@ DEPTH_STEP = 64  # packed rows are padded to this, which every block_k divides
 LARGEST_TILE = 128 * 256
 TILE_BESIDE_EPILOGUE = 128 * 128  # the largest that leaves room for erf, or for a residual
 TILE_OF_SCALAR_LOADS = 64 * 64  # the largest where each element of x needs an address of its own
-ROW_LIMITS = (16, 64, 256, 1024, 4096)  # a factor of four apart, as is a batch budget past them
+ROW_LIMITS = (16, 64, 256, 1024, 4096)  # the last bucket is tuned at the batch budget
 _MANY_ROWS = 65536  # stands for a bucket without a limit
 # One block reads all the parts of a split tile, so they are kept small and few.
 _LARGEST_SPLIT_TILE, _MOST_SPLITS = 64 * 64, 8
