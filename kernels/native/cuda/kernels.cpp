@@ -51,6 +51,12 @@ uint64_t bits_of(const Argument& argument, const Invocation& size, const Address
   }
 }
 
+// Drivers up to 595 may set bit 85 in the map of a strided tensor under 128 KiB, and then TMA on
+// Blackwell faults now and then. NVIDIA's release notes say to clear it. Hopper ignores the bit.
+void mend_if_small(CUtensorMap& map, double last_row_offset) {
+  if (last_row_offset < 128 * 1024) map.opaque[1] &= ~(uint64_t(1) << 21);
+}
+
 // This is work for the host alone, so it may happen while a graph is captured.
 CUtensorMap encode(const TensorMap& map, CUdeviceptr start, const Invocation& size,
                    const Driver& driver, const std::string& entry) {
@@ -59,6 +65,7 @@ CUtensorMap encode(const TensorMap& map, CUdeviceptr start, const Invocation& si
   std::array<uint32_t, TensorMap::kMaxRank> box, steps;
   steps.fill(1);
   CUtensorMap encoded{};
+  double last_row_offset = 0;  // in bytes, which could overflow an integer
   for (size_t i = 0; i < map.axes.size(); ++i) {
     const int64_t length = size[map.axes[i].size], stride = size[map.axes[i].stride];
     if (length == 0) return encoded;
@@ -69,6 +76,7 @@ CUtensorMap encode(const TensorMap& map, CUdeviceptr start, const Invocation& si
     shape[i] = length;
     strides[i] = stride;
     box[i] = uint32_t(map.axes[i].box);
+    last_row_offset += double(length - 1) * double(stride);
   }
   driver.check(driver.cuTensorMapEncodeTiled(
                    &encoded, CUtensorMapDataType(map.data_type), uint32_t(map.axes.size()),
@@ -76,6 +84,7 @@ CUtensorMap encode(const TensorMap& map, CUdeviceptr start, const Invocation& si
                    steps.data(), kNoInterleave, CUtensorMapSwizzle(map.swizzle), kFetch128Bytes,
                    kFillWithZeros),
                "encoding a tensor map for", entry);
+  mend_if_small(encoded, last_row_offset);
   return encoded;
 }
 

@@ -11,8 +11,10 @@ from benchmarks.conformance.cases import N
 from benchmarks.conformance.cuda_accuracy import check, everywhere, load_in_ort
 from benchmarks.conformance.cuda_cases import CASES
 from fuseline_kernels import targets
+from fuseline_kernels.cuda.backend import open_device
 from fuseline_kernels.cuda.device import DRIVER_VARIABLE
 from fuseline_kernels.program import Pointer, TensorMap
+from tests.kernels.cuda.standin import CAPABILITIES
 from tests.kernels.cuda.standin.driver import Context, Module
 
 CASE = CASES["norm-rms"]
@@ -116,6 +118,14 @@ def test_a_bad_tensor_map_is_refused_before_any_launch(backend, standin, change,
     with pytest.raises(Exception, match=message):
         load_in_ort(program, packed)(*case.inputs({"n": 3}))
     assert not standin.launches
+
+
+def test_a_small_tensor_is_spared_the_fault_of_blackwells_drivers(standin):
+    backend = open_device(CAPABILITIES.index(100), staged=True)
+    case = replace(CASES["linear-aligned"], sizes=({"n": 3},))
+    candidate = everywhere(backend.candidates(case.problem, "auto")[0], 0)
+    check(backend, case, "auto", candidate)
+    assert "cuTensorMapEncodeTiled" in standin.calls
 
 
 def test_code_that_is_no_cubin_never_reaches_the_driver(backend, standin):

@@ -22,7 +22,9 @@ _TYPES = {
 }
 _SWIZZLE_BYTES = {0: 256 * 8, 1: 32, 2: 64, 3: 128}
 _MAGIC = b"TMAP"
-_LAYOUT = struct.Struct("<4sBBBxQ5Q5Q5H")
+_LAYOUT = struct.Struct("<4sBBBxQQ5Q5Q5H")
+# Some drivers set bit 85 for a small tensor too, with which Blackwell faults now and then.
+_LARGE_FLAG, _LARGE_BYTES = 1 << 21, 128 * 1024
 
 
 def _read(address, kind, count):
@@ -52,7 +54,8 @@ def encode(capability, out, data_type, rank, start, shape, strides, box, steps, 
     plain = not interleave and not fill and set(_read(steps, ctypes.c_uint32, rank)) == {1}
     check(plain, "interleave, fill or element strides, which the stand-in lacks")
     axes = (n for each in (shape, [size, *strides], box) for n in (*each, *[0] * (5 - rank)))
-    packed = _LAYOUT.pack(_MAGIC, data_type, swizzle, rank, start, *axes)
+    flags = _LARGE_FLAG if capability >= 100 else 0
+    packed = _LAYOUT.pack(_MAGIC, data_type, swizzle, rank, flags, start, *axes)
     ctypes.memmove(out, packed.ljust(MAP_BYTES, b"\0"), MAP_BYTES)
 
 
@@ -71,9 +74,12 @@ class Descriptor:
 
     def locate(self, corner):
         """The addresses of the block's elements, and which of them lie inside the tensor."""
-        magic, data_type, swizzle, rank, start, *axes = _LAYOUT.unpack_from(self.encoded)
+        magic, data_type, swizzle, rank, flags, start, *axes = _LAYOUT.unpack_from(self.encoded)
         require(magic == _MAGIC, Code.ILLEGAL_ADDRESS, "TMA was given no tensor map")
         shape, strides, box = (tuple(axes[at : at + rank][::-1]) for at in (0, 5, 10))
+        last_byte = sum((length - 1) * step for length, step in zip(shape, strides, strict=True))
+        sound = last_byte >= _LARGE_BYTES or not flags & _LARGE_FLAG
+        require(sound, Code.ILLEGAL_ADDRESS, "the map of a small tensor has bit 85 set")
         # A card would wait for bytes that never come, or read shared memory in the wrong order.
         given = (_TYPES[data_type][0], box, swizzle)
         expected = (self.element, self.box.shape, self.box.swizzle)
