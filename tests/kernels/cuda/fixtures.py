@@ -10,6 +10,7 @@ from fuseline_kernels.cuda.device import DRIVER_VARIABLE
 from tests.kernels.cuda.standin.building import library, named_libraries
 from tests.kernels.cuda.standin.card import Card
 from tests.kernels.cuda.standin.driver import DRIVER
+from tests.kernels.cuda.standin.runtime import RUNTIME
 
 
 def _fresh_driver(monkeypatch):
@@ -20,6 +21,7 @@ def _fresh_driver(monkeypatch):
 
 def _leave_driver():
     DRIVER.forget_faults()
+    RUNTIME.last_errors.clear()
     DRIVER.stack.clear()  # or the next test would start on this one's card
 
 

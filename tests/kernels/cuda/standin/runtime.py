@@ -77,7 +77,7 @@ _TEXTS = {code: ctypes.create_string_buffer(code.text.encode()) for code in Code
 
 class Runtime:
     def __init__(self):
-        self._last_errors = {}  # by thread
+        self.last_errors = {}  # by thread
 
     def call(self, name, *words):
         try:
@@ -93,7 +93,7 @@ class Runtime:
             raise
 
     def remember(self, code):
-        self._last_errors[threading.get_native_id()] = code
+        self.last_errors[threading.get_native_id()] = code
 
     def errorName(self, code, text):
         write(text, ctypes.addressof(_NAMES[code]))
@@ -102,7 +102,7 @@ class Runtime:
         write(text, ctypes.addressof(_TEXTS[code]))
 
     def lastError(self, error, forget):
-        read = self._last_errors.pop if forget else self._last_errors.get
+        read = self.last_errors.pop if forget else self.last_errors.get
         write(error, read(threading.get_native_id(), 0), ctypes.c_int)
 
     def ortKernel(self, name):
