@@ -25,8 +25,8 @@ LAUNCHES = {
     "vit.script": 19,
     "gpt2.dynamo": 17,
     "gpt2.script": 17,
-    "smollm.dynamo": 19,
-    "smollm.script": 19,
+    "smollm.dynamo": 20,
+    "smollm.script": 20,
     "resnet50.dynamo": 16,
     "resnet50.script": 16,
 }
