@@ -15,15 +15,15 @@ _SHAPE_ARITHMETIC = """
     Unsqueeze Where
 """
 # ONNX Runtime's kernels that take all their arguments by value, and read no result back. Among
-# those left out, Concat and Split read tables from host memory that is freed after the run, Conv
-# keeps cuDNN's plan for its last shape only, and a random operator would repeat its seed.
+# those left out, Concat, Split and a MatMul that broadcasts read tables from host memory that is
+# freed after the run. Gemm adds its bias by a vector of ones, which any run with more rows frees.
+# Conv keeps cuDNN's plan for its last shape only, and a random operator would repeat its seed.
 _REPLAYABLE = """
     Abs Add And ArgMax ArgMin Cast Ceil Clip Constant ConstantOfShape Cos CumSum Div Equal Erf Exp
-    Expand Flatten Floor Gather GatherElements Gelu Gemm Greater GreaterOrEqual HardSigmoid
-    HardSwish Identity IsNaN LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax MatMul Max
-    Min Mul Neg Not Or Pow Range Reciprocal ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum Relu
-    Reshape Shape Sigmoid Sin Size Slice Softmax Softplus Sqrt Squeeze Sub Tanh Transpose Trilu
-    Unsqueeze Where
+    Expand Flatten Floor Gather GatherElements Gelu Greater GreaterOrEqual HardSigmoid HardSwish
+    Identity IsNaN LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax Max Min Mul Neg Not
+    Or Pow Range Reciprocal ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum Relu Reshape Shape
+    Sigmoid Sin Size Slice Softmax Softplus Sqrt Squeeze Sub Tanh Transpose Trilu Unsqueeze Where
 """
 _ALLOWED = {"cpu": set(_SHAPE_ARITHMETIC.split()), "cuda": set(_REPLAYABLE.split())}
 _CONTROL_FLOW = ("If", "Loop", "Scan")

@@ -268,6 +268,8 @@ def test_running_out_of_memory_costs_one_run(tmp_path, card, shortage):
         ("float[n] x, int64[2] s", "y = Reshape(x, s)", "the input 's' are read on the host"),
         ("float[n] x", "r = Relu(x)  [a] y = Atan(r)", "the Atan node 'a' runs on the host"),
         ("float[n] x", "[r] y = RandomNormalLike(x)", "RandomNormalLike node 'r' runs on a kernel"),
+        ("float[n, n] x, float[n] b", "[g] y = Gemm(x, x, b)", "Gemm node 'g' runs on a kernel"),
+        ("float[n, 1, 4, 4] x, float[3, 4, 4] w", "y = MatMul(x, w)", "MatMul node"),
         ("float[n] x", "i = NonZero(x)  y = Cast<to = 1>(i)", "NonZero node"),
     ],
 )
