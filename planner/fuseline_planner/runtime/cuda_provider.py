@@ -93,6 +93,11 @@ def nodes_on_ort_kernels(session: Session) -> list[AssignedNode]:
     ]
 
 
+def must_be_staged(session: Session, settings: SessionSettings) -> bool:
+    """Cut out of its model, a kernel may have nodes at its edges that this card can't run."""
+    return settings.source_on_cpu and bool(nodes_on_ort_kernels(session))
+
+
 def _on_card(device: int) -> SessionSettings:
     return SessionSettings(provider="cuda", device=device, threads=1).literal()
 

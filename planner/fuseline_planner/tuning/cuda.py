@@ -21,7 +21,7 @@ from fuseline_planner.decisions.decision import Candidates, Decision, Decisions,
 from fuseline_planner.partition.partitions import Partition
 from fuseline_planner.probes.partition_inputs import partition_inputs
 from fuseline_planner.probes.sizes import Scale
-from fuseline_planner.runtime.cuda_provider import staged_nodes
+from fuseline_planner.runtime.cuda_provider import must_be_staged, staged_nodes
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.tuning.events import timed_stream
 from fuseline_planner.tuning.scales import FULL_BATCH, LARGE, OTHERS, SMALL
@@ -201,8 +201,8 @@ class _SignatureTuner:
         settings = replace(bench.settings, stream=self._stream.handle)
         with bench.journal.running(self._key):
             sessions = [bench.open(model, settings) for model in models]
-            if any(map(staged_nodes, sessions)):  # its time would be that of its copies
-                return []
+            if any(staged_nodes(one) or must_be_staged(one, settings) for one in sessions):
+                return []  # its time would be that of its copies
             for sizes in shapes:
                 feeds = partition_inputs(bench.graph, self._partition, values, sizes, rng)
                 if feeds is None:

@@ -21,7 +21,7 @@ from fuseline_planner.partition.partitions import Partition
 from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.probes.partition_inputs import partition_inputs
 from fuseline_planner.probes.sizes import Scale
-from fuseline_planner.runtime.cuda_provider import nodes_on_ort_kernels, staged_nodes
+from fuseline_planner.runtime.cuda_provider import must_be_staged, staged_nodes
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Outputs, Session
 from fuseline_planner.verification.compare import (
@@ -163,8 +163,7 @@ class PartitionVerifier:
         session = self.bench.open(model, settings)
         if settings.provider == "cpu":
             return session, False
-        # Cut out of its model, a kernel may have nodes of ONNX Runtime's at its edges.
-        if settings.source_on_cpu and nodes_on_ort_kernels(session):
+        if must_be_staged(session, settings):
             return self.bench.open(model, settings.stock()), True
         return session, bool(staged_nodes(session))
 

@@ -7,10 +7,10 @@ import pytest
 from fuseline_kernels.targets import select
 from fuseline_planner.contract.errors import UnsupportedModel
 from fuseline_planner.contract.plan import Plan
+from fuseline_planner.runtime import cuda_provider
 from fuseline_planner.runtime.cuda_provider import ort_kernel_problem
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import SessionSettings
-from fuseline_planner.verification import partition_verifier
 from fuseline_planner.verification.placement import open_planned
 from tests.kernels.cuda.fixtures import card  # noqa: F401
 from tests.kernels.cuda.standin import CAPABILITIES
@@ -138,10 +138,14 @@ def test_a_node_of_ours_that_ort_would_stage_is_never_opened_for_serving(tmp_pat
         open_planned(save(tmp_path, lowered), settings)
 
 
-def test_a_partition_with_orts_nodes_at_its_edges_is_checked_staged(tmp_path, monkeypatch):
-    monkeypatch.setattr(partition_verifier, "nodes_on_ort_kernels", lambda session: ["Transpose"])
+def test_a_partition_with_orts_nodes_at_its_edges_is_checked_staged_and_not_timed(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(cuda_provider, "nodes_on_ort_kernels", lambda session: ["Transpose"])
     index = CAPABILITIES.index(100)
     shop = Workshop(tmp_path, model(f"y = {NORM.format('x')}"))
-    plan = shop.build(backend=select(f"cuda:{index}")).plan
+    plan = shop.build(backend=select(f"cuda:{index}"), tuning="measure").plan
     assert outcomes(plan) == ["applied"]
+    assert plan.partitions[0].timing == {}
+    assert not plan.partitions[0].note
     assert {launch.device for launch in DRIVER.launches} == {index}
