@@ -1,4 +1,4 @@
-"""Finds where a model reads a table of its own, at places that a request decides."""
+"""Finds where a model reads a table at places that a request decides."""
 
 from collections.abc import Collection, Iterator
 
@@ -28,10 +28,12 @@ _RESHAPES = {"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueez
 _JOINS = {"Add", "And", "Attention", "Div", "Mul", "Or", "RotaryEmbedding", "Sub", "Sum", "Where"}
 
 
-def gathers(graph: SemanticGraph) -> Iterator[tuple[Value, Extent, Value]]:
+def gathers(
+    graph: SemanticGraph, op_types: Collection[str] = ("Gather",)
+) -> Iterator[tuple[Value, Extent, Value]]:
     """For each Gather: what it reads, the extent of that along its axis, and the indices."""
     for node in graph.model.graph:
-        if node.op_type == "Gather" and not node.domain:
+        if node.op_type in op_types and not node.domain:
             data, indices = (graph.values[value] for value in node.inputs if value)
             axis = node.attributes.get_int("axis") or 0
             if data.ranked and -len(data.shape) <= axis < len(data.shape):
@@ -49,8 +51,8 @@ def reach(indices: Value) -> Extent | None:
 
 
 def index_bounds(graph: SemanticGraph) -> Iterator[IndexBound]:
-    for table, rows, indices in gathers(graph):
-        if table.root.from_data or not isinstance(rows, int) or not indices.root.from_data:
+    for table, rows, indices in gathers(graph, ("Gather", "GatherElements")):
+        if not indices.root.from_data:
             continue
         program = _Program()
         try:
@@ -60,7 +62,8 @@ def index_bounds(graph: SemanticGraph) -> Iterator[IndexBound]:
         steps = tuple(program.steps)
         read = {step.name for step in steps if isinstance(step, ReadInput)}
         inputs = tuple(v.name for v in graph.model.graph.inputs if v.name and v.name in read)
-        counts = any(isinstance(step, Apply) and step.function == "cumsum" for step in steps)
+        sums = any(isinstance(step, Apply) and step.function == "cumsum" for step in steps)
+        counts = sums and isinstance(rows, int) and not table.root.from_data
         yield IndexBound(rows=rows, steps=steps, inputs=inputs, counts=counts)
 
 

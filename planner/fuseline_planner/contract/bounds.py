@@ -76,7 +76,7 @@ IndexStep: TypeAlias = ReadInput | Elements | Strided | Apply
 class IndexBound(Record):
     """A table that is read at indices which follow from a request's elements."""
 
-    rows: int
+    rows: Extent  # a table may be the request's own, as hidden states are
     steps: tuple[IndexStep, ...]  # each reads earlier ones; the last gives the indices
     inputs: tuple[str, ...]
     counts: bool  # the indices count tokens, so it is the length that can be at fault

@@ -7,6 +7,7 @@ import numpy as np
 
 from fuseline_kernels.extents import evaluate
 from fuseline_kernels.tensors import Array
+from fuseline_planner.bounds.explain import explain_sizes
 from fuseline_planner.bounds.indices import compute_indices, elements_read
 from fuseline_planner.contract.bounds import Bounds, IndexBound, LengthBound
 from fuseline_planner.contract.errors import InvalidInput
@@ -22,11 +23,18 @@ class PastTheTable(InvalidInput):
 def check_tables(bounds: Bounds, inputs: Feeds, *, failed: bool) -> None:
     """Raises `PastTheTable`. A slice past the end is blamed only if the run failed."""
     bounds = bounds.for_request(inputs)
-    sizes = bounds.sizes({name: np.shape(array) for name, array in inputs.items()})
+    shapes = {name: np.shape(array) for name, array in inputs.items()}
+    sizes = bounds.sizes(shapes)
     for table in bounds.indices:
         indices = compute_indices(table.steps, inputs, sizes)
-        if indices is not None and indices.dtype.kind in "iu":
-            _check_indices(table, indices, inputs, sizes)
+        if indices is None or indices.dtype.kind not in "iu":
+            continue
+        with suppress(KeyError, ZeroDivisionError):
+            rows = evaluate(table.rows, sizes)
+            outside = indices[(indices >= rows) | (indices < -rows)]
+            # Sizes that break the plan's rules may give a table other rows than the plan expects.
+            if outside.size and (isinstance(table.rows, int) or not explain_sizes(bounds, shapes)):
+                raise _outside(table, rows, outside, inputs, sizes)
     for length in bounds.lengths:
         # Without a size that it needs, something else is wrong, which the model itself will tell.
         with suppress(KeyError, ZeroDivisionError):
@@ -35,27 +43,23 @@ def check_tables(bounds: Bounds, inputs: Feeds, *, failed: bool) -> None:
                 raise _too_long(length, inputs, needed)
 
 
-def _check_indices(
-    bound: IndexBound, indices: Array, inputs: Feeds, sizes: Mapping[str, int]
-) -> None:
-    rows = bound.rows
-    outside = indices[(indices >= rows) | (indices < -rows)]
-    if not outside.size:
-        return
+def _outside(
+    bound: IndexBound, rows: int, outside: Array, inputs: Feeds, sizes: Mapping[str, int]
+) -> PastTheTable:
     if bound.counts:
-        raise _too_long(bound, inputs, int(np.abs(outside).max()) + 1)
+        return _too_long(bound, inputs, int(np.abs(outside).max()) + 1)
     table = f"a table of {rows} rows, which takes 0 to {rows - 1}"
     for name in bound.inputs:
         elements = np.atleast_1d(inputs[name])
         read = elements_read(bound.steps, elements.shape, sizes)
         if (found := np.argwhere(np.isin(elements, outside) & read)).size:
             value = elements[tuple(found[0])]
-            raise PastTheTable(
+            return PastTheTable(
                 f"input {name!r} holds {value} at {found[0].tolist()}, but it indexes {table}",
                 np.unique(found[:, 0]).tolist(),
             )
     names = " or ".join(map(repr, bound.inputs))
-    raise PastTheTable(f"input {names} leads to the index {outside[0]}, outside {table}")
+    return PastTheTable(f"input {names} leads to the index {outside[0]}, outside {table}")
 
 
 def _too_long(bound: IndexBound | LengthBound, inputs: Feeds, needed: int) -> PastTheTable:

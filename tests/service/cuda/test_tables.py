@@ -47,3 +47,15 @@ def test_in_a_batch_only_the_request_at_fault_is_refused(deployment):
     refused(wrong.result(), 400, "invalid_input", "holds 10 at [1]")
     deployment.check("lookup", MODEL, ids(2), first.result())
     deployment.check("lookup", MODEL, ids(3), last.result())
+
+
+@pytest.mark.parametrize(
+    ("op_type", "axes", "shape"), [("Gather", "k", (1,)), ("GatherElements", "k, 32", (1, 32))]
+)
+def test_a_table_that_comes_with_the_request_is_checked_too(deployment, op_type, axes, shape):
+    text = f"(float[n, 32] x, int64[{axes}] i) => (float[k, 32] y) {{ y = {op_type}(x, i) }}"
+    model, name = parse(text).SerializeToString(), op_type.lower()
+    deployment.service.serve(name, model)
+    deployment.ask(name, model, {"x": normal(8, 32), "i": np.full(shape, 7)})
+    response = deployment.service.infer(name, {"x": normal(7, 32), "i": np.full(shape, 7)})
+    refused(response, 400, "invalid_input", "'i' holds 7", "7 rows")
