@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks.conformance.cases import BOOL, I64, U8, B, Case, M, N, floats, lengths, norm
 from fuseline_kernels.extents import floor_div
 from fuseline_kernels.problems.elementwise import Elementwise, Lookup, Ramp, Step
-from fuseline_kernels.problems.pooling import Pooling, Reduction
+from fuseline_kernels.problems.pooling import Pooling, Reduction, Scan
 from fuseline_kernels.tensors import Tensor, View
 
 F16, I32 = np.dtype(np.float16), np.dtype(np.int32)
@@ -99,6 +99,8 @@ def _cases():
     yield from (Case(name, reduction(name, 70), tokens) for name in ("sum", "mean", "max"))
     yield Case("l2", reduction("l2", 1), lengths((1100, 1)))
     yield Case("count", reduction("sum", 1, np.int32), tokens)
+    ids = (Tensor(I64, (B, N)),)
+    yield Case("positions", Scan(inputs=ids, outputs=ids), lengths((1, 1), (1100, 1)))
 
 
 CASES = [replace(c, name=f"{type(c.problem).__name__.lower()}-{c.name}") for c in _cases()]

@@ -13,12 +13,15 @@ Summary: TypeAlias = Literal["sum", "mean", "max", "l2"]
 
 
 def _summarised(x: Array, function: Summary, counted: Array) -> Array:
-    """Along axis 1. An element that is not counted must be one that changes nothing."""
+    """Along axis 1. An element that is not counted must be one that changes nothing.
+
+    The mean of no elements is 0, as ORT has it.
+    """
     if function == "max":
         return np.asarray(x.max(1, initial=-np.inf))
     if function == "l2":
         return np.asarray(np.sqrt((x * x).sum(1)))
-    return np.asarray(x.sum(1) / counted if function == "mean" else x.sum(1))
+    return np.asarray(x.sum(1) / np.maximum(counted, 1) if function == "mean" else x.sum(1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +40,16 @@ class Reduction(Problem):
         x = x.astype(np.int64 if x.dtype.kind in "iu" else float)
         summary = _summarised(x, self.function, np.array(x.shape[1]))
         outputs[0][...] = summary.reshape(outputs[0].shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scan(Problem):
+    """The running sums along the last axis of a tensor of integers."""
+
+    def compute(
+        self, inputs: list[Array], weights: Weights, outputs: list[Array], sizes: Sizes
+    ) -> None:
+        outputs[0][...] = inputs[0].cumsum(-1).reshape(outputs[0].shape)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,14 @@
 """Sums, means and maxima over tokens or pixels. Only CUDA has kernels for them.
 
 x -> ReduceSum | ReduceMean | ReduceMax | ReduceL2      along neighbouring axes
+integers -> CumSum                                      along the last axis
 image -> MaxPool | AveragePool | their global forms     in two dimensions
 """
 
 from typing import Any
 
 from fuseline_kernels.extents import product
-from fuseline_kernels.problems.pooling import Pooling, Reduction, Summary
+from fuseline_kernels.problems.pooling import Pooling, Reduction, Scan, Summary
 from fuseline_kernels.problems.problem import Problem
 from fuseline_planner.graph.values import FLOATS, Operation
 from fuseline_planner.partition.claims import Claims, Engine, Match
@@ -51,6 +52,18 @@ def _windows(operation: Operation, op_type: str) -> dict[str, Any] | None:
     }
 
 
+def _scan(claims: Claims, cumsum: Operation) -> Match | None:
+    (x, axis), node = cumsum.inputs, cumsum.nodes[-1]
+    is_plain = not (node.attributes.get_int("exclusive") or node.attributes.get_int("reverse"))
+    if not (is_plain and x.dtype.kind == "i" and axis.scalar in (-1, len(x.shape) - 1)):
+        return None
+    operands = Operands(claims, cumsum)
+    operands.read_dense(x, x.shape)
+    operands.write_dense(cumsum.result)
+    problem = Scan(inputs=operands.inputs, outputs=operands.outputs)
+    return Match([cumsum], [cumsum.result], [operands.call(problem)])
+
+
 def match(claims: Claims, operation: Operation) -> Match | None:
     node, ends = operation.nodes[-1], (*operation.inputs, *operation.outputs)
     if claims.target == "cpu" or node.domain or len(node.outputs) > 1 or not operation.inputs:
@@ -58,6 +71,8 @@ def match(claims: Claims, operation: Operation) -> Match | None:
     x, result = operation.inputs[0], operation.result
     if not (result.from_data and x.shape and all(end.ranked and end.size != 0 for end in ends)):
         return None
+    if node.op_type == "CumSum":
+        return _scan(claims, operation)
     function, axes = _reduced(operation, node.op_type) or ("max", [])
     windows, is_float = _windows(operation, node.op_type), x.dtype in _FLOATS
     in_a_run = bool(axes) and axes[-1] - axes[0] + 1 == len(axes)
@@ -67,6 +82,7 @@ def match(claims: Claims, operation: Operation) -> Match | None:
 
     # What one of our kernels has written is likely to have its channels last.
     over_pixels = is_float and len(x.shape) == 4 and axes == [2, 3] and x.source in claims.written
+    over_pixels &= function != "sum"  # which a half type might not hold
     operands = Operands(claims, operation)
     operands.read_dense(x, x.shape if windows or over_pixels else None)
     operands.write_dense(result, keeps_shape=windows is not None)

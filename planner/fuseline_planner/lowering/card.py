@@ -58,8 +58,9 @@ class Card:
         return self.compute(problem, [value])
 
     def compute(self, problem: Elementwise, operands: Sequence[ir.Value]) -> ir.Value | None:
-        if _only_reshapes(problem):
-            return describe(self._reshaped(operands[0], problem.outputs[0].shape), *problem.outputs)
+        wanted = problem.outputs[0]
+        if _only_reshapes(problem) and (view := self._reshaped(operands[0], wanted.shape)):
+            return describe(view, wanted)
         if (built := self._built(problem)) is None:
             return None
         return self.operators.write(built[0], operands, built[1].kernel)[0]
@@ -75,15 +76,14 @@ class Card:
         self.conversions[problem] = candidate
         return program, candidate
 
-    def _reshaped(self, value: ir.Value, shape: Shape) -> ir.Value:
-        varying = [extent for extent in shape if not isinstance(extent, int)]
-        if len(varying) == 1 and 0 not in shape:
+    def _reshaped(self, value: ir.Value, shape: Shape) -> ir.Value | None:
+        """Without allowzero, which older opsets lack, an extent of 0 would mean "as it was"."""
+        exact = {}
+        if 0 not in shape and sum(not isinstance(extent, int) for extent in shape) <= 1:
             shape = tuple(extent if isinstance(extent, int) else -1 for extent in shape)
+        elif self.operators.graph.model.opset_imports[""] >= 14:
+            exact = {"allowzero": 1}
+        else:
+            return None
         target = self._arithmetic.tensor(known(np.array(shape, object), np.dtype(np.int64)), None)
-        # Without allowzero, which older opsets lack, an extent of 0 would mean "as it was".
-        exact = {"allowzero": 1} if len(varying) > 1 and self._opset >= 14 else {}
         return self.operators.writer.apply("Reshape", value, target, name=None, **exact)
-
-    @property
-    def _opset(self) -> int:
-        return self.operators.graph.model.opset_imports[""]

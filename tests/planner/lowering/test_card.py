@@ -137,6 +137,20 @@ def test_a_concat_reads_its_parts_through_their_views(net, past):
     assert plan.agrees(tolerance=0, past=past).left == set()
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_tokens_are_numbered_by_a_running_sum_of_ours(net, dtype):
+    real = net.Less(ids(net), 50).cast(dtype)
+    plan = on_card(net, net.CumSum(real, 1) * real, tolerance=0)
+    assert plan.agrees(tolerance=0, seq=1100).left == set()
+
+
+def test_an_empty_past_has_a_mean_of_zero_and_keeps_its_shape_at_an_old_opset(card):  # noqa: F811
+    net = Net(opset=13)
+    past = net.input("past", "batch", "past", 8)
+    plan = on_card(net, past.mean(1), past.unsqueeze(1))
+    assert plan.agrees(past=0).left == set()
+
+
 def test_integers_keep_all_their_bits(net):
     x = ids(net)
     large = x * (2**55 + 1) + 7

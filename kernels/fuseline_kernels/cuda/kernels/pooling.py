@@ -53,7 +53,8 @@ def pool(
     else:
         result = tl.sum(totals, 1, keep_dims=True)
     if FUNCTION == "mean":
-        result = result / (taps if COUNTS_PADDING else tl.sum(counts, 1, keep_dims=True))
+        counted = taps if COUNTS_PADDING else tl.sum(counts, 1, keep_dims=True)
+        result = result / tl.maximum(counted, 1)
     elif FUNCTION == "l2":
         result = tl.sqrt_rn(result)
     at_out = pixel.to(tl.int64) * channels + channel

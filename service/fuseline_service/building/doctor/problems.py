@@ -9,7 +9,7 @@ from fuseline_kernels.problems.elementwise import Elementwise, Step
 from fuseline_kernels.problems.experts import Experts, Routing
 from fuseline_kernels.problems.linear import Linear
 from fuseline_kernels.problems.norm import Norm
-from fuseline_kernels.problems.pooling import Pooling, Reduction
+from fuseline_kernels.problems.pooling import Pooling, Reduction, Scan
 from fuseline_kernels.problems.problem import Problem
 from fuseline_kernels.problems.rotary import Rotary
 from fuseline_kernels.problems.unpadding import Unpadding
@@ -26,6 +26,7 @@ def _floats(*shape: Extent) -> Tensor:
     return Tensor(np.dtype(np.float32), shape)
 
 
+_IDS = Tensor(np.dtype(np.int64), (3, _ROWS))
 _X = _floats(_ROWS, _WIDTH)
 _ROUTES = (_floats(_ROWS, 2), Tensor(np.dtype(np.int64), (_ROWS, 2)))
 _HEADS = [View(slot, (_HEAD, _WIDTH, 1)) for slot in range(3)]
@@ -118,6 +119,7 @@ PROBLEMS: dict[str, Problem] = {
         length=_ROWS,
         inner=_WIDTH,
     ),
+    "scan": Scan(inputs=(_IDS,), outputs=(_IDS,)),
     "unpadding": Unpadding.of(Tensor(np.dtype(bool), (_ROWS, 3))),
     "preprocess": Preprocess(
         inputs=(Tensor(np.dtype(np.uint8), (1, _ROWS, 23, 3)),),
