@@ -62,6 +62,11 @@ def reduction(function, width, dtype=np.float32):
     return Reduction(inputs=(x,), outputs=(out,), function=function, outer=B, length=N, inner=width)
 
 
+def scan():
+    ids = (Tensor(I64, (B, N)),)
+    return Scan(inputs=ids, outputs=ids)
+
+
 def _integers():
     steps = [("mul", 0, 0), ("sub", 3, 1), ("int32", 4), ("less", 0, 1), ("where", 6, 3, 1)]
     steps += [("uint8", 0), ("bool", 0), ("float32", 0), ("float16", 2), ("int64", 2)]
@@ -99,8 +104,7 @@ def _cases():
     yield from (Case(name, reduction(name, 70), tokens) for name in ("sum", "mean", "max"))
     yield Case("l2", reduction("l2", 1), lengths((1100, 1)))
     yield Case("count", reduction("sum", 1, np.int32), tokens)
-    ids = (Tensor(I64, (B, N)),)
-    yield Case("positions", Scan(inputs=ids, outputs=ids), lengths((1, 1), (1100, 1)))
+    yield Case("positions", scan(), lengths((1, 1), (1100, 1)))
 
 
 CASES = [replace(c, name=f"{type(c.problem).__name__.lower()}-{c.name}") for c in _cases()]

@@ -38,6 +38,7 @@ REAL_SIZED = {
     "appended": movement_cases.appended(768),
     "max-pooling": movement_cases.pooling("max", 64, 3, stride=2, pad=1),
     "global-pooling": movement_cases.pooling("mean", 2048),
+    "scan": movement_cases.scan(),
     "mean": movement_cases.reduction("mean", 384),
     "preprocess": cases.preprocess((224, 224), "half_pixel"),
     "elementwise": cases.elementwise(

@@ -151,6 +151,13 @@ def test_an_empty_past_has_a_mean_of_zero_and_keeps_its_shape_at_an_old_opset(ca
     assert plan.agrees(past=0).left == set()
 
 
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_positions_keep_their_bits_in_an_outer_product_with_frequencies(net, precision):
+    positions = (ids(net) * 1001).cast(np.float32).unsqueeze(-1)
+    plan = on_card(net, positions @ net.weight(1, 4), tolerance=0, precision=precision)
+    assert (plan.left, plan.engines) == (set(), {"elementwise": 1})
+
+
 def test_integers_keep_all_their_bits(net):
     x = ids(net)
     large = x * (2**55 + 1) + 7

@@ -16,6 +16,7 @@ from fuseline_planner.engines.pieces.weight_formats import stored_as
 from fuseline_planner.graph.layout import Layout, stride_of
 from fuseline_planner.graph.values import FLOATS, Operation, Value, along
 from fuseline_planner.partition.claims import Claims, Declined
+from fuseline_planner.partition.formulas import is_expressible
 from fuseline_planner.partition.operands import Operands, in_rows, view
 from fuseline_planner.partition.partitions import Call
 
@@ -93,6 +94,8 @@ def projection_at(claims: Claims, operation: Operation) -> Projection | None:
     found = _bare(operation)
     if found is None or operation in claims.owners:
         return None
+    if claims.target == "cuda" and is_expressible(operation):
+        return None  # an outer product, as of positions, which tensor cores would round
     for addend in operation.inputs[2:]:
         vector = along(addend, found.rows, found.size[1])
         if vector is None:
