@@ -60,6 +60,16 @@ CHECKPOINTS = {
         {**TEXT, "max_position_embeddings": 160},
         ("optimum", "O2", "fp16", "bf16"),
     ),
+    "e5": Checkpoint(
+        "intfloat/e5-small-v2", "feature-extraction", transformers.AutoModel, TEXT, ("optimum",)
+    ),
+    "bert": Checkpoint(
+        "google-bert/bert-base-uncased",
+        "feature-extraction",
+        transformers.AutoModel,
+        TEXT,
+        ("optimum",),
+    ),
     "smollm": Checkpoint(
         SMOLLM,
         "text-generation-with-past",
