@@ -10,8 +10,9 @@ from fuseline_kernels.problems.problem import Problem, Weights
 from fuseline_kernels.program import Program
 from fuseline_kernels.tensors import Array
 
-# "auto" is the problem's own types, with TF32 products on CUDA.
-Precision: TypeAlias = Literal["auto", "fp32", "fp16", "bf16"]
+# "auto" is the problem's own types, with TF32 products on CUDA. "int8" lets a kernel quantise a
+# product's rows and weights; one that has no such product takes it as "auto".
+Precision: TypeAlias = Literal["auto", "fp32", "fp16", "bf16", "int8"]
 
 
 @dataclass(frozen=True)

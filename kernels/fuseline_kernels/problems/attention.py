@@ -6,6 +6,7 @@ import numpy as np
 
 from fuseline_kernels.extents import Extent, Shape, evaluate
 from fuseline_kernels.problems.problem import Problem, Weights
+from fuseline_kernels.problems.quantisation import Grid
 from fuseline_kernels.tensors import Array, Sizes, View
 
 # A score that masks push to this or below weighs exactly 0 beside any ordinary score. A kernel
@@ -66,6 +67,9 @@ class Attention(Problem):
     masks: tuple[Bias | Hide, ...] = ()
     zeroes_nan: bool = False  # a row whose Softmax is NaN gets weights of 0
     sequences: Sequences | None = None
+    # A statically quantised file rounds Q Kt, before the scale, and the result of Softmax.
+    score_grid: Grid | None = None
+    probability_grid: Grid | None = None
 
     def compute(
         self, inputs: list[Array], weights: Weights, outputs: list[Array], sizes: Sizes
@@ -74,7 +78,10 @@ class Attention(Problem):
             return view.over(inputs, (*self.batch, *matrix), sizes).astype(float)
 
         q, k = read(self.q, self.queries, self.head_size), read(self.k, self.keys, self.head_size)
-        scores = (self.scale * q @ k.swapaxes(-1, -2)).astype(np.float32)
+        products = q @ k.swapaxes(-1, -2)
+        if self.score_grid:
+            products = self.score_grid.rounded(products)
+        scores = (self.scale * products).astype(np.float32)
         with np.errstate(all="ignore"):
             for mask in self.masks:
                 if isinstance(mask, Bias):
@@ -95,5 +102,7 @@ class Attention(Problem):
             shares /= shares.sum(-1, keepdims=True)
         if self.zeroes_nan:
             shares[np.isnan(shares)] = 0
+        if self.probability_grid:
+            shares = self.probability_grid.rounded(shares)
         out = self.out.over(outputs, (*self.batch, self.queries, self.value_size), sizes)
         out[...] = shares @ read(self.v, self.keys, self.value_size)

@@ -37,6 +37,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "abs": np.abs,
     "floor": np.floor,
     "ceil": np.ceil,
+    "round": np.rint,  # halves go to the even neighbour
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
