@@ -22,11 +22,12 @@ ELEMENTS = {
     "bfloat16": "bf16",
     "bool": "u8",
     "uint8": "u8",
+    "int8": "i8",
     "int32": "i32",
     "int64": "i64",
 }
 # CUtensorMapDataType, by the names of `ELEMENTS`.
-_MAP_TYPES = {"u8": 0, "i32": 3, "i64": 5, "fp16": 6, "fp32": 7, "bf16": 9, "tf32": 11}
+_MAP_TYPES = {"u8": 0, "i8": 0, "i32": 3, "i64": 5, "fp16": 6, "fp32": 7, "bf16": 9, "tf32": 11}
 
 
 def multiple(extent: Extent) -> int:

@@ -31,7 +31,13 @@ def _read(operand: tl.tuple, tile: tl.tuple, moved: tl.tensor, wanted: tl.tensor
         x = at + operand.start
     else:
         at, wanted = tl.broadcast(at, wanted)
-        x = _held(tl.load(operand.start + at, wanted, 0), operand.BOOLEAN)
+        if operand.NIBBLES:
+            at += operand.first_nibble
+            pair = tl.load(operand.start + (at >> 1), wanted, 0)
+            x = tl.where(at & 1 == 0, pair << 4, pair) >> 4
+        else:
+            x = tl.load(operand.start + at, wanted, 0)
+        x = _held(x, operand.BOOLEAN)
     return x
 
 

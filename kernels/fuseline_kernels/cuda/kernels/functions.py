@@ -46,6 +46,8 @@ def unary(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
         x = tl.floor(x)
     elif FUNCTION == "ceil":
         x = tl.ceil(x)
+    elif FUNCTION == "round":
+        x = libdevice.rint(x)
     elif FUNCTION == "square":
         x = x * x
     elif FUNCTION == "cube":

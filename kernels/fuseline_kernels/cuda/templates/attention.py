@@ -68,6 +68,8 @@ class AttentionTemplate(KernelTemplate[Attention]):
 
     def declare(self) -> None:
         problem = self.problem
+        if problem.score_grid or problem.probability_grid:
+            raise Unavailable("there is no CUDA kernel for quantised attention")
         widest = max(problem.head_size, problem.value_size)
         if widest > _WIDEST_HEAD:
             raise Unavailable(f"a head of {widest} is past the kernel's limit of {_WIDEST_HEAD}")

@@ -27,6 +27,7 @@ from fuseline_kernels.cuda.templates.template import (
 from fuseline_kernels.extents import ceil_div, minimum, never_negative
 from fuseline_kernels.problems.linear import Linear, Rotation
 from fuseline_kernels.problems.problem import Weights
+from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import Array, Tensor
 
 _MOST_CONFIGS = 5  # each may cost a compilation
@@ -46,6 +47,8 @@ class LinearTemplate(KernelTemplate[Linear]):
 
     def declare(self) -> None:
         problem = self.problem
+        if problem.integers or problem.product_grids:
+            raise Unavailable("there is no CUDA kernel for a quantised product")
         require_dense_rows(problem.depth, x=problem.x)
         self.dtype = self.working_type(problem.x.slot)
         self.inputs = retyped(self.inputs, self.dtype, problem.x.slot)

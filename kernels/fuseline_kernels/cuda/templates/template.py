@@ -76,7 +76,10 @@ class KernelTemplate(ABC, Generic[P]):
             if tensor.dtype.name not in ELEMENTS:
                 raise Unavailable(f"there is no CUDA kernel for {tensor.dtype.name} tensors")
         self.kernel = kernel  # its name in build.toml
-        self.problem, self.precision, self.limits = problem, precision, limits
+        self.problem, self.limits = problem, limits
+        self.requested_precision = precision
+        # Of floats. A kernel that has an int8 product looks at the requested one for that.
+        self.precision: Precision = "auto" if precision == "int8" else precision
         self.inputs, self.outputs = problem.inputs, problem.outputs
         self.weights: tuple[Tensor, ...] = ()
         self.rows: Extent = 0
@@ -156,7 +159,7 @@ class KernelTemplate(ABC, Generic[P]):
         return tuple(
             Candidate(
                 self.kernel,
-                self.precision,
+                self.requested_precision,
                 tuple(tuple(each[n if n < len(each) else 0].items()) for each in choices),
             )
             for n in range(max(map(len, choices)))

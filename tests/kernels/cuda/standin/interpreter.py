@@ -19,7 +19,7 @@ from tests.kernels.cuda.standin.errors import Code, require
 from tests.kernels.cuda.standin.tensor_maps import MAP_BYTES, Descriptor
 
 _TF32_BITS = np.uint32(0xFFFFE000)
-_LIBDEVICE = {"tanh": np.tanh, "exp": np.exp, "atan": np.arctan, "pow": np.power}
+_LIBDEVICE = {"tanh": np.tanh, "exp": np.exp, "atan": np.arctan, "pow": np.power, "rint": np.rint}
 _builder = interpreter.interpreter_builder
 _find_np_dtype = interpreter._get_np_dtype
 _NP_DTYPES = {}
