@@ -25,7 +25,8 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # The tests start many processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve demo test test-slow test-all test-image tools lint zoo bench bench-serving
+.PHONY: serve demo test test-slow test-all test-image tools lint zoo \
+	bench bench-float bench-quantised bench-serving
 
 serve: $(INSTALLED)
 	$(BIN)/fuseline serve $(ARGS)
@@ -61,14 +62,22 @@ lint: $(INSTALLED)
 	find benchmarks kernels tests \( -name '*.cpp' -o -name '*.h' \) \
 		-exec $(BIN)/clang-format --dry-run --Werror {} +
 
-# The zoo at its published sizes: about 4.6 GB. A file that is there is not exported again.
+# The zoo at its published sizes: about 5.6 GB. A file that is there is not exported again.
 zoo: $(PEERS)/.installed $(OPTIMUM)/.installed
 	$(PEERS)/bin/python zoo/export.py build/zoo \
 		minilm vit smollm smollm_cache resnet50 mixtral preprocessed_resnet18
 	$(OPTIMUM)/bin/python zoo/publish.py build/zoo
+	$(OPTIMUM)/bin/python zoo/quantise.py build/zoo
+	$(PEERS)/bin/python zoo/genai.py build/zoo
 
-bench: $(INSTALLED) zoo
+bench: bench-float bench-quantised
+
+bench-float: $(INSTALLED) zoo
 	$(BIN)/python -m benchmarks.cpu --peers $(PEERS)/bin/python $(ARGS)
+
+bench-quantised: $(INSTALLED) zoo
+	$(BIN)/python -m benchmarks.cpu --peers $(PEERS)/bin/python --quantised --report build/quantised.json
+	$(BIN)/python -m benchmarks.cpu.int8 --peers $(PEERS)/bin/python
 
 bench-serving: $(INSTALLED) $(TRITON)/.installed build/zoo/minilm.dynamo.onnx
 	$(BIN)/python -m benchmarks.serving --triton $(TRITON) $(ARGS)

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks.cpu.race import CONTROL, OURS, PEERS, STOCK, Row, race
-from benchmarks.cpu.rows import MODELS
+from benchmarks.cpu.rows import MODELS, QUANTISED
 from fuseline_kernels.targets import select
 
 HERE = Path(__file__).parent
@@ -45,7 +45,8 @@ def summary(label: str, rows: list[Row]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"of {', '.join(m.name for m in MODELS)}")
+    parser.add_argument("models", nargs="*", help="names from rows.py; by default, all")
+    parser.add_argument("--quantised", action="store_true", help="race the quantised files")
     parser.add_argument("--peers", metavar="PYTHON", help="the interpreter that has the peers")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=8)
@@ -53,7 +54,8 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="an SVG file to draw; needs --peers")
     parser.add_argument("--processor", default="", help="its name, for the chart's title")
     given = parser.parse_args()
-    if unknown := set(given.models) - {model.name for model in MODELS}:
+    models = QUANTISED if given.quantised else MODELS
+    if unknown := set(given.models) - {model.name for model in models}:
         parser.error(f"no model is called {min(unknown)}")
 
     target, peak = select("cpu").name, fma_peak(given.threads)
@@ -63,7 +65,7 @@ def main() -> None:
     columns = ["model", OURS, *PEERS, "x stock", "x best peer", "stock x itself"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     rows = []
-    for model in (model for model in MODELS if model.name in given.models or not given.models):
+    for model in (model for model in models if model.name in given.models or not given.models):
         with tempfile.TemporaryDirectory() as scratch:
             for row in race(model, Path(scratch), given.threads, given.rounds, given.peers):
                 print(line(row), flush=True)

@@ -15,6 +15,7 @@ import numpy as np
 
 from benchmarks.cpu.rows import Model, feeds_for
 from fuseline_kernels.targets import select
+from fuseline_kernels.tensors import Array
 from fuseline_planner.contract.options import Options
 from fuseline_planner.pipeline.build import build
 
@@ -68,20 +69,32 @@ def contender(
         yield ask
 
 
-def built(source: Path, folder: Path, threads: int, tuning: Any = "measure") -> Path:
+def built(source: Path, folder: Path, threads: int, options: Options) -> Path:
     """Planned as an upload is, without knowing the shapes that it will be raced on."""
-    options = Options(tuning=tuning)
     plan = build(source, folder, backend=select("cpu"), options=options, threads=threads).plan
     for fallback in {part.fallback for part in plan.partitions if part.fallback}:
         print(f"{source.name}: fallback, {fallback.message}", file=sys.stderr)
     return folder
 
 
-def _check(field: dict[str, Contender], feeds: Path, scratch: Path, tolerance: float) -> None:
-    outputs = {}
-    for name, ask in field.items():
-        ask(feeds=feeds, save=scratch / "output.npy")
-        outputs[name] = np.load(scratch / "output.npy")
+def answer(ask: Contender, feeds: Path) -> Array:
+    """The contender's first output."""
+    ask(feeds=feeds, save=feeds.with_name("output.npy"))
+    return np.asarray(np.load(feeds.with_name("output.npy")))
+
+
+def take_turns(field: dict[str, Contender], feeds: Path, rounds: int) -> dict[str, list[float]]:
+    """The seconds that each run of each contender took."""
+    times: dict[str, list[float]] = {name: [] for name in field}
+    for _ in range(rounds):
+        for name, ask in field.items():
+            time.sleep(REST_SECONDS)
+            times[name] += ask(feeds=feeds, seconds=TURN_SECONDS)["times"]
+    return times
+
+
+def _check(field: dict[str, Contender], feeds: Path, tolerance: float) -> None:
+    outputs = {name: answer(ask, feeds) for name, ask in field.items()}
     for name, output in outputs.items():
         error = np.linalg.norm(output - outputs[STOCK]) / np.linalg.norm(outputs[STOCK])
         if not error < tolerance:
@@ -93,7 +106,7 @@ def race(
 ) -> Iterator[Row]:
     source = model.locate(scratch)
     entries = {
-        OURS: contender("fuseline", built(source, scratch / "built", threads), threads),
+        OURS: contender("fuseline", built(source, scratch / "built", threads, Options()), threads),
         STOCK: contender("stock", source, threads),
         CONTROL: contender("stock", source, threads),
     }
@@ -113,12 +126,8 @@ def race(
         for shape in model.shapes:
             feeds = scratch / "feeds.npz"
             np.savez(feeds, allow_pickle=False, **feeds_for(source, shape))
-            _check(field, feeds, scratch, model.tolerance)
-            times: dict[str, list[float]] = {name: [] for name in field}
-            for _ in range(rounds):
-                for name, ask in field.items():
-                    time.sleep(REST_SECONDS)
-                    times[name] += ask(feeds=feeds, seconds=TURN_SECONDS)["times"]
+            _check(field, feeds, model.tolerance)
+            times = take_turns(field, feeds, rounds)
             yield Row(
                 f"{model.name} {'x'.join(map(str, shape))}",
                 model.maker,

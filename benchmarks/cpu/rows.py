@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 import onnx
+from huggingface_hub import hf_hub_download
 
 from fuseline_kernels.tensors import Array
 
@@ -42,19 +43,21 @@ class Model:
     shapes: tuple[Shape, ...]  # of its first input; the others follow
     family: str | None = None  # for ORT's transformer optimizer: "its name for it,heads,width"
     # Who made the file. Those that have a maker count toward the geometric mean.
-    maker: Literal["public tools", "our exports"] | None = None
+    maker: Literal["public tools", "our exports", "quantisers"] | None = None
     tolerance: float = 1e-4  # between the contenders' answers
 
 
-def _from_hub(_: Path) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+def _from_hub(file: str) -> Callable[[Path], Path]:
+    return lambda _: Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"))
 
 
-def _exported(name: str, form: str = "dynamo") -> Callable[[Path], Path]:
+def exported(name: str, form: str = "dynamo") -> Callable[[Path], Path]:
+    return _in_zoo(f"{name}.{form}.onnx")
+
+
+def _in_zoo(file: str) -> Callable[[Path], Path]:
     def locate(_: Path) -> Path:
-        if not (path := ZOO / f"{name}.{form}.onnx").exists():
+        if not (path := ZOO / file).exists():
             raise SystemExit(f"{path} is missing; `make zoo` exports it")
         return path
 
@@ -75,21 +78,32 @@ PICTURE = ((1, 3, 224, 224),)
 PASSAGES = ((1, 128), (8, 128))
 MINILM, SMOLLM = "bert,12,384", "gpt2,9,576"
 MODELS = (
-    Model("minilm-optimum", _exported("minilm", "optimum"), PASSAGES, MINILM, "public tools"),
-    Model("minilm-O2", _exported("minilm", "O2"), PASSAGES, None, "public tools"),
-    Model("minilm-fp16", _exported("minilm", "fp16"), PASSAGES, MINILM, "public tools", 1e-2),
-    Model("smollm2-optimum", _exported("smollm", "optimum"), PASSAGES, SMOLLM, "public tools"),
-    Model(
-        "whisper-merged", _exported("whisper_decoder", "optimum"), PASSAGES, None, "public tools"
-    ),
-    Model("minilm-hub", _from_hub, SENTENCES, MINILM, "public tools"),
-    Model("minilm", _exported("minilm"), SENTENCES, MINILM, "our exports"),
-    Model("smollm2", _exported("smollm"), PROMPTS, SMOLLM, "our exports"),
-    Model("vit", _exported("vit"), PICTURE, "vit,12,768", "our exports"),
-    Model("resnet50", _exported("resnet50"), PICTURE),
-    Model("mixtral", _exported("mixtral"), ((1, 128),), "gpt2,4,256"),
+    Model("minilm-optimum", exported("minilm", "optimum"), PASSAGES, MINILM, "public tools"),
+    Model("minilm-O2", exported("minilm", "O2"), PASSAGES, None, "public tools"),
+    Model("minilm-fp16", exported("minilm", "fp16"), PASSAGES, MINILM, "public tools", 1e-2),
+    Model("smollm2-optimum", exported("smollm", "optimum"), PASSAGES, SMOLLM, "public tools"),
+    Model("whisper-merged", exported("whisper_decoder", "optimum"), PASSAGES, None, "public tools"),
+    Model("minilm-hub", _from_hub("model.onnx"), SENTENCES, MINILM, "public tools"),
+    Model("minilm", exported("minilm"), SENTENCES, MINILM, "our exports"),
+    Model("smollm2", exported("smollm"), PROMPTS, SMOLLM, "our exports"),
+    Model("vit", exported("vit"), PICTURE, "vit,12,768", "our exports"),
+    Model("resnet50", exported("resnet50"), PICTURE),
+    Model("mixtral", exported("mixtral"), ((1, 128),), "gpt2,4,256"),
     Model("preprocessing", written(PREPROCESSING), ((1, 1080, 1920, 3),)),
     Model("nothing-to-fuse", written(NOTHING_TO_FUSE), ((1, 64, 112, 112),)),
+)
+# Rounding to integers amplifies the last bit: two right runs of such a file differ by about 0.07.
+ROUNDED = 0.3
+QUANTISED = tuple(
+    Model(name, locate, shapes, None, "quantisers", tolerance)
+    for name, locate, shapes, tolerance in (
+        ("minilm-int8", exported("minilm", "int8"), PASSAGES, ROUNDED),
+        ("minilm-O2-int8", exported("minilm", "O2_int8"), PASSAGES, ROUNDED),
+        ("minilm-static", exported("minilm", "static"), PASSAGES, ROUNDED),
+        ("minilm-q4", exported("minilm", "q4"), PASSAGES, 1e-4),
+        ("minilm-hub-int8", _from_hub("model_quantized.onnx"), PASSAGES, ROUNDED),
+        ("smollm2-genai", _in_zoo("smollm.genai/model.onnx"), ((1, 1), (1, 128)), ROUNDED),
+    )
 )
 
 
@@ -99,7 +113,7 @@ def feeds_for(path: Path, shape: Shape) -> dict[str, Array]:
     ports = onnx.load(path, load_external_data=False).graph.input
     axes = dict(zip((d.dim_param for d in ports[0].type.tensor_type.shape.dim), shape, strict=True))
     axes |= {"past_sequence_length": 0, "past_decoder_sequence_length": 0}
-    axes |= {"encoder_sequence_length": 1500}
+    axes |= {"encoder_sequence_length": 1500, "kv_cache_dim": 64}
     for port in ports:
         tensor = port.type.tensor_type
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
