@@ -24,6 +24,10 @@ def largest(array):
 
 def _magnitudes(problem, inputs, weights, sizes):
     plain = replace(problem, activation="identity")
+    if getattr(problem, "integers", None):
+        matrices = {f"weight{i}": problem.matrix(weights, i) for i in range(len(problem.widths))}
+        weights = {**weights, **matrices}
+        plain = replace(plain, integers=None, row_rounding=None, product_grids=())
     inputs, weights = list(map(np.abs, inputs)), {k: np.abs(w) for k, w in weights.items()}
     found = plain.reference(inputs, weights, sizes)
     # A rotation subtracts one member's sine term and adds the other's, so try both signs.

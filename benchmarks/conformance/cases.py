@@ -42,6 +42,8 @@ class Case:
         for name, shape in self.problem.weight_shapes().items():
             values = random.standard_normal(shape) / np.sqrt(fan_in(shape))
             weights[name] = values.astype(stored if len(shape) > 1 else F32).astype(F32)
+        if getattr(self.problem, "integers", None):
+            weights |= integer_weights(self.problem, random)
         return weights
 
     def inputs(self, sizes):
@@ -58,6 +60,21 @@ class Case:
                 np.array(self.shaped.get(slot, np.asarray)(array), tensor.dtype, order="C")
             )
         return arrays
+
+
+def integer_weights(problem, random):
+    """Integers from the whole range of their type, with the scales and zero points beside them."""
+    half, weights = 2 ** (problem.integers.bits - 1), {}
+    for name, shape in problem.weight_shapes().items():
+        if name.startswith("weight"):
+            weights[name] = random.integers(-half, half, shape, np.int8)
+        elif name.startswith("scale"):
+            scales = random.uniform(1, 3, shape) / (half * np.sqrt(problem.depth))
+            weights[name] = scales.astype(F32)
+        elif name.startswith("zero_point"):
+            points = random.uniform(-half, half - 1, shape).astype(F32)
+            weights[name] = points if problem.integers.zero_points == "float" else np.rint(points)
+    return weights
 
 
 def fan_in(shape):

@@ -19,22 +19,25 @@ def commands(processor: str) -> Iterator[str]:
     yield f"set(library_sources {_paths(catalogue.library.sources)})"
     yield f"set(library_includes {_paths(catalogue.library.includes)})"
     yield f"set(library_flags {_list(catalogue.library.flags)})"
-    for name, instruction_set in catalogue.instruction_sets.items():
-        if processor in (instruction_set.processors or [processor]):
-            yield f"list(APPEND instruction_sets {name})"
-            yield f"set({name}_flags {_list(instruction_set.flags)})"
-    for name, kernel in catalogue.kernels.items():
-        if kernel.backend == "cpu":
-            sources = _paths(kernel.sources)
-            compiled = [file for file in kernel.dependencies if file.endswith(".cpp")]
-            yield f"list(APPEND cpu_kernels {name.removeprefix('cpu_')})"
-            yield f"list(APPEND cpu_sources {_paths([*kernel.sources, *compiled])})"
-            yield (
-                f"foreach(source IN ITEMS {sources})\n"
-                "  set_source_files_properties(${source} PROPERTIES"
-                f" COMPILE_OPTIONS {_list(kernel.flags)}"
-                f" INCLUDE_DIRECTORIES {_paths(kernel.includes)})\nendforeach()"
-            )
+    kernels = {name: each for name, each in catalogue.kernels.items() if each.backend == "cpu"}
+    for name, own in catalogue.instruction_sets.items():
+        base = catalogue.instruction_sets[own.extends or name]
+        if processor not in (base.processors or [processor]):
+            continue
+        yield f"list(APPEND instruction_sets {name})"
+        yield f"set({name}_flags {_list([*base.flags, *own.flags])})"
+        for entry, kernel in kernels.items():
+            if kernel.integer_products or not own.extends:
+                compiled = [file for file in kernel.dependencies if file.endswith(".cpp")]
+                yield f"list(APPEND {name}_kernels {entry.removeprefix('cpu_')})"
+                yield f"list(APPEND {name}_sources {_paths([*kernel.sources, *compiled])})"
+    for kernel in kernels.values():
+        yield (
+            f"foreach(source IN ITEMS {_paths(kernel.sources)})\n"
+            "  set_source_files_properties(${source} PROPERTIES"
+            f" COMPILE_OPTIONS {_list(kernel.flags)}"
+            f" INCLUDE_DIRECTORIES {_paths(kernel.includes)})\nendforeach()"
+        )
 
 
 if __name__ == "__main__":

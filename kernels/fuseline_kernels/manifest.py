@@ -33,6 +33,8 @@ class Library:
 class InstructionSet:
     processors: tuple[str, ...] = ()  # none means all
     flags: tuple[str, ...] = ()
+    # The set that this one adds integer dot products to, whose processors and flags it has too.
+    extends: str = ""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class KernelEntry:
     includes: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
     capabilities: tuple[int, ...] = ()  # its CUDA architectures, such as 90; none means all
+    integer_products: bool = False  # only such kernels are built for a set that extends another
 
 
 @dataclass(frozen=True)
@@ -72,9 +75,12 @@ def _entry(kind: type[_Entry], table: object, where: str) -> _Entry:
         if key == "backend":
             if value not in ("cpu", "cuda"):
                 raise ManifestError(f"{where} has the unknown back end {value!r}")
-        elif key in ("problem", "implementation"):
+        elif key in ("problem", "implementation", "extends"):
             if not isinstance(value, str):
                 raise ManifestError(f"{where}.{key} must be a string")
+        elif key == "integer_products":
+            if not isinstance(value, bool):
+                raise ManifestError(f"{where}.{key} must be true or false")
         elif isinstance(value, list) and all(isinstance(each, item) for each in value):
             values[key] = tuple(value)
         else:
@@ -92,11 +98,12 @@ def parse(text: str) -> Manifest:
         tables = document.get(key, {})
         return {name: _entry(kind, table, f"{key}.{name}") for name, table in tables.items()}
 
-    return Manifest(
-        _entry(Library, document.get("library"), "library"),
-        section(InstructionSet, "instruction_sets"),
-        section(KernelEntry, "kernels"),
-    )
+    library = _entry(Library, document.get("library"), "library")
+    sets = section(InstructionSet, "instruction_sets")
+    for name, each in sets.items():
+        if each.extends and each.extends not in sets:
+            raise ManifestError(f"instruction_sets.{name} extends the unknown set {each.extends!r}")
+    return Manifest(library, sets, section(KernelEntry, "kernels"))
 
 
 def path() -> Path:

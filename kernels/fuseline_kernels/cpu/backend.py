@@ -1,4 +1,4 @@
-"""Runs problems in fp32 on the library's own kernels."""
+"""Runs problems on the library's own kernels."""
 
 import ctypes
 import os
@@ -45,17 +45,17 @@ class CpuBackend(Backend):
         self.name = f"cpu-{self.hardware}"
 
     def candidates(self, problem: Problem, precision: Precision) -> tuple[Candidate, ...]:
-        if precision not in ("auto", "fp32"):
-            raise Unavailable(f"CPU kernels compute in fp32; {precision} needs a GPU.")
+        if precision not in ("auto", "fp32", "int8"):
+            raise Unavailable(f"CPU kernels compute in fp32 or int8; {precision} needs a GPU.")
 
         def offer(name: str, kernel: type[CpuKernel[Any]]) -> list[Candidate]:
-            kernel(problem, self.hardware).launches()
+            kernel(problem, self.hardware, precision).launches()
             return [Candidate(name, precision)]
 
         return _REGISTRY.candidates(problem, offer)
 
     def _kernel(self, problem: Problem, candidate: Candidate) -> CpuKernel[Any]:
-        return _REGISTRY.kernel(problem, candidate)(problem, self.hardware)
+        return _REGISTRY.kernel(problem, candidate)(problem, self.hardware, candidate.precision)
 
     def workspace_bytes(self, problem: Problem, candidate: Candidate) -> Extent:
         return sum(self._kernel(problem, candidate).launches().workspace)

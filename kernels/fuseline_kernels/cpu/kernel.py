@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Generic, Literal, TypeVar, get_args
 
+from fuseline_kernels.backend import Precision
 from fuseline_kernels.extents import Extent, Shape
 from fuseline_kernels.problems.functions import Activation
 from fuseline_kernels.problems.problem import Problem, Weights
@@ -20,8 +21,8 @@ P = TypeVar("P", bound=Problem)
 class CpuKernel(ABC, Generic[P]):
     """One problem on one instruction set."""
 
-    def __init__(self, problem: P, instruction_set: str) -> None:
-        self.problem, self.instruction_set = problem, instruction_set
+    def __init__(self, problem: P, instruction_set: str, precision: Precision = "auto") -> None:
+        self.problem, self.instruction_set, self.precision = problem, instruction_set, precision
 
     @abstractmethod
     def launches(self) -> Bucket:

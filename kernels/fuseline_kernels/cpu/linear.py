@@ -34,6 +34,8 @@ class LinearKernel(CpuKernel[Linear]):
             raise Unavailable("the CPU's linear kernel has no rotary embedding")
         require_type(problem.outputs, "float32")
         require_dense_rows(problem.x, problem.depth)
+        if problem.integers or any(problem.product_grids):
+            raise Unavailable("the CPU has no linear kernel for this kind of quantised product")
         widths = problem.widths[:1] if problem.gated else problem.widths
         saved = Pointer("output", 1) if problem.saves_preactivation else None
         outputs: list[tuple[Argument, ...]] = [

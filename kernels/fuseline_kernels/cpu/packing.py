@@ -19,7 +19,7 @@ class StripLayout:
     @property
     def strip(self) -> int:
         """`kBestStrip` of native/cpu/kernels/gemm.h."""
-        return 24 if self.instruction_set == "avx2" else 48
+        return 24 if self.instruction_set.startswith("avx2") else 48
 
     def arguments(self) -> tuple[int, int]:
         """What `read_layout` reads."""

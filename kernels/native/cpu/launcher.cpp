@@ -5,6 +5,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 #include "cpu/call.h"
@@ -18,8 +20,11 @@ namespace fuseline::cpu {
   namespace name {                   \
   extern const EntryPoint kernels[]; \
   }
+FUSELINE_DECLARE(avx512_vnni)
 FUSELINE_DECLARE(avx512)
+FUSELINE_DECLARE(avx2_vnni)
 FUSELINE_DECLARE(avx2)
+FUSELINE_DECLARE(neon_dot)
 FUSELINE_DECLARE(neon)
 FUSELINE_DECLARE(baseline)
 
@@ -28,13 +33,29 @@ namespace {
 struct InstructionSet {
   std::string name;
   const EntryPoint* kernels;
+  const EntryPoint* inherited = nullptr;  // from the set that it extends
 };
 
 #if defined(__x86_64__)
-// Older compilers' __builtin_cpu_supports does not know this flag.
+// Older compilers' __builtin_cpu_supports does not know these two flags.
 bool has_f16c() {
   unsigned eax, ebx, ecx, edx;
   return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+}
+
+bool has_avx_vnni() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
+}
+#elif defined(__aarch64__)
+bool has_dot_product() {
+#if defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__APPLE__)
+  return true;
+#else
+  return false;
+#endif
 }
 #endif
 
@@ -43,11 +64,17 @@ std::vector<InstructionSet> instruction_sets() {
   std::vector<InstructionSet> sets;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512vnni"))
+      sets.push_back({"avx512_vnni", avx512_vnni::kernels, avx512::kernels});
     sets.push_back({"avx512", avx512::kernels});
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c())
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c()) {
+    if (has_avx_vnni()) sets.push_back({"avx2_vnni", avx2_vnni::kernels, avx2::kernels});
     sets.push_back({"avx2", avx2::kernels});
+  }
 #elif defined(__aarch64__)
+  if (has_dot_product()) sets.push_back({"neon_dot", neon_dot::kernels, neon::kernels});
   sets.push_back({"neon", neon::kernels});
 #endif
   sets.push_back({"baseline", baseline::kernels});
@@ -64,10 +91,10 @@ const std::string& instruction_set_names() {
   return names;
 }
 
-const EntryPoint* choose_kernels() {
+InstructionSet choose_instruction_set() {
   const char* forced = std::getenv("FUSELINE_CPU_ISA");
   for (const InstructionSet& set : instruction_sets())
-    if (!forced || !*forced || set.name == forced) return set.kernels;
+    if (!forced || !*forced || set.name == forced) return set;
   throw KernelError(std::string("FUSELINE_CPU_ISA is ") + forced + ", but this machine runs only " +
                     instruction_set_names());
 }
@@ -83,7 +110,7 @@ const ort::OrtMemoryInfo* host_memory() {
 
 class CpuLauncher final : public Launcher {
  public:
-  explicit CpuLauncher(const Program& program) : kernels_(choose_kernels()) {
+  explicit CpuLauncher(const Program& program) : set_(choose_instruction_set()) {
     for (const Bucket& bucket : program.buckets)
       for (const Launch& launch : bucket.launches) find(launch.entry);
   }
@@ -108,12 +135,13 @@ class CpuLauncher final : public Launcher {
   static constexpr size_t kLine = 64;
 
   const EntryPoint& find(const std::string& entry) const {
-    for (const EntryPoint* kernel = kernels_; kernel->entry; ++kernel)
-      if (entry == kernel->entry) return *kernel;
+    for (const EntryPoint* kernel : {set_.kernels, set_.inherited})
+      for (; kernel && kernel->entry; ++kernel)
+        if (entry == kernel->entry) return *kernel;
     throw KernelError("there is no CPU kernel named " + entry + "; plan the model again");
   }
 
-  const EntryPoint* kernels_;
+  const InstructionSet set_;
 };
 
 }  // namespace
