@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from fuseline_kernels.backend import Candidate
+from fuseline_kernels.backend import Candidate, Precision
 from fuseline_kernels.problems.problem import Problem
 from fuseline_planner.caching.protocol import Cache
 from fuseline_planner.contract.plan import Speedup
@@ -79,7 +79,9 @@ class PlanCache:
         for part, default in defaults.items():
             if (choice := entry.choices.get(part.id)) is None:
                 continue
-            if default.state != "applied" or not (choice.slower or self._fits(part, choice)):
+            if default.state != "applied" or not (
+                choice.slower or self._fits(part, choice, default.precision)
+            ):
                 return None
             chosen = replace(default, candidates=choice.candidates)
             if choice.slower:
@@ -126,17 +128,17 @@ class PlanCache:
         packed = zlib.compress(entry.model_dump_json().encode() + b"\n" + code, level=1)
         self.store.put(self.key, hashlib.sha256(packed).digest() + packed)
 
-    def _fits(self, partition: Partition, choice: _Choice) -> bool:
+    def _fits(self, partition: Partition, choice: _Choice, precision: Precision) -> bool:
         return len(choice.candidates) == len(partition.calls) and all(
-            self._offered(call.problem, candidate)
+            self._offered(call.problem, candidate, precision)
             for call, candidate in zip(partition.calls, choice.candidates, strict=True)
         )
 
-    def _offered(self, problem: Problem, candidate: Candidate) -> bool:
+    def _offered(self, problem: Problem, candidate: Candidate, precision: Precision) -> bool:
         """Tuning may have taken each bucket's configuration from a different candidate."""
         kin = [
             other.configs
-            for other in self.policy.allowed(problem, self.policy.options.precision)
+            for other in self.policy.allowed(problem, precision)
             if (other.kernel, other.precision, len(other.configs))
             == (candidate.kernel, candidate.precision, len(candidate.configs))
         ]

@@ -37,7 +37,7 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     tuning: Literal["measure", "off"] = "measure"
-    precision: Literal["auto", "fp32", "fp16", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "fp16", "bf16", "int8"] = "auto"
     tolerance: float | None = Field(None, gt=0, lt=1, strict=True)
     max_workspace_bytes: int = Field(0, ge=0, strict=True)
     require_deterministic: bool = Field(True, strict=True)
@@ -71,7 +71,8 @@ class Options(BaseModel):
     def check_target(self, kind: Literal["cpu", "cuda"]) -> None:
         if kind == "cpu" and self.precision in ("fp16", "bf16"):
             raise InvalidOptions(
-                f"precision '{self.precision}' needs a CUDA device; on the CPU use 'auto' or 'fp32'"
+                f"precision '{self.precision}' needs a CUDA device;"
+                " on the CPU use 'auto', 'fp32' or 'int8'"
             )
 
     @model_validator(mode="before")

@@ -9,6 +9,7 @@ from fuseline_kernels.support import SupportError
 from fuseline_kernels.tensors import Sizes
 from fuseline_planner.contract.options import Options
 from fuseline_planner.decisions.decision import Decision, Decisions, by_signature, work
+from fuseline_planner.decisions.precision import first_precision
 from fuseline_planner.partition.partitions import Partition
 
 
@@ -41,7 +42,7 @@ class Policy:
                 f"'{partition.recomputed[0].name}' is needed outside the partition, the kernel "
                 "can't save it, and allow_recompute is false",
             )
-        wanted = precision or self.options.precision
+        wanted = precision or first_precision(partition, self.options.precision)
         try:
             defaults = tuple(self.allowed(call.problem, wanted)[0] for call in partition.calls)
         except SupportError as refusal:
