@@ -8,8 +8,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.cpu.race import built
-from benchmarks.cpu.rows import MODELS, Shape, feeds_for
+from benchmarks.cpu.rows import MODELS, QUANTISED, Shape, feeds_for
 from fuseline_kernels import library_path
+from fuseline_planner.contract.options import Options
 from fuseline_planner.runtime.sessions import Feeds, ort
 
 RUNS = 12
@@ -44,15 +45,17 @@ def line(name: str, shape: Shape, totals: dict[str, float]) -> str:
 
 
 def main() -> None:
-    known = {model.name: model for model in MODELS}
+    known = {model.name: model for model in (*MODELS, *QUANTISED)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", choices=known)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--precision", choices=("auto", "int8"), default="auto")
     given = parser.parse_args()
+    options = Options(tuning="off", precision=given.precision)
     for model in map(known.__getitem__, given.models):
         with tempfile.TemporaryDirectory() as scratch:
             source = model.locate(Path(scratch))
-            planned = built(source, Path(scratch, "built"), given.threads, "off") / "model.onnx"
+            planned = built(source, Path(scratch, "built"), given.threads, options) / "model.onnx"
             for shape in model.shapes:
                 totals = profile(planned, feeds_for(source, shape), given.threads)
                 print(line(model.name, shape, totals), flush=True)
