@@ -49,8 +49,10 @@ class CpuBackend(Backend):
             raise Unavailable(f"CPU kernels compute in fp32 or int8; {precision} needs a GPU.")
 
         def offer(name: str, kernel: type[CpuKernel[Any]]) -> list[Candidate]:
-            kernel(problem, self.hardware, precision).launches()
-            return [Candidate(name, precision)]
+            instance = kernel(problem, self.hardware, precision)
+            instance.launches()
+            stays_float = precision == "int8" and not instance.rounds_rows()
+            return [Candidate(name, "auto" if stays_float else precision)]
 
         return _REGISTRY.candidates(problem, offer)
 

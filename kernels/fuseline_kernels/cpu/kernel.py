@@ -28,6 +28,10 @@ class CpuKernel(ABC, Generic[P]):
     def launches(self) -> Bucket:
         """Raises a `SupportError` for what the kernel can't do."""
 
+    def rounds_rows(self) -> bool:
+        """Whether it multiplies rows in 8 bits. If not, it takes precision int8 as auto."""
+        return False
+
     def packed_size(self) -> int:
         """The weights are packed into one flat array, with the room of this many floats."""
         return 0

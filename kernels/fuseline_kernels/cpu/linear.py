@@ -1,5 +1,6 @@
 from itertools import accumulate, chain
 
+from fuseline_kernels.cpu.byte_linear import rounding_of
 from fuseline_kernels.cpu.kernel import (
     CpuKernel,
     activation_number,
@@ -36,6 +37,8 @@ class LinearKernel(CpuKernel[Linear]):
         require_dense_rows(problem.x, problem.depth)
         if problem.integers or any(problem.product_grids):
             raise Unavailable("the CPU has no linear kernel for this kind of quantised product")
+        if rounding_of(problem, self.precision) is not None:
+            raise Unavailable("at int8, the kernel for bytes takes this product")
         widths = problem.widths[:1] if problem.gated else problem.widths
         saved = Pointer("output", 1) if problem.saves_preactivation else None
         outputs: list[tuple[Argument, ...]] = [

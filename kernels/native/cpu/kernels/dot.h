@@ -34,9 +34,14 @@ FUSELINE_INLINE Ints load_ints(const void* from) {
 
 // The same four bytes in every lane.
 FUSELINE_INLINE Ints splat_bytes(const void* from) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // On Zen 3 the broadcast of a float is only a load, and that of an integer takes a vector unit.
+  return Ints(_mm256_broadcast_ss(static_cast<const float*>(from)));
+#else
   int32_t bytes;
   __builtin_memcpy(&bytes, from, sizeof bytes);
   return bytes + Ints{};
+#endif
 }
 
 // a0 b0 + a1 b1 for each pair of shorts.

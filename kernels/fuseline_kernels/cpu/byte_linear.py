@@ -1,0 +1,130 @@
+"""Products of 8-bit rows and weights: those of quantised files, and of `precision: int8`."""
+
+from enum import IntEnum
+from itertools import accumulate, chain
+
+import numpy as np
+
+from fuseline_kernels.backend import Precision
+from fuseline_kernels.cpu.byte_packing import (
+    ByteMatrix,
+    limits_bytes,
+    matrix_bytes,
+    pack_limits,
+    tile_bytes,
+)
+from fuseline_kernels.cpu.grids import grid_arguments
+from fuseline_kernels.cpu.kernel import (
+    FLOAT_BYTES,
+    CpuKernel,
+    activation_number,
+    require_at_most,
+    require_dense_rows,
+    require_type,
+    view_arguments,
+)
+from fuseline_kernels.extents import ceil_div
+from fuseline_kernels.problems.linear import Linear
+from fuseline_kernels.problems.problem import Weights
+from fuseline_kernels.problems.quantisation import Grid
+from fuseline_kernels.program import Argument, Bucket, Launch, Pointer
+from fuseline_kernels.support import Unavailable
+from fuseline_kernels.tensors import Array
+
+MAX_DEPTH = 32768
+MAX_OUTPUTS = 16
+TILE_ROWS = 6
+SUMS_PAIRS = ("avx2", "avx512")  # `kSumsPairs` of native/cpu/kernels/dot.h
+
+
+class Rounding(IntEnum):
+    ROTATED = 0
+    TO_GRID = 1
+    BY_TENSOR = 2
+
+
+def rounding_of(problem: Linear, precision: Precision) -> Rounding | None:
+    """How this kernel would round the rows, or None if the product is not one of its kinds."""
+    integers = problem.integers
+    if not 0 < problem.depth <= MAX_DEPTH:
+        return None
+    if integers and (integers.bits != 8 or integers.block < problem.depth):
+        return None
+    if problem.row_rounding is None:
+        return Rounding.ROTATED if precision == "int8" else None
+    if not integers or integers.zero_points == "float" or problem.row_rounding == "by_block":
+        return None
+    return Rounding.BY_TENSOR if problem.row_rounding == "by_tensor" else Rounding.TO_GRID
+
+
+class ByteLinearKernel(CpuKernel[Linear]):
+    def _offsets(self) -> list[int]:
+        """In bytes, of each matrix and of the end. The limits come first."""
+        depth = self.problem.depth
+        sizes = (matrix_bytes(depth, width) for width in self.problem.widths)
+        return list(accumulate(sizes, initial=limits_bytes(depth)))
+
+    def _outputs(self) -> list[tuple[Argument, ...]]:
+        problem = self.problem
+        grids = problem.product_grids or (None,) * len(problem.widths)
+        matrices = [
+            (Pointer("weight", 0, offset), *grid_arguments(grid))
+            for offset, grid in zip(self._offsets()[:-1], grids, strict=True)
+        ]
+        saved = Pointer("output", 1) if problem.saves_preactivation else None
+        if problem.gated:
+            return [(problem.widths[0], *matrices[0], *matrices[1], Pointer("output", 0), saved)]
+        return [
+            (width, *matrices[slot], None, Pointer("output", slot), saved)
+            for slot, width in enumerate(problem.widths)
+        ]
+
+    def launches(self) -> Bucket:
+        problem = self.problem
+        if problem.rotations:
+            raise Unavailable("the CPU's linear kernel has no rotary embedding")
+        require_type(problem.outputs, "float32")
+        require_dense_rows(problem.x, problem.depth)
+        require_at_most(problem.depth, MAX_DEPTH, "terms in a sum of 8-bit products")
+        rounding = rounding_of(problem, self.precision)
+        if rounding is None:
+            raise Unavailable("this is not a product of 8-bit rows and 8-bit columns")
+        grid = problem.row_rounding if isinstance(problem.row_rounding, Grid) else None
+        shared = (
+            problem.rows,
+            problem.depth,
+            *view_arguments(problem, problem.x),
+            rounding.value,
+            *grid_arguments(grid),
+            Pointer("weight", 0),
+            Pointer("workspace", 0),
+            activation_number(problem.activation),
+        )
+        outputs = self._outputs()
+        groups = [outputs[i : i + MAX_OUTPUTS] for i in range(0, len(outputs), MAX_OUTPUTS)]
+        tiles = ceil_div(problem.rows, TILE_ROWS)
+        return Bucket(
+            tuple(Launch("byte_linear", (*shared, len(group), *chain(*group))) for group in groups),
+            workspace=(tiles * tile_bytes(problem.depth),),
+        )
+
+    def rounds_rows(self) -> bool:
+        return True
+
+    def packed_size(self) -> int:
+        return self._offsets()[-1] // FLOAT_BYTES
+
+    def _matrix(self, weights: Weights, i: int) -> ByteMatrix:
+        if self.problem.row_rounding is None:
+            floats = self.problem.matrix(weights, i)
+            return ByteMatrix.rotated(floats, self.instruction_set in SUMS_PAIRS)
+        scales = weights[f"scale{i}"]
+        zero_points = weights.get(f"zero_point{i}", np.zeros_like(scales))
+        return ByteMatrix.exact(weights[f"weight{i}"], scales[0], zero_points[0])
+
+    def pack(self, weights: Weights, packed: Array) -> None:
+        room = packed.view(np.uint8)
+        matrices = [self._matrix(weights, i) for i in range(len(self.problem.widths))]
+        pack_limits(matrices, room)
+        for i, (matrix, offset) in enumerate(zip(matrices, self._offsets(), strict=False)):
+            matrix.pack(weights.get(f"bias{i}"), room[offset:])
