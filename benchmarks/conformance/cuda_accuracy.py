@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import cycle
+from math import sqrt
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from benchmarks.conformance import accuracy, harness
 from fuseline_kernels.problems.attention import Attention
 from fuseline_kernels.problems.experts import Experts
+from fuseline_kernels.problems.linear import Linear
 
 # The type whose precision the operands of a product have. TF32's significand is fp16's.
 OPERANDS = {"fp32": np.float32, "auto": np.float16, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
@@ -28,15 +30,24 @@ def _representable(array, precision):
     return np.where(np.isfinite(rounded), rounded, array)
 
 
+def _widens_inexactly(problem):
+    """Whether the weights that reach the tensor cores are other than whole numbers."""
+    stored = problem.integers
+    return stored and (stored.block < problem.depth or stored.zero_points == "float")
+
+
 def _allowed(problem, inputs, weights, sizes, expected, outputs, precision):
     bounds = accuracy.roundings(problem, inputs, weights, sizes, expected)
-    inner = 0  # two kernels round an intermediate to the operands' type
+    inners = [0]  # three kernels round an intermediate to the operands' type
     if isinstance(problem, Attention):
-        inner = accuracy.largest(inputs[problem.v.slot])
+        inners = [accuracy.largest(inputs[problem.v.slot])]
     elif isinstance(problem, Experts):
         magnitudes = [np.abs(each) for each in inputs], {k: np.abs(w) for k, w in weights.items()}
-        (inner,) = replace(problem, activation="identity").reference(*magnitudes, sizes)
-    for bound, wanted, tensor in zip(cycle(bounds), cycle(expected), outputs):
+        inners = replace(problem, activation="identity").reference(*magnitudes, sizes)
+    elif isinstance(problem, Linear) and _widens_inexactly(problem):
+        epsilons = sqrt(problem.depth) + accuracy.FUNCTION_ULPS  # of the magnitudes, in `bounds`
+        inners = [(1 + problem.gated) * bound / epsilons for bound in bounds]
+    for bound, inner, wanted, tensor in zip(cycle(bounds), cycle(inners), cycle(expected), outputs):
         bound = (
             bound * accuracy.EPSILON + inner * float(ml_dtypes.finfo(OPERANDS[precision]).eps) / 2
         )
@@ -75,6 +86,8 @@ def check(backend, case, precision, candidate=None, load=load_in_ort):
     weights = {name: _representable(each, precision) for name, each in case.weights().items()}
     program = backend.build(problem, candidate)
     run = load(program, backend.pack(problem, candidate, weights))
+    if isinstance(problem, Linear) and problem.row_rounding == "by_block":
+        problem = replace(problem, row_rounding=None)  # it is permitted, and a card does without
     for sizes in case.sizes:
         inputs = [_representable(each, precision) for each in case.inputs(sizes)]
         fed = [

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from benchmarks.conformance import cases, cuda_attention_cases, movement_cases
+from benchmarks.conformance import cases, cuda_attention_cases, cuda_quantised_cases, movement_cases
 from benchmarks.conformance.cases import LOWEST, B, Case, M, N, floats, lengths, linear, rows
 from fuseline_kernels.extents import floor_div
 from fuseline_kernels.problems.attention import Hide
@@ -91,5 +91,11 @@ def _own():
     yield Case("experts-stray", cases.experts(24, 40, 16, 4, 2), rows(21), stray)
 
 
-_ALL = (*cases.CASES, *cuda_attention_cases.CASES, *movement_cases.CASES, *_own())
+_ALL = (
+    *cases.CASES,
+    *cuda_attention_cases.CASES,
+    *cuda_quantised_cases.CASES,
+    *movement_cases.CASES,
+    *_own(),
+)
 CASES = {case.name: case for case in _ALL}

@@ -5,7 +5,9 @@ import numpy as np
 from benchmarks.conformance import cases, movement_cases
 from benchmarks.conformance.cases import BOOL, I64, LOWEST, B, M, N, floats, linear
 from benchmarks.conformance.cuda_cases import convolution, rotated_qkv
+from benchmarks.conformance.cuda_quantised_cases import GRID, quantised
 from fuseline_kernels.problems.attention import Bias, Hide, Sequences
+from fuseline_kernels.problems.quantisation import Grid
 from fuseline_kernels.tensors import Tensor, View
 
 _KEYS, _SQUARE = View(3, (M, 0, 0, 0, 1)), View(3, (N * M, 0, 0, M, 1))
@@ -17,12 +19,24 @@ REAL_SIZED = {
     "gelu": linear(768, 3072, has_bias=True, activation="gelu"),
     "gated": linear(576, 1536, 1536, gated=True, activation="silu"),
     "rotated-qkv": rotated_qkv(576, 9, 3, 64, 32),
+    "dynamic-int8": quantised(
+        768, 3072, zero_points="integer", row_rounding="by_tensor", has_bias=True, activation="gelu"
+    ),
+    "static-int8": quantised(384, 384, 384, 384, row_rounding=GRID, product_grids=(GRID,) * 3),
+    "4-bit": quantised(4096, 4096, bits=4, block=32, zero_points="integer"),
     "norm-384": cases.norm(384, residual=(B, N), has_bias=True),
     "norm-16384": cases.norm(16384, centred=False, residual=(B, N), saves_sum=True),
     "attention-32": cases.attention(32, Bias(_KEYS), extra=(floats(B, M),)),
     "attention-64": cases.attention(64, Bias(_SQUARE), extra=(floats(B, N, M),)),
     "attention-128": cases.attention(
         128, Hide(_KEYS, M - N, LOWEST), extra=(Tensor(BOOL, (B, M)),), groups=4, zeroes_nan=True
+    ),
+    "attention-grids": cases.attention(
+        32,
+        Bias(_KEYS),
+        extra=(floats(B, M),),
+        score_grid=GRID,
+        probability_grid=Grid(1 / 255, 0, 255),
     ),
     "attention-256": cases.attention(256, Hide(None, M - N, -np.inf)),
     "attention-packed": cases.attention(

@@ -3,14 +3,18 @@
 For each row it keeps the `top` score so far, the `weight` that sums the exponentials below that,
 and the `total` of the values so weighted. Blocks that split a head's keys leave these three in
 `partials`, and `join_keys` merges them.
+
+Probabilities can be rounded only once their row's weight is known, so with a grid for them a block
+goes over its keys twice: for the weights, and then for the totals.
 """
 
 import triton
 import triton.language as tl
 
-from fuseline_kernels.cuda.kernels.gemm import dot, rounded
+from fuseline_kernels.cuda.kernels.gemm import awaited, dot, rounded
 from fuseline_kernels.cuda.kernels.heads import find_head, load_keys, query_tile, row_starts
 from fuseline_kernels.cuda.kernels.masks import INFINITY, NEVER, Block, apply_masks, survey_keys
+from fuseline_kernels.cuda.kernels.rounding import steps_on_grid
 from fuseline_kernels.problems.attention import DEAD_SCORE
 
 _DEAD = tl.constexpr(DEAD_SCORE)
@@ -28,6 +32,35 @@ def _scores_in_chunks(
         q_at, q_inside = query_tile(q, block, start, tile.M, tile.CHUNK)
         k_part = load_keys(k, k_head, block, first_key, start, tile.CHUNK, tile)
         scores = dot(tl.load(q_at, q_inside, 0.0), tl.trans(k_part), scores, tile)
+    return scores
+
+
+@triton.jit
+def _scores(
+    q: tl.tuple,
+    q_tile: tl.tensor,
+    k: tl.tuple,
+    k_head: tl.tensor,
+    block: Block,
+    first_key: tl.tensor,
+    masking: tl.tuple,
+    clear: tl.tuple,
+    softmax: tl.tuple,
+    tile: tl.tuple,
+) -> tl.tensor:
+    """One tile, scaled and masked. No mask touches the keys in the range `clear`."""
+    if tile.CHUNK is not None:
+        scores = _scores_in_chunks(q, k, k_head, block, first_key, tile)
+    else:
+        k_tile = load_keys(k, k_head, block, first_key, 0, tile.HEAD, tile)
+        scores = dot(q_tile, tl.trans(k_tile), None, tile)
+    if softmax.score_grid is not None:
+        scores = steps_on_grid(scores, softmax.score_grid) * softmax.score_grid.scale
+    scores *= softmax.scale
+    if masking.DENSE:  # noqa: SIM114 - without a branch, the masks' loads are pipelined too
+        scores = apply_masks(scores, masking, block, first_key)
+    elif (first_key < clear[0]) | (first_key + tile.N > clear[1]):
+        scores = apply_masks(scores, masking, block, first_key)
     return scores
 
 
@@ -118,6 +151,7 @@ def attention(
     q_tile = rounded(tl.load(q_at, q_inside, 0.0), tile)
 
     low, high, clear_low, clear_high, ceiling = survey_keys(masking, block, tile.M)
+    clear = clear_low, clear_high
     live_tile = tl.maximum(tl.minimum(low // tile.N, end_tile - 1), first_tile)
     tiles = first_tile, live_tile, end_tile - first_tile
 
@@ -136,6 +170,8 @@ def attention(
                 # Through a mild fill, such as -10000, a large score could show.
                 if ~(ceiling <= _DEAD) & (stop < tiles[2]):
                     bound = _score_bound(q, k, k_head, block, tiles, stop, tile)
+                    if softmax.score_grid is not None:
+                        bound += softmax.score_grid.scale
                     bound *= tl.abs(softmax.scale)
                     highest = ceiling + bound + (tl.abs(ceiling) + bound) * _ROUNDING
                     matter = ~(highest < lowest - _VANISHING)
@@ -143,22 +179,23 @@ def attention(
         # The second round is rare, and a pipeline there would cost the first one registers.
         for step in tl.range(start, stop, num_stages=1 if late else None):
             first_key = _first_key(tiles, step, tile) if late else (live_tile + step) * tile.N
-            if tile.CHUNK is not None:
-                scores = _scores_in_chunks(q, k, k_head, block, first_key, tile)
-            else:
-                k_tile = load_keys(k, k_head, block, first_key, 0, tile.HEAD, tile)
-                scores = dot(q_tile, tl.trans(k_tile), None, tile)
-            scores *= softmax.scale
-            if masking.DENSE:  # noqa: SIM114 - without a branch, the masks' loads are pipelined too
-                scores = apply_masks(scores, masking, block, first_key)
-            elif (first_key < clear_low) | (first_key + tile.N > clear_high):
-                scores = apply_masks(scores, masking, block, first_key)
+            scores = _scores(q, q_tile, k, k_head, block, first_key, masking, clear, softmax, tile)
             new_top = tl.maximum(top, tl.max(scores, 1))
             shares, decay = _decay(scores, new_top[:, None], softmax), _decay(top, new_top, softmax)
             top, weight = new_top, weight * decay + tl.sum(shares, 1)
+            if softmax.probability_grid is None:
+                v_tile = load_keys(v, v_head, block, first_key, 0, tile.VALUE, tile)
+                shares = rounded(shares.to(v_tile.dtype), tile)
+                total = dot(shares, v_tile, total * decay[:, None], tile)
+
+    if softmax.probability_grid is not None:
+        for step in range(tl.maximum(stop, 1)):
+            first_key = _first_key(tiles, step, tile)
+            scores = _scores(q, q_tile, k, k_head, block, first_key, masking, clear, softmax, tile)
+            shares = _mean(_decay(scores, top[:, None], softmax), weight[:, None], softmax)
+            steps = steps_on_grid(shares, softmax.probability_grid)  # exact in any type
             v_tile = load_keys(v, v_head, block, first_key, 0, tile.VALUE, tile)
-            shares = rounded(shares.to(v_tile.dtype), tile)
-            total = dot(shares, v_tile, total * decay[:, None], tile)
+            total = awaited(dot(steps.to(v_tile.dtype), v_tile, total, tile), tile)
 
     if SPLITS:  # noqa: SIM102 - this one is decided at compile time
         if partials.splits > 1:
@@ -170,7 +207,10 @@ def attention(
             tl.store(partials.totals + at, total, (row < rows)[:, None])
             return
     out_at, out_inside = query_tile(out, block, 0, tile.M, tile.VALUE)
-    mean = _mean(total, weight[:, None], softmax)
+    if softmax.probability_grid is None:
+        mean = _mean(total, weight[:, None], softmax)
+    else:
+        mean = total * softmax.probability_grid.scale
     tl.store(out_at, mean.to(out.data.dtype.element_ty), out_inside)
 
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from fuseline_kernels.cuda.kernels.functions import unary
+from fuseline_kernels.cuda.kernels.integers import unpacked, widened
 from fuseline_kernels.cuda.kernels.splits import arrives_last
 
 _GROUP = tl.constexpr(8)
@@ -21,18 +22,27 @@ def rounded(x: tl.tensor, tile: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, tile: tl.tuple) -> tl.tensor:
-    return tl.dot(a, b, total, input_precision="tf32" if tile.TF32 else "ieee")
+    SUM: tl.constexpr = tl.int32 if a.dtype == tl.int8 else tl.float32
+    return tl.dot(a, b, total, input_precision="tf32" if tile.TF32 else "ieee", out_dtype=SUM)
+
+
+@triton.jit
+def awaited(total: tl.tensor, tile: tl.tuple) -> tl.tensor:
+    """For the sum of a product with an operand in registers.
+
+    ptxas before 13.3 lets the next step overwrite those while a wgmma still reads them. Using the
+    sum makes this step wait for it.
+    """
+    if tile.CAPABILITY == 90:
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
+    return total
 
 
 @triton.jit
 def accumulate(total: tl.tensor, x: tl.tensor, weights: tl.tensor, tile: tl.tuple) -> tl.tensor:
     """For an x that came through pointers. TMA would have rounded it on the way."""
     total = dot(rounded(x, tile), tl.trans(weights), total, tile)
-    if tile.TF32 and tile.CAPABILITY == 90:
-        # The rounded operand is in registers, and ptxas before 13.3 lets the next step overwrite
-        # them while a wgmma still reads them. Using the sum makes this step wait for it.
-        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
-    return total
+    return awaited(total, tile) if tile.TF32 else total
 
 
 @triton.jit
@@ -81,13 +91,22 @@ def multiply(
     steps: tl.tensor,
     depth: tl.tensor,
     tile: tl.tuple,
+    widening: tl.tuple = None,
 ) -> tl.tensor:
-    """One tile of the product over `steps` from `start`; the compiler pipelines the loads."""
-    total = tl.zeros((tile.M, tile.N), tl.float32)
+    """One tile of the product over `steps` from `start`; the compiler pipelines the loads.
+
+    Integer weights meet rows of int8 as they are, and rows of floats by way of `widening`.
+    """
+    total = tl.zeros((tile.M, tile.N), tl.int32 if tile.INT8 else tl.float32)
     for step in range(steps):
         k = (start + step) * tile.K
         a = load_rows(x, first_row, k, depth, tile.K)
-        b = load_rows(weights, first_weight, k, None, tile.K)
+        if tile.NIBBLES:
+            b = unpacked(load_rows(weights, first_weight, k // 2, None, tile.K // 2))
+        else:
+            b = load_rows(weights, first_weight, k, None, tile.K)
+        if b.dtype != a.dtype:
+            b = rounded(widened(b, widening, first_weight, k).to(a.dtype), tile)
         if isinstance(x, tl.tensor_descriptor):
             total = dot(a, tl.trans(b), total, tile)
         else:
@@ -126,7 +145,7 @@ def joined(total: tl.tensor, splitting: tl.tuple) -> tl.tuple:
             tl.store(parts + tl.program_id(1) * (M * N), total)
             complete = arrives_last(splitting.counters + tl.program_id(0), splitting.nonce, splits)
             if complete:
-                whole = tl.zeros((M, N), tl.float32)
+                whole = tl.zeros((M, N), total.dtype)
                 for split in tl.range(splits, loop_unroll_factor=2):
                     whole += tl.load(parts + split * (M * N), cache_modifier=".cg")
                 total = whole

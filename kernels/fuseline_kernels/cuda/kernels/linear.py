@@ -13,7 +13,9 @@ from fuseline_kernels.cuda.kernels.gemm import (
     own_steps,
     store_tile,
 )
+from fuseline_kernels.cuda.kernels.integers import rescaled
 from fuseline_kernels.cuda.kernels.rotary import store_rotated
+from fuseline_kernels.cuda.kernels.rounding import steps_on_grid
 
 
 @triton.jit
@@ -48,6 +50,17 @@ def _store(
 
 
 @triton.jit
+def _on_grids(total: tl.tensor, grids: tl.tuple, matrix: tl.tensor) -> tl.tensor:
+    """`matrix` says whose grid each column takes. One with a scale of 0 changes nothing."""
+    scale, lowest, highest = grids[0]
+    for i in tl.static_range(1, len(grids)):
+        scale = tl.where(matrix == i, grids[i].scale, scale)
+        lowest = tl.where(matrix == i, grids[i].lowest, lowest)
+        highest = tl.where(matrix == i, grids[i].highest, highest)
+    return tl.where(scale != 0, steps_on_grid(total, (scale, lowest, highest)) * scale, total)
+
+
+@triton.jit
 def _finish_part(
     total: tl.tensor,
     skipped: tl.constexpr,
@@ -59,8 +72,13 @@ def _finish_part(
     """`total` holds the columns of the tile at `place` that follow the `skipped` ones."""
     first_row, output, first_column, first_weight = place
     first_column += skipped
+    column = first_weight + skipped + tl.arange(0, total.shape[1])
+    if epilogue.SCALED:
+        row = tl.minimum(first_row + tl.arange(0, total.shape[0]), rows - 1)
+        total = rescaled(total, epilogue.scaling, row, column, column < epilogue.columns)
+    if epilogue.grids is not None:
+        total = _on_grids(total, epilogue.grids, column[None, :] % 2 if epilogue.GATED else output)
     if epilogue.bias is not None:
-        column = first_weight + skipped + tl.arange(0, total.shape[1])
         total += tl.load(epilogue.bias + column, column < epilogue.columns, 0.0)[None, :]
     if epilogue.saved is not None:
         _store(epilogue.saved, total, first_row, rows, first_column, outputs[0].width)
@@ -107,6 +125,7 @@ def linear(
     depth: tl.tensor,
     epilogue: tl.tuple,
     tile: tl.tuple,
+    widening: tl.tuple,
     RAGGED: tl.constexpr,
     splitting: tl.tuple,
 ) -> None:
@@ -114,7 +133,8 @@ def linear(
     place = _place(tl.program_id(0), rows, column_tiles, outputs, tile)
     start, steps = own_steps(tl.cdiv(depth, tile.K), splitting)
     a, b = open_rows(x, place[0], tile.M), open_rows(weights, place[3], tile.N)
-    total = multiply(a, place[0], b, place[3], start, steps, depth if RAGGED else None, tile)
+    end = depth if RAGGED else None
+    total = multiply(a, place[0], b, place[3], start, steps, end, tile, widening)
     total, complete = joined(total, splitting)
     if complete:
         _finish(total, place, rows, outputs, epilogue)

@@ -19,6 +19,7 @@ from fuseline_kernels.cuda.calls import (
 )
 from fuseline_kernels.cuda.templates.axes import Axes
 from fuseline_kernels.cuda.templates.masks import is_dense, masking, tensor_of
+from fuseline_kernels.cuda.templates.rounding import grid_argument
 from fuseline_kernels.cuda.templates.template import (
     FP32,
     Config,
@@ -68,8 +69,6 @@ class AttentionTemplate(KernelTemplate[Attention]):
 
     def declare(self) -> None:
         problem = self.problem
-        if problem.score_grid or problem.probability_grid:
-            raise Unavailable("there is no CUDA kernel for quantised attention")
         widest = max(problem.head_size, problem.value_size)
         if widest > _WIDEST_HEAD:
             raise Unavailable(f"a head of {widest} is past the kernel's limit of {_WIDEST_HEAD}")
@@ -154,9 +153,12 @@ class AttentionTemplate(KernelTemplate[Attention]):
     def _splits(self, config: Config, blocks: Extent) -> Extent:
         """Among how many blocks each head's keys are split, to give a multiprocessor two.
 
-        Where the keys are the queries, as in an encoder, few rows mean few keys.
+        Where the keys are the queries, as in an encoder, few rows mean few keys. To round a
+        probability, a block needs the sum over all keys.
         """
         problem = self.problem
+        if problem.probability_grid:
+            return 1
         if config["block_m"] > _FEW_ROWS or problem.keys == problem.queries or problem.sequences:
             return 1
         spare = floor_div(2 * self.limits.multiprocessors, maximum(blocks, 1))
@@ -212,6 +214,9 @@ class AttentionTemplate(KernelTemplate[Attention]):
         early = all(isinstance(mask, Hide) and mask.fill <= _ABSORBING for mask in problem.masks)
         return {
             "scale": Real(problem.scale * (math.log2(math.e) if early else 1)),
+            "score_grid": problem.score_grid and grid_argument(problem.score_grid),
+            "probability_grid": problem.probability_grid
+            and grid_argument(problem.probability_grid),
             "TO_BASE_2": 1.0 if early else math.log2(math.e),
             "ZEROES_NAN": problem.zeroes_nan,
         }

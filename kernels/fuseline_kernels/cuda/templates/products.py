@@ -53,13 +53,15 @@ def pack_matrix(packed: Array, matrix: Array, arithmetic: ProductMode) -> None:
 
 
 def tile_constants(
-    config: Config, arithmetic: ProductMode, limits: DeviceLimits
+    config: Config, arithmetic: ProductMode, limits: DeviceLimits, *, nibbles: bool = False
 ) -> Mapping[str, TritonArgument]:
     return {
         "M": config["block_m"],
         "N": config["block_n"],
         "K": config["block_k"],
         "TF32": arithmetic == "tf32",
+        "INT8": arithmetic == "int8",
+        "NIBBLES": nibbles,
         "CAPABILITY": limits.capability,
     }
 
@@ -72,13 +74,16 @@ def operand(matrix: Descriptor, by_tma: bool) -> TritonArgument:
     return {"data": matrix.start, "rows": rows, "stride": stride}
 
 
-def packed_weights(start: Address, rows: int, pitch: int, config: Config) -> TritonArgument:
-    block = (config["block_n"], config["block_k"])
+def packed_weights(
+    start: Address, rows: int, pitch: int, config: Config, *, nibbles: bool = False
+) -> TritonArgument:
+    """With `nibbles`, each element holds two weights."""
+    block, pitch = (config["block_n"], config["block_k"] >> nibbles), pitch >> nibbles
     return operand(Descriptor(start, (rows, pitch), (pitch, 1), block), bool(config["tma"]))
 
 
 def split_depth(
-    tiles: Extent, config: Config, schedule: Schedule, limits: DeviceLimits
+    tiles: Extent, config: Config, schedule: Schedule, limits: DeviceLimits, sums: DType = FP32
 ) -> tuple[Extent, TritonArgument]:
     """How many blocks share each tile, and what the core's `joined` needs for that.
 
@@ -91,7 +96,7 @@ def split_depth(
     splits = maximum(minimum(floor_div(multiprocessors, maximum(tiles, 1)), most), 1)
     blocks = minimum(tiles * most, multiprocessors) if most > 1 else 0
     return splits if most > 1 else 1, {
-        "parts": schedule.allocate(FP32, blocks, config["block_m"], config["block_n"]),
+        "parts": schedule.allocate(sums, blocks, config["block_m"], config["block_n"]),
         "counters": schedule.allocate(np.dtype(np.int64), blocks),
         "nonce": Nonce(),
     }

@@ -19,10 +19,12 @@ from fuseline_kernels.tensors import Array, DType, Tensor, View
 
 P = TypeVar("P", bound=Problem)
 Config: TypeAlias = dict[str, int]
-# How a product is computed: on tensor cores from halves or from rounded fp32, or by plain FMAs.
-ProductMode: TypeAlias = Literal["half", "tf32", "exact"]
+# How a product is computed: on tensor cores from int8, halves or rounded fp32, or by plain FMAs.
+ProductMode: TypeAlias = Literal["int8", "half", "tf32", "exact"]
 
 FP32: DType = np.dtype(np.float32)
+INT8: DType = np.dtype(np.int8)
+INT32: DType = np.dtype(np.int32)
 FLOATS: dict[str, DType] = {
     "fp32": FP32,
     "fp16": np.dtype(np.float16),
@@ -78,7 +80,7 @@ class KernelTemplate(ABC, Generic[P]):
         self.kernel = kernel  # its name in build.toml
         self.problem, self.limits = problem, limits
         self.requested_precision = precision
-        # Of floats. A kernel that has an int8 product looks at the requested one for that.
+        # Only a kernel that does quantise a product sets this to "int8", and its candidates say so.
         self.precision: Precision = "auto" if precision == "int8" else precision
         self.inputs, self.outputs = problem.inputs, problem.outputs
         self.weights: tuple[Tensor, ...] = ()
@@ -108,7 +110,7 @@ class KernelTemplate(ABC, Generic[P]):
 
     def arithmetic(self, dtype: DType) -> ProductMode:
         if dtype != FP32:
-            return "half"
+            return "int8" if dtype == INT8 else "half"
         return "tf32" if self.precision == "auto" else "exact"
 
     def input(self, slot: int, start: Extent = 0) -> Address:
@@ -159,7 +161,7 @@ class KernelTemplate(ABC, Generic[P]):
         return tuple(
             Candidate(
                 self.kernel,
-                self.requested_precision,
+                self.precision,
                 tuple(tuple(each[n if n < len(each) else 0].items()) for each in choices),
             )
             for n in range(max(map(len, choices)))

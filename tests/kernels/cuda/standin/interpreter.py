@@ -125,6 +125,9 @@ class _Card:
         return TensorHandle(values.reshape(x.data.shape), tl.float32)
 
     def create_dot(self, a, b, total, precision, _):
+        if a.dtype.scalar == tl.int8:
+            exact = np.einsum("mk,kn->mn", a.data.astype(np.int64), b.data) + total.data
+            return TensorHandle(exact.clip(-(2**31), 2**31 - 1).astype(np.int32), tl.int32)
         operands = [_numbers(each).astype(np.float32) for each in (a, b)]
         if precision == ir.INPUT_PRECISION.TF32 and a.dtype.scalar == tl.float32:
             # Tensor cores drop the low bits. Only a kernel that rounds first escapes the bias.

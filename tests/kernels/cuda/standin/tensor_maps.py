@@ -82,7 +82,8 @@ class Descriptor:
         require(sound, Code.ILLEGAL_ADDRESS, "the map of a small tensor has bit 85 set")
         # A card would wait for bytes that never come, or read shared memory in the wrong order.
         given = (_TYPES[data_type][0], box, swizzle)
-        expected = (self.element, self.box.shape, self.box.swizzle)
+        element = "uint8" if self.element == "int8" else self.element  # TMA has no signed bytes
+        expected = (element, self.box.shape, self.box.swizzle)
         require(given == expected, Code.LAUNCH_FAILED, f"a tensor map of {given}, not {expected}")
         require(corner[-1] * strides[-1] % 16 == 0, Code.MISALIGNED_ADDRESS, "a TMA box's start")
         spans = (
