@@ -1,3 +1,4 @@
+from fuseline_kernels.cpu.grids import grid_arguments
 from fuseline_kernels.cpu.kernel import (
     CpuKernel,
     require_at_most,
@@ -48,6 +49,8 @@ class AttentionKernel(CpuKernel[Attention]):
             problem.value_size,
             float(problem.scale),
             problem.zeroes_nan,
+            *grid_arguments(problem.score_grid),
+            *grid_arguments(problem.probability_grid),
             *view_arguments(problem, problem.q),
             *view_arguments(problem, problem.k),
             *view_arguments(problem, problem.v),

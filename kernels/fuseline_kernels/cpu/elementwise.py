@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import count
+from math import isnan
 
 from fuseline_kernels.cpu.kernel import (
     CpuKernel,
@@ -18,6 +19,7 @@ from fuseline_kernels.tensors import View
 
 MAX_REGISTERS = 64
 MAX_STEPS = 256
+NATIVE_FUNCTIONS = [*FUNCTIONS, "round_to_grid"]
 
 
 def _cheapened(step: Step, register: int) -> Iterator[Step]:
@@ -33,16 +35,45 @@ def _cheapened(step: Step, register: int) -> Iterator[Step]:
             yield step
 
 
+def _rounding(step: Step, earlier: list[Step], first: int) -> Step | None:
+    """One step for the five that round to a grid, if this is the last of them."""
+    constants: list[float] = []
+    value: float = 0
+    for function in ("mul", "min", "max", "round", "div"):
+        if constants:
+            if not isinstance(value, int) or value < first:
+                return None
+            step = earlier[value - first]
+        value, *rest = step.arguments
+        if step.function != function or any(isinstance(x, int) or isnan(x) for x in rest):
+            return None
+        constants += rest
+    scale, highest, lowest, divisor = constants
+    return Step("round_to_grid", (value, scale, lowest, highest)) if scale == divisor else None
+
+
+def _live_steps(problem: Elementwise) -> dict[int, Step]:
+    """By register, the steps that the results still need once each rounding is one step."""
+    first = len(problem.operands)
+    steps = [step for step in problem.steps if isinstance(step, Step)]
+    live: dict[int, Step] = {}
+    needed = set(problem.results)
+    for register, step in reversed(list(enumerate(steps, first))):
+        if register in needed:
+            live[register] = _rounding(step, steps, first) or step
+            needed.update(x for x in live[register].arguments if isinstance(x, int))
+    return dict(reversed(live.items()))
+
+
 def _rewrite(problem: Elementwise) -> tuple[list[Step], dict[int, int]]:
     """The steps to run, and for some of their registers, the output that takes it."""
     first = len(problem.operands)
-    renamed = list(range(first))
+    renamed = {register: register for register in range(first)}
     steps: list[Step] = []
-    for step in problem.steps:
-        assert isinstance(step, Step)
+    for register, step in _live_steps(problem).items():
         arguments = tuple(renamed[x] if isinstance(x, int) else x for x in step.arguments)
         steps += _cheapened(Step(step.function, arguments), first + len(steps))
-        renamed.append(first + len(steps) - 1)
+        renamed[register] = first + len(steps) - 1
     outputs: dict[int, int] = {}
     for slot, result in enumerate(problem.results):
         register = renamed[result]
@@ -75,7 +106,7 @@ class ElementwiseKernel(CpuKernel[Elementwise]):
             places[repr(first + i)] = result
             busy_until[result] = last_use.get(repr(first + i), i)
             output = Pointer("output", outputs[first + i]) if first + i in outputs else None
-            code += [list(FUNCTIONS).index(step.function), *(sources * 3)[:3], result, output]
+            code += [NATIVE_FUNCTIONS.index(step.function), *(sources * 4)[:4], result, output]
         require_at_most(len(busy_until), MAX_REGISTERS, "operands, constants and live values")
 
         arguments: list[Argument] = [*shape_arguments(problem.shape), first]

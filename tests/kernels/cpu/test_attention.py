@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from benchmarks.conformance.accuracy import check, start
+from benchmarks.conformance.accuracy import assert_within, check, start
 from benchmarks.conformance.cases import BOOL, LOWEST, Case, M, N, attention, floats, lengths
 from fuseline_kernels.problems.attention import Bias, Hide
+from fuseline_kernels.problems.quantisation import Grid
 from fuseline_kernels.tensors import Tensor, View
 
 SQUARE = View(3, (0, 0, 0, M, 1))
@@ -55,3 +58,32 @@ def test_one_bad_score_spoils_its_own_row_even_in_a_dead_tile(backend, poison, z
 
     problem = attention(8, Bias(SQUARE), extra=(floats(N, M),), zeroes_nan=zeroes_nan)
     check(backend, Case("poisoned", problem, lengths((1, 300), (20, 300)), {3: poisoned}))
+
+
+SCORES, PROBABILITIES = Grid(0.375, -20, 25), Grid(2**-9, 0, 255)
+
+
+@pytest.mark.parametrize("grids", [(SCORES, None), (None, PROBABILITIES), (SCORES, PROBABILITIES)])
+@pytest.mark.parametrize(
+    "masks", [(), (Hide(None, 300, -1e4),), (Hide(None, -1, -np.inf),), (Hide(None, -1, LOWEST),)]
+)
+def test_scores_and_probabilities_are_rounded_to_their_grids(backend, masks, grids):
+    """A probability that is all but halfway may go either way, so its value is allowed for."""
+    problem = replace(attention(8, *masks), score_grid=grids[0], probability_grid=grids[1])
+    run = start(backend, problem, {})
+    for queries, keys in [(1, 3), (1, 300), (20, 1), (20, 128), (30, 800)]:
+        sizes = {"b": 1, "n": queries, "m": keys}
+        # Products of such numbers are exact, so each score has one right rounding.
+        inputs = [np.rint(x * 4) / 4 for x in Case("", problem, ()).inputs(sizes)]
+        (actual,), (expected,) = run(*inputs), problem.reference(inputs, {}, sizes)
+        doubt = 0
+        if grids[1]:
+            finer, coarser = (
+                replace(problem, probability_grid=Grid(2**-9 * factor, 0, 255)).reference(
+                    [*inputs[:2], np.abs(inputs[2])], {}, sizes
+                )[0]
+                / factor
+                for factor in (1 - 2e-6, 1 + 2e-6)
+            )
+            doubt = np.nan_to_num(np.abs(finer - coarser))
+        assert_within(actual, expected, doubt + np.full(expected.shape, 1e-5))

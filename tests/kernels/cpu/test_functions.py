@@ -63,3 +63,22 @@ def test_a_chain_longer_than_the_register_file_reuses_registers(backend):
     steps = [("add", i, max(0, i - 3)) if i % 2 else ("mul", i, 0.5) for i in range(200)]
     actual, expected = run_steps(backend, [np.arange(1000, dtype=np.float32)], *steps)
     np.testing.assert_array_equal(actual, expected)
+
+
+def test_round_takes_halves_to_the_even_neighbour(backend):
+    x = np.float32([-2.5, -1.5, -0.5, 0.5, 1.5, 2.5, 0.49999997, 2**23 - 0.5, 2**23 + 1])
+    actual, _ = run_steps(backend, [x], ("round", 0))
+    assert actual.tobytes() == np.float32([-2, -2, -0.0, 0, 2, 2, 0, 2**23, 2**23 + 1]).tobytes()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("factor", [0.1, 0.25])
+@pytest.mark.parametrize("reused", [0, 2, 4])
+def test_the_steps_that_round_to_a_grid_give_the_bits_of_fp32(backend, factor, reused):
+    scale, factor = (float(np.float32(each)) for each in (0.1, factor))
+    x = np.hstack([samples(1)[0], np.float32(np.arange(-200, 200) + 0.5) * scale])
+    steps = [("div", 0, scale), ("round", 1), ("max", 2, -100.0), ("min", 3, 155.0)]
+    actual, _ = run_steps(backend, [x], *steps, ("mul", 4, factor), ("add", 5, reused))
+    nearest = np.rint(x / scale)
+    kept = np.clip(nearest, -100, 155)
+    np.testing.assert_array_equal(actual, kept * factor + {0: x, 2: nearest, 4: kept}[reused])

@@ -26,7 +26,14 @@ FUSELINE_INLINE void map(const float* const* arguments, float* result, int64_t c
         [](Vec x, [[maybe_unused]] Vec y, [[maybe_unused]] Vec z) -> Vec { return expression; }); \
   }
 
-// In the order of `FUNCTIONS` in problems/functions.py.
+// Five steps in one: the arguments are x, then a grid's three constants.
+void round_to_grid(const float* const* arguments, float* result, int64_t count) {
+  const float* x = arguments[0];
+  const Grid grid{*arguments[1], *arguments[2], *arguments[3]};
+  for (int64_t i = 0; i < count; i += kLanes) store(result + i, grid.rounded(load(x + i)));
+}
+
+// In the order of `NATIVE_FUNCTIONS` in cpu/elementwise.py.
 constexpr Function kFunctions[] = {
     FUSELINE_FUNCTION(x),
     FUSELINE_FUNCTION(relu(x)),
@@ -46,6 +53,7 @@ constexpr Function kFunctions[] = {
     FUSELINE_FUNCTION(abs(x)),
     FUSELINE_FUNCTION(floor(x)),
     FUSELINE_FUNCTION(-floor(-x)),
+    FUSELINE_FUNCTION(round(x)),
     FUSELINE_FUNCTION(x + y),
     FUSELINE_FUNCTION(x - y),
     FUSELINE_FUNCTION(x * y),
@@ -61,6 +69,7 @@ constexpr Function kFunctions[] = {
     FUSELINE_FUNCTION(truth((x != 0) & (y != 0))),
     FUSELINE_FUNCTION(truth((x != 0) | (y != 0))),
     FUSELINE_FUNCTION(x != 0 ? y : z),
+    round_to_grid,
 };
 constexpr int kFunctionCount = sizeof kFunctions / sizeof kFunctions[0];
 
@@ -107,7 +116,7 @@ const float* fetch(const Operand& operand, int64_t first, int64_t count, float* 
 
 struct Step {
   Function function;
-  int arguments[3], result;
+  int arguments[4], result;
   float* output;  // where the result also goes, or null
 };
 
@@ -132,8 +141,8 @@ struct Chain {
         registers[i] = (operands[i].boolean ? fetch<uint8_t> : fetch<float>)(operands[i], first,
                                                                              count, blocks[i]);
       for (const Step* step = steps; step < steps + step_count; ++step) {
-        const auto& [x, y, z] = step->arguments;
-        const float* arguments[] = {registers[x], registers[y], registers[z]};
+        const auto& [x, y, z, w] = step->arguments;
+        const float* arguments[] = {registers[x], registers[y], registers[z], registers[w]};
         const bool direct = step->output && count % kLanes == 0;
         float* result = direct ? step->output + first : blocks[step->result];
         step->function(arguments, result, count);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/activations.h"
+#include "cpu/kernels/grid.h"
 
 namespace fuseline::cpu::FUSELINE_ISA {
 
@@ -92,8 +93,8 @@ FUSELINE_INLINE Vec wave(Vec x) {
 }
 
 FUSELINE_INLINE Vec floor(Vec x) {
-  const Vec nearest = with_sign((abs(x) + 0x1p23f) - 0x1p23f, x);
-  return abs(x) < 0x1p23f ? (nearest > x ? nearest - 1 : nearest) : x;
+  const Vec nearest = round(x);
+  return nearest > x ? nearest - 1 : nearest;
 }
 
 // The compiler makes one instruction of this loop.

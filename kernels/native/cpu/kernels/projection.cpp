@@ -1,5 +1,7 @@
 #include "cpu/kernels/projection.h"
 
+#include "cpu/kernels/epilogue.h"
+
 namespace fuseline::cpu::FUSELINE_ISA {
 namespace {
 
@@ -78,42 +80,6 @@ void multiply_strip(const Projection& p, Rows rows, const char* strip, int64_t c
   }
 }
 
-struct Block {
-  int64_t rows, columns, stride;
-  const float* sums;
-  const float* factors;  // the second product of a gated projection, or null
-  float* out;
-  int64_t out_stride;
-};
-
-template <Vec (*activate)(Vec), bool kGated>
-void activate_rows(const Block block) {
-  constexpr int kGroup = 3;  // their chains of multiplies overlap: 2% of a GELU layer on Zen 3
-  for (int64_t row = 0; row < block.rows; ++row) {
-    const auto value = [&](int64_t column) __attribute__((always_inline)) {
-      const int64_t at = row * block.stride + column;
-      const Vec activated = activate(load(block.sums + at));
-      return kGated ? activated * load(block.factors + at) : activated;
-    };
-    float* out = block.out + row * block.out_stride;
-    int64_t column = 0;
-    for (; column + kGroup * kLanes <= block.columns; column += kGroup * kLanes) {
-      const Vec group[kGroup] = {value(column), value(column + kLanes), value(column + 2 * kLanes)};
-      for (int v = 0; v < kGroup; ++v) store(out + column + v * kLanes, group[v]);
-    }
-    for (; column < block.columns; column += kLanes)
-      store(out + column, value(column), block.columns - column);
-  }
-}
-
-template <Vec (*activate)(Vec)>
-void epilogue(const Block block) {
-  (block.factors ? activate_rows<activate, true> : activate_rows<activate, false>)(block);
-}
-
-constexpr void (*kEpilogues[])(Block) = {epilogue<identity>, epilogue<relu>, epilogue<gelu>,
-                                         epilogue<gelu_tanh>, epilogue<silu>};
-
 }  // namespace
 
 StripLayout read_layout(CpuCall& call) {
@@ -136,9 +102,10 @@ void Projection::run(const float* x, int64_t x_stride, int64_t first_row, int64_
   if (plain) return;
   if (gated) multiply_strip(*this, block, packed + column_bytes() * padded, padded, factors, false);
   if (preactivation)
-    epilogue<identity>({rows, columns, padded, sums, nullptr, preactivation + corner, width});
-  kEpilogues[activation](
-      {rows, columns, padded, sums, gated ? factors : nullptr, out + corner, width});
+    apply_epilogue(kIdentity,
+                   {rows, columns, padded, sums, nullptr, preactivation + corner, width});
+  apply_epilogue(activation,
+                 {rows, columns, padded, sums, gated ? factors : nullptr, out + corner, width});
 }
 
 int64_t block_rows(int64_t rows, int64_t depth, int64_t strips) {

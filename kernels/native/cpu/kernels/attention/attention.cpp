@@ -52,6 +52,8 @@ void attention(CpuCall& call) {
   shared.value_size = call.size(kMaxHeadSize);
   shared.scale = call.real();
   shared.zeroes_nan = call.size(1);
+  shared.score_grid = read_grid(call);
+  shared.probability_grid = read_grid(call);
 
   const View q = call.matrices(batch, queries, shared.head_size);
   const View k = call.matrices(batch, shared.keys, shared.head_size);

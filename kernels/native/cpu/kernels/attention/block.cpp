@@ -10,6 +10,8 @@ namespace fuseline::cpu::FUSELINE_ISA {
 namespace {
 
 constexpr int kTileKeys = 128;  // 3% faster than 64 or 96, on Zen 4; 256 spills from L1
+// Where probabilities are rounded, the weights of this many tiles are kept for the second sweep.
+constexpr int kKeptTiles = 4;
 constexpr int kVectors = kBestStrip / kLanes;
 
 using Line = Vec[kVectors];  // one value for each query
@@ -44,7 +46,7 @@ class BlockSoftmax {
   BlockSoftmax(const Head& head, Range queries)
       : head_(head), queries_(queries), vectors_(ceil_div(queries.count, kLanes)) {
     load_transposed(head.q + queries.first * head.q_stride, head.q_stride, 1, queries.count,
-                    head.head_size, head.scale, q_);
+                    head.head_size, head.query_factor(), q_);
     // The output, and the queries of the block that this thread is likely to get next.
     for (int64_t row = queries.first; row < queries.first + queries.count; ++row) {
       prefetch_head(head.out, row, head.out_stride, head.value_size);
@@ -54,15 +56,30 @@ class BlockSoftmax {
   }
 
   void absorb(Range keys, unsigned active_masks) {
-    multiply({keys.count, head_.head_size, queries_.count, head_.k + keys.first * head_.k_stride,
-              head_.k_stride, 1, floats(q_), kBestStrip, nullptr, floats(scores_), kBestStrip});
-    for (int i = 0; i < head_.mask_count; ++i)
-      if (active_masks >> i & 1) apply_mask(head_.masks[i], keys);
-    for (int v = 0; v < vectors_; ++v) exponentiate(v, keys);
-    multiply({head_.value_size, keys.count, queries_.count, head_.v + keys.first * head_.v_stride,
-              1, head_.v_stride, floats(scores_), kBestStrip, started_ ? floats(out_) : nullptr,
-              floats(out_), kBestStrip});
-    started_ = true;
+    const int64_t slot = head_.probability_grid ? least(absorbed_++, kKeptTiles) : 0;
+    Line* const tile = tiles_[slot];
+    score(keys, active_masks, tile);
+    for (int v = 0; v < vectors_; ++v) {
+      exponentiate(v, keys, tile);
+      tile_peaks_[slot][v] = peak_[v];
+    }
+    if (!head_.probability_grid) add_values(keys, tile);
+  }
+
+  void weigh(Range keys, unsigned active_masks) {
+    const int64_t slot = least(weighed_++, kKeptTiles);
+    Line* const tile = tiles_[slot];
+    const bool kept = slot < kKeptTiles;
+    if (!kept) score(keys, active_masks, tile);
+    const Grid grid = head_.probability_grid;
+    for (int v = 0; v < vectors_; ++v) {
+      const Vec baseline = baseline_of(peak_[v]);
+      const Vec factor = (kept ? decay(tile_peaks_[slot][v] - baseline) : splat(1)) / total_[v];
+      for (int64_t key = 0; key < keys.count; ++key)
+        tile[key][v] =
+            grid.rounded((kept ? tile[key][v] : decay(tile[key][v] - baseline)) * factor);
+    }
+    add_values(keys, tile);
   }
 
   float lowest_peak() const {
@@ -92,13 +109,33 @@ class BlockSoftmax {
   }
 
  private:
-  void apply_mask(const Mask mask, Range keys) {
+  void score(Range keys, unsigned active_masks, Line* scores) {
+    multiply({keys.count, head_.head_size, queries_.count, head_.k + keys.first * head_.k_stride,
+              head_.k_stride, 1, floats(q_), kBestStrip, nullptr, floats(scores), kBestStrip});
+    if (const Grid grid = head_.score_grid) {
+      const float scale = head_.scale;
+      for (int v = 0; v < vectors_; ++v)
+        for (int64_t key = 0; key < keys.count; ++key)
+          scores[key][v] = grid.rounded(scores[key][v]) * scale;
+    }
+    for (int i = 0; i < head_.mask_count; ++i)
+      if (active_masks >> i & 1) apply_mask(head_.masks[i], keys, scores);
+  }
+
+  void add_values(Range keys, Line* weights) {
+    multiply({head_.value_size, keys.count, queries_.count, head_.v + keys.first * head_.v_stride,
+              1, head_.v_stride, floats(weights), kBestStrip, started_ ? floats(out_) : nullptr,
+              floats(out_), kBestStrip});
+    started_ = true;
+  }
+
+  void apply_mask(const Mask mask, Range keys, Line* scores) {
     const auto with = [&](auto values) {
       for (int v = 0; v < vectors_; ++v) {
         const Ints lane = lane_numbers(EachLane());
         Ints ahead = lead(mask, queries_.first + v * kLanes, keys.first) - lane;
         for (int64_t key = 0; key < keys.count; ++key, ahead += 1)
-          scores_[key][v] = apply(mask, scores_[key][v], values(key, v), ahead > 0);
+          scores[key][v] = apply(mask, scores[key][v], values(key, v), ahead > 0);
       }
     };
     if (!mask.values) return with([](int64_t, int) { return splat(1); });
@@ -113,18 +150,18 @@ class BlockSoftmax {
   }
 
   // Turns scores into weights, and scales what was summed before to the new peak.
-  void exponentiate(int v, Range keys) {
+  void exponentiate(int v, Range keys, Line* scores) {
     Vec peak = peak_[v], other = peak;  // two chains, to hide the latency
     for (int64_t key = 0; key < keys.count; key += 2) {
-      peak = max(scores_[key][v], peak);
-      other = max(scores_[least(key + 1, keys.count - 1)][v], other);
+      peak = max(scores[key][v], peak);
+      other = max(scores[least(key + 1, keys.count - 1)][v], other);
     }
     peak = max(peak, other);
     const Vec baseline = baseline_of(peak), shrink = decay(peak_[v] - baseline);
     Vec total{};
 #pragma GCC unroll 2
     for (int64_t key = 0; key < keys.count; ++key)
-      total += scores_[key][v] = decay(scores_[key][v] - baseline);
+      total += scores[key][v] = decay(scores[key][v] - baseline);
     peak_[v] = peak;
     total_[v] = total_[v] * shrink + total;
     if (started_)
@@ -135,7 +172,10 @@ class BlockSoftmax {
   const Range queries_;
   const int vectors_;
   bool started_ = false;
-  Line peak_, total_, scores_[kTileKeys], q_[kMaxHeadSize], out_[kMaxHeadSize];
+  int64_t absorbed_ = 0, weighed_ = 0;
+  Line peak_, total_, q_[kMaxHeadSize], out_[kMaxHeadSize];
+  Line tile_peaks_[kKeptTiles + 1],
+      tiles_[kKeptTiles + 1][kTileKeys];  // the last is for all others
 };
 
 }  // namespace

@@ -1,7 +1,7 @@
 // One head of problems/attention.py, and what its masks do to a tile of scores.
 #pragma once
 
-#include "cpu/kernels/simd.h"
+#include "cpu/kernels/grid.h"
 
 namespace fuseline::cpu::FUSELINE_ISA {
 
@@ -24,11 +24,15 @@ struct Head {
   int64_t keys, head_size, value_size;
   float scale;
   bool zeroes_nan;
+  Grid score_grid, probability_grid;
   const float *q, *k, *v;
   float* out;
   int64_t q_stride, k_stride, v_stride, out_stride;
   int mask_count;
   Mask masks[kMaxMasks];
+
+  // The scale goes into the queries, unless their products are rounded first.
+  float query_factor() const { return score_grid ? 1 : scale; }
 };
 
 struct Range {
@@ -51,6 +55,8 @@ void attend_row(const Head& head, int64_t query);
 
 // Feeds `softmax` the keys in tiles. An online Softmax takes them in any order, so masked tiles
 // wait until it is known whether they weigh anything beside the others, which they seldom do.
+// Probabilities can be rounded only once their sum is known, so then `absorb` leaves V alone, and
+// `weigh` gets the same tiles again, in the same order.
 template <class Softmax>
 void sweep_keys(const Head& head, Range queries, int64_t tile_keys, Softmax& softmax) {
   int64_t edge = head.keys;  // a tile ends where causality starts to hide keys from all queries
@@ -58,27 +64,32 @@ void sweep_keys(const Head& head, Range queries, int64_t tile_keys, Softmax& sof
     if (head.masks[i].causal)
       edge = least(edge, most(0, queries.first + queries.count + head.masks[i].causal_offset));
 
-  const auto sweep = [&](auto is_due) {
+  const auto sweep = [&](auto is_due, auto take) {
     for (Range keys{0, 0}; (keys.first += keys.count) < head.keys;) {
       keys.count = least(tile_keys, (keys.first < edge ? edge : head.keys) - keys.first);
       const Masking masking = survey_masks(head, queries, keys);
-      if (is_due(keys, masking.ceiling)) softmax.absorb(keys, masking.active);
+      if (is_due(keys, masking.ceiling)) (softmax.*take)(keys, masking.active);
     }
   };
   bool dead = false, faint = false;
-  sweep([&](Range, float ceiling) {
+  const auto is_live = [&](Range, float ceiling) {
     const bool waits = ceiling <= kFaintScore;
     (ceiling <= kDeadScore ? dead : faint) |= waits;
     return !waits;
-  });
+  };
+  sweep(is_live, &Softmax::absorb);
   const float peak = dead || faint ? softmax.lowest_peak() : 0;
   const bool starved = !(peak > kDeadScore / 2);
-  if (faint || starved)
-    sweep([&](Range keys, float ceiling) {
-      if (ceiling <= kDeadScore) return starved;
-      return ceiling <= kFaintScore &&
-             !(ceiling + score_bound(head, queries, keys) < peak - kVanishing);
-    });
+  const auto shows_through = [&](Range keys, float ceiling) {
+    if (ceiling <= kDeadScore) return starved;
+    return ceiling <= kFaintScore &&
+           !(ceiling + score_bound(head, queries, keys) < peak - kVanishing);
+  };
+  if (faint || starved) sweep(shows_through, &Softmax::absorb);
+  if (head.probability_grid) {
+    sweep(is_live, &Softmax::weigh);
+    if (faint || starved) sweep(shows_through, &Softmax::weigh);
+  }
   softmax.finish();
 }
 
@@ -86,8 +97,9 @@ void sweep_keys(const Head& head, Range queries, int64_t tile_keys, Softmax& sof
 FUSELINE_INLINE Vec baseline_of(Vec peak) { return peak == -kInfinity ? Vec{} : peak; }
 
 // The weighted values, over the sum of their weights. That is 0 or NaN where Softmax is NaN.
+// Rounded weights have been divided already.
 FUSELINE_INLINE Vec weighted_mean(const Head& head, Vec values, Vec total, Vec reciprocal) {
-  const Vec mean = values * reciprocal;
+  const Vec mean = head.probability_grid ? values : values * reciprocal;
   return head.zeroes_nan || head.keys == 0 ? (total > 0 ? mean : Vec{}) : mean;
 }
 

@@ -35,8 +35,9 @@ float magnitude(const float* matrix, int64_t stride, Range rows, int64_t columns
 
 float score_bound(const Head& head, Range queries, Range keys) {
   if (head.head_size == 0) return 0;
-  return magnitude(head.q, head.q_stride, queries, head.head_size) * __builtin_fabsf(head.scale) *
-         magnitude(head.k, head.k_stride, keys, head.head_size) * head.head_size;
+  const float product = magnitude(head.q, head.q_stride, queries, head.head_size) *
+                        magnitude(head.k, head.k_stride, keys, head.head_size) * head.head_size;
+  return (product + head.score_grid.scale) * __builtin_fabsf(head.scale);
 }
 
 Masking survey_masks(const Head& head, Range queries, Range keys) {

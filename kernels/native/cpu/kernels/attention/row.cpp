@@ -12,7 +12,8 @@ class RowSoftmax {
  public:
   RowSoftmax(const Head& head, int64_t query) : head_(head), query_(query) {
     for (int64_t i = 0; i < head.head_size; i += kLanes)
-      q_[i / kLanes] = load(head.q + query * head.q_stride + i, head.head_size - i) * head.scale;
+      q_[i / kLanes] =
+          load(head.q + query * head.q_stride + i, head.head_size - i) * head.query_factor();
     for (int64_t i = 0; i < head.value_size; i += kLanes) store(out_ + i, Vec{});
   }
 
@@ -34,18 +35,20 @@ class RowSoftmax {
       store(weights + i, weight);
       totals_ += weight;
     }
+    if (head_.probability_grid) return;
+    for (int64_t i = 0; i < head_.value_size; i += kLanes) store(out_ + i, load(out_ + i) * shrink);
+    add_values(keys, weights);
+  }
 
-    const int64_t size = head_.value_size, whole = size - size % kLanes;
-    const float* v = head_.v + keys.first * head_.v_stride;
-    for (int64_t i = 0; i < size; i += kLanes) store(out_ + i, load(out_ + i) * shrink);
-    for (int64_t i = 0; i < whole; i += kStrip)
-      multiply({1, keys.count, least(kStrip, whole - i), weights, 0, 1, v + i, head_.v_stride,
-                out_ + i, out_ + i, 0});
-    if (whole == size) return;
-    Vec rest = load(out_ + whole);
-    for (int64_t key = 0; key < keys.count; ++key)
-      rest += weights[key] * load(v + key * head_.v_stride + whole, size - whole);
-    store(out_ + whole, rest);
+  void weigh(Range keys, unsigned active_masks) {
+    float weights[kTileKeys];
+    const Vec baseline = baseline_of(peak_), reciprocal = splat(1 / sum(totals_));
+    for (int64_t i = 0; i < keys.count; i += kLanes) {
+      const Vec scores =
+          masked_scores({keys.first + i, least(kLanes, keys.count - i)}, active_masks);
+      store(weights + i, head_.probability_grid.rounded(decay(scores - baseline) * reciprocal));
+    }
+    add_values(keys, weights);
   }
 
   float lowest_peak() const { return peak_[0]; }
@@ -58,6 +61,19 @@ class RowSoftmax {
   }
 
  private:
+  void add_values(Range keys, const float* weights) {
+    const int64_t size = head_.value_size, whole = size - size % kLanes;
+    const float* v = head_.v + keys.first * head_.v_stride;
+    for (int64_t i = 0; i < whole; i += kStrip)
+      multiply({1, keys.count, least(kStrip, whole - i), weights, 0, 1, v + i, head_.v_stride,
+                out_ + i, out_ + i, 0});
+    if (whole == size) return;
+    Vec rest = load(out_ + whole);
+    for (int64_t key = 0; key < keys.count; ++key)
+      rest += weights[key] * load(v + key * head_.v_stride + whole, size - whole);
+    store(out_ + whole, rest);
+  }
+
   // For up to one vector of keys; the other lanes are -inf.
   Vec masked_scores(Range keys, unsigned active_masks) const {
     Vec products[kLanes] = {};
@@ -70,6 +86,7 @@ class RowSoftmax {
     transpose(products);
     Vec scores{};
     for (const Vec& part : products) scores += part;
+    if (head_.score_grid) scores = head_.score_grid.rounded(scores) * head_.scale;
 
     for (int i = 0; i < head_.mask_count; ++i) {
       if (!(active_masks >> i & 1)) continue;
