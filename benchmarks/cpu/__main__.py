@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks.cpu.race import CONTROL, OURS, PEERS, STOCK, Row, race
+from benchmarks.cpu.race import CONTROL, EXACT, OPENVINO, OURS, STOCK, TUNED, Row, race
 from benchmarks.cpu.rows import MODELS, QUANTISED
 from fuseline_kernels.targets import select
 
@@ -24,10 +24,10 @@ def fma_peak(threads: int) -> int:
         return int(subprocess.check_output([program, str(threads)]))
 
 
-def line(row: Row) -> str:
+def line(row: Row, contenders: list[str]) -> str:
     times = (
         f"{row.best_ms[name]:.4g} ({row.median_ms[name]:.4g})" if name in row.best_ms else "-"
-        for name in (OURS, *PEERS)
+        for name in contenders
     )
     ratios = (
         row.speedup(STOCK),
@@ -62,13 +62,14 @@ def main() -> None:
     print(
         f"{target}, {given.threads} threads, FMA peak {peak} GFLOP/s. Best (median) times in ms.\n"
     )
-    columns = ["model", OURS, *PEERS, "x stock", "x best peer", "stock x itself"]
+    contenders = [OURS, STOCK, EXACT if given.quantised else TUNED, OPENVINO]
+    columns = ["model", *contenders, "x stock", "x best peer", "stock x itself"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     rows = []
     for model in (model for model in models if model.name in given.models or not given.models):
         with tempfile.TemporaryDirectory() as scratch:
             for row in race(model, Path(scratch), given.threads, given.rounds, given.peers):
-                print(line(row), flush=True)
+                print(line(row, contenders), flush=True)
                 rows.append(row)
     print()
     makers = dict.fromkeys(row.maker for row in rows if row.maker)

@@ -29,13 +29,20 @@ def fuseline(built: str, threads: int, family: str) -> Run:
     return lambda feeds: next(iter(runner.run(feeds).outputs.values()))
 
 
-def stock(path: str, threads: int, family: str) -> Run:
+def stock(path: str, threads: int, family: str, saturates: bool = True) -> Run:
     import onnxruntime as ort
 
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
+    if not saturates:
+        options.add_session_config_entry("session.x64quantprecision", "1")
     session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda feeds: session.run(None, feeds)[0]
+
+
+def exact(path: str, threads: int, family: str) -> Run:
+    """Stock ORT with the setting that keeps 8-bit products from saturating without VNNI."""
+    return stock(path, threads, family, saturates=False)
 
 
 def tuned(path: str, threads: int, family: str) -> Run:
@@ -65,7 +72,7 @@ def peak_bytes(pid: int | str = "self") -> int:
 def main() -> None:
     kind, path, threads, family = sys.argv[1:]
     replies, sys.stdout = sys.stdout, sys.stderr
-    loaders = {load.__name__: load for load in (fuseline, stock, tuned, openvino)}
+    loaders = {load.__name__: load for load in (fuseline, stock, exact, tuned, openvino)}
     run = loaders[kind](path, int(threads), family)
     print("{}", file=replies, flush=True)
     for line in sys.stdin:

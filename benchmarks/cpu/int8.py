@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx
 from tokenizers import Tokenizer
 
 from benchmarks.cpu.race import OPENVINO, OURS, Contender, answer, built, contender, take_turns
@@ -82,6 +83,25 @@ def accuracy(subject: Subject, field: dict[str, Contender], source: Path, scratc
     )
 
 
+def product_bytes(source: Path) -> int:
+    """The size of the weights that MatMul nodes read, directly or transposed."""
+    graph = onnx.load(source).graph
+    transposed = {n.output[0]: n.input[0] for n in graph.node if n.op_type == "Transpose"}
+    read = {transposed.get(n.input[1], n.input[1]) for n in graph.node if n.op_type == "MatMul"}
+    return sum(len(weight.raw_data) for weight in graph.initializer if weight.name in read)
+
+
+def memory(source: Path, quantised: Path, scratch: Path, threads: int) -> str:
+    """What the products' weights take in a worker: their float size, less what the option saves."""
+    np.savez(scratch / "feeds.npz", allow_pickle=False, **feeds_for(source, (1, 16)))
+    peaks = []
+    for folder in (built(source, scratch / "float", threads, Options(tuning="off")), quantised):
+        with contender("fuseline", folder, threads) as ask:
+            peaks.append(ask(feeds=scratch / "feeds.npz", seconds=1e-9)["peak_bytes"])
+    share = 1 - (peaks[0] - peaks[1]) / product_bytes(source)
+    return f" {peaks[0] / 1e6:.0f} | {peaks[1] / 1e6:.0f} | {share:.2f} |"
+
+
 def speed(subject: Subject, field: dict[str, Contender], source: Path, scratch: Path) -> list[str]:
     lines = []
     for shape in PASSAGES:
@@ -103,7 +123,7 @@ def main() -> None:
 
     print(f"| model | {OURS} | {FLOAT} | {DYNAMIC} | {OPENVINO}, that file | x fp32 | x dynamic |")
     print(f"{'|---' * 7}|")
-    accuracies = []
+    qualities = []
     for subject in (s for s in SUBJECTS if s.name in given.models or not given.models):
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
             scratch, threads = Path(folder), given.threads
@@ -118,11 +138,13 @@ def main() -> None:
                 entries[OPENVINO] = contender("openvino", dynamic, threads, given.peers)
             field = {name: stack.enter_context(entry) for name, entry in entries.items()}
             print(*speed(subject, field, source, scratch), sep="\n", flush=True)
-            accuracies.append(accuracy(subject, field, source, scratch))
-    print(
-        "\n| model | our error | quantize_dynamic's | ours / theirs | ours | quantize_dynamic's |"
-    )
-    print(f"{'|---' * 6}|", *accuracies, sep="\n")
+            # Their accuracy is taken at its best, with products that don't saturate.
+            field[DYNAMIC] = stack.enter_context(contender("exact", dynamic, threads))
+            errors = accuracy(subject, field, source, scratch)
+            qualities.append(errors + memory(source, ours, scratch, threads))
+    columns = ["model", "our error", "quantize_dynamic's", "ours / theirs", "ours", "theirs"]
+    columns += ["fp32 worker, MB", "int8 worker, MB", "products, x their fp32 size"]
+    print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|", *qualities, sep="\n")
 
 
 if __name__ == "__main__":

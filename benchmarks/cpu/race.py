@@ -20,8 +20,8 @@ from fuseline_planner.contract.options import Options
 from fuseline_planner.pipeline.build import build
 
 OURS, STOCK, CONTROL = "Fuseline", "stock ORT", "stock ORT again"
-TUNED, OPENVINO = "ORT tuned", "OpenVINO"
-PEERS = (STOCK, TUNED, OPENVINO)
+TUNED, EXACT, OPENVINO = "ORT tuned", "ORT exact", "OpenVINO"
+PEERS = (STOCK, TUNED, EXACT, OPENVINO)
 TURN_SECONDS = 0.25
 REST_SECONDS = 0.06  # an idle pool spins for a while, and would slow the next contender
 
@@ -94,11 +94,15 @@ def take_turns(field: dict[str, Contender], feeds: Path, rounds: int) -> dict[st
 
 
 def _check(field: dict[str, Contender], feeds: Path, tolerance: float) -> None:
+    """Our wrong answer ends the race. A peer's is reported, and its time still counts."""
     outputs = {name: answer(ask, feeds) for name, ask in field.items()}
+    right = outputs.get(EXACT, outputs[STOCK])
     for name, output in outputs.items():
-        error = np.linalg.norm(output - outputs[STOCK]) / np.linalg.norm(outputs[STOCK])
+        error = np.linalg.norm(output - right) / np.linalg.norm(right)
         if not error < tolerance:
-            raise SystemExit(f"{name} differs from stock ORT by {error:.1e}")
+            print(f"{name} is off by {error:.1e}", file=sys.stderr)
+            if name == OURS:
+                raise SystemExit(1)
 
 
 def race(
@@ -110,6 +114,8 @@ def race(
         STOCK: contender("stock", source, threads),
         CONTROL: contender("stock", source, threads),
     }
+    if model.maker == "quantisers":
+        entries[EXACT] = contender("exact", source, threads)
     if peers:
         entries[OPENVINO] = contender("openvino", source, threads, peers)
     if peers and model.family:
