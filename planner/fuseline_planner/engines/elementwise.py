@@ -30,7 +30,7 @@ def match(claims: Claims, last: Operation) -> Match | None:
     chain = chain_to(claims, last) if result.dtype in FLOATS else []
     if all(operation.kind == "cast" for operation in chain):
         return None
-    if len(chain) == 1 and len(last.nodes) == 1:
+    if len(chain) == 1 and len(last.nodes) == 1 and last.kind != "to_grid":
         return Match(chain, [result], inherited_on=frozenset({"cpu"}))
     return Match(chain, [result], [formula_call(claims, chain)])
 

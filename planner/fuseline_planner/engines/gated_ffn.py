@@ -12,7 +12,7 @@ def match(claims: Claims, gating: Operation) -> Match | None:
             continue
         parts = (activation.inputs[0], linear)
         sources = [found for part in parts if (found := projection_behind(claims, part))]
-        if len(sources) != 2 or not sources[0].x.same_elements(sources[1].x):
+        if len(sources) != 2 or not sources[0].goes_with(sources[1]):
             continue
         gate, up = (source.columns(part) for source, part in zip(sources, parts, strict=True))
         if gate is None or up is None or gate.size != up.size:

@@ -43,6 +43,8 @@ def _rotation(claims: Claims, projection: Projection, group: list[Projection]) -
     reader = uses[0].operation if len(uses) == 1 and claims.target == "cuda" else None
     if reader is None or reader.kind not in rotation.KINDS or not claims.is_free(reader):
         return None
+    if projection.integers:  # the kernels for integer weights have no such epilogue
+        return None
     if _follows_from(list(reader.inputs[1:]), group):  # the tables must be there beforehand
         return None
     try:
@@ -59,7 +61,7 @@ def match(claims: Claims, product: Operation) -> Match | None:
     uses = claims.graph.uses(first.x)
     readers = {reader for reader, view in uses if reader and view.same_elements(first.x)}
     members = (_member(claims, reader) for reader in sorted(readers, key=lambda op: op.index))
-    group = [p for p in members if p and p.x.shape == first.x.shape and p.x.same_elements(first.x)]
+    group = [p for p in members if p and p.x.shape == first.x.shape and p.goes_with(first)]
     found = [_rotation(claims, projection, group) for projection in group]
     rotations = [operation for operation in found if operation]
     if len(group) == 1 and not rotations and not _is_split(claims, first):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -13,11 +14,12 @@ from fuseline_planner.graph.rules import (
     opaque,
     pointwise,
     products,
+    quantised,
     views,
     windows,
 )
-from fuseline_planner.graph.rules.site import Rule, Site, is_small, known
-from fuseline_planner.graph.semantic import SemanticGraph
+from fuseline_planner.graph.rules.site import Rule, Site, UnknownFormat, is_small, known
+from fuseline_planner.graph.semantic import Lookalike, SemanticGraph
 from fuseline_planner.graph.spellings import activations, norms, rotary, softmax
 from fuseline_planner.graph.spellings.raising import raised
 from fuseline_planner.graph.symbols import Constraints, Symbols, Unreadable
@@ -26,7 +28,7 @@ from fuseline_planner.graph.values import FLOATS, UNKNOWN, Value
 _log = logging.getLogger(__name__)
 
 RULES: dict[str, Rule] = views.RULES | indices.RULES | pointwise.RULES | products.RULES
-RULES |= layers.RULES | windows.RULES
+RULES |= layers.RULES | windows.RULES | quantised.RULES
 SPELLINGS = (norms.read, activations.read, softmax.read, rotary.read, rotary.widen)
 OLDEST_OPSET = 11
 PASSES = 5  # a pass may find that two extents are one; the next then reads with that known
@@ -45,6 +47,12 @@ def tensors_of(model: ir.Model) -> dict[ir.Value, Tensor | None]:
     """The type and the shape of each value, where they can be told."""
     graph = _settled(model)
     return {value: graph.tensor(value) for value in graph.values}
+
+
+def scalars_of(model: ir.Model) -> dict[ir.Value, float | None]:
+    """The number that each value is, where it has one element and no request changes that."""
+    values = _settled(model).values
+    return {name: value.scalar for name, value in values.items() if value.shape in ((), (1,))}
 
 
 def _settled(model: ir.Model) -> SemanticGraph:
@@ -75,27 +83,39 @@ def _read(model: ir.Model, symbols: Symbols) -> SemanticGraph:
     graph, opset = model.graph, model.opset_imports.get("", 0)
     values = {v: _external(v, symbols) for v in (*graph.inputs, *graph.initializers.values())}
     defects: dict[ir.Node, str] = {}
+    formats: dict[ir.Node, str] = {}
     for index, node in enumerate(graph):
         inputs = [values[value] if value else None for value in node.inputs]
-        site = Site(node, index, opset, inputs, symbols)
-        results = _by_rule(site, defects)
+        site = Site(node, index, opset, inputs, symbols, values)
+        results = _by_rule(site, defects, formats)
         results = results or opaque.rule(site, [values[v] for v in opaque.reads(node)])
         for output, result in zip(node.outputs, results, strict=False):
             values[output] = _named(result, output)
     assumptions = tuple(symbols.assumptions)
-    return SemanticGraph(model, values, symbols.witnesses, assumptions, defects=defects)
+    read = SemanticGraph(model, values, symbols.witnesses, assumptions, defects=defects)
+    if not formats:
+        return read
+    left = (operation for operation in read.operations if operation.nodes[-1] in formats)
+    return replace(
+        read, lookalikes=tuple(Lookalike("product", at, formats[at.nodes[-1]]) for at in left)
+    )
 
 
-def _by_rule(site: Site, defects: dict[ir.Node, str]) -> Sequence[Value]:
+def _by_rule(
+    site: Site, defects: dict[ir.Node, str], formats: dict[ir.Node, str]
+) -> Sequence[Value]:
     """Nothing if the node is opaque. A rule that fails costs its node alone, and is reported."""
     node = site.node
-    rule = None if node.domain or site.opset < OLDEST_OPSET else RULES.get(node.op_type)
+    name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    rule = None if site.opset < OLDEST_OPSET else RULES.get(name)
     if not (rule and all(value.ranked for value in site.operands)):
         return ()
     assumed, witnessed = dict(site.symbols.assumptions), len(site.symbols.witnesses)
     try:
         results = rule(site)
         return [results] if isinstance(results, Value) else results
+    except UnknownFormat as refusal:
+        formats[node] = f"this {node.op_type} stays with ONNX Runtime: {refusal}"
     except Unreadable:
         pass
     except MemoryError:

@@ -21,9 +21,9 @@ class Use(NamedTuple):
 
 
 class Lookalike(NamedTuple):
-    """An operation that was nearly raised to a norm or an activation."""
+    """An operation that was nearly read as a norm, an activation or a quantised product."""
 
-    kind: Literal["norm", "activation"]
+    kind: Literal["norm", "activation", "product"]
     operation: Operation
     reason: str
 

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from fuseline_kernels.extents import Extent, Shape, symbols
 from fuseline_kernels.tensors import Array, DType, Tensor
 from fuseline_planner.graph.layout import Layout
+from fuseline_planner.graph.quantised import Quantised
 
 # Turns the layout of a view's base into the view's own, if strides can express it.
 ViewStep: TypeAlias = Callable[[Layout], Layout | None]
@@ -60,6 +61,7 @@ class Value:
     symbolic: bool = False  # `load` gives extents
     ramp: Layout | None = None  # each element equals its own address under this layout
     from_data: bool = False  # it depends on a request's elements, not only on its sizes
+    quantised: Quantised | None = None  # what `load` makes a matrix from
     derived_from: tuple[Value | Array, ...] = ()  # the operands of a `Derived` source
 
     def __post_init__(self) -> None:
@@ -240,6 +242,11 @@ def made_by(value: Value, *kinds: str) -> Operation | None:
     """The operation of one of these kinds whose whole result `value` is."""
     operation = value.whole
     return operation if operation and operation.kind in kinds else None
+
+
+def is_quantised(product: Operation) -> bool:
+    """Whether a `matmul` has integer weights. Only such a one may have a `rounding` of its rows."""
+    return product.inputs[1].root.quantised is not None
 
 
 def scaled(operation: Operation) -> tuple[Value, float] | None:

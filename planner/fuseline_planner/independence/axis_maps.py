@@ -82,7 +82,9 @@ def reduction(x: Value, result: Value, axes: Collection[int], *rest: Value) -> A
     return AxisMap([labelled(x, labels), *map(labelled, rest)], [labelled(result, kept)])
 
 
-def _matmul(operation: Operation) -> AxisMap:
+def _matmul(operation: Operation) -> AxisMap | None:
+    if operation.attributes.get("rounding") == "by_tensor":
+        return None
     batch = range(len(operation.result.shape) - 2)
     labels = [(*batch, "m", None), (*batch, None, "n"), (*batch, "m", "n")]
     return AxisMap(
@@ -162,7 +164,7 @@ _RULES: dict[str, Rule] = {
     "top_k": _along(lambda operation: [operation.attributes.get("axis", -1)]),
     "triangle": _along(lambda operation: [-2, -1]),
 }
-_ACTIVATIONS = ("gelu", "gelu_tanh", "silu")
+_RAISED = ("dequantise", "gelu", "gelu_tanh", "silu", "to_grid")
 
 # Operators that capture leaves opaque, by how they treat their first operand.
 _POINTWISE = """Acos Acosh Asin Asinh Atanh Binarizer BitwiseNot Celu Cosh Elu IsInf Mish Round
@@ -250,7 +252,7 @@ def is_pointwise(operation: Operation) -> bool:
     """Whether each element of its result is computed from that element of each operand."""
     if operation.kind in _RULES or operation.kind == "opaque":
         return False
-    return operation.kind in _ACTIVATIONS or operation.nodes[0].op_type in pointwise.RULES
+    return operation.kind in _RAISED or operation.nodes[0].op_type in pointwise.RULES
 
 
 def axis_map(graph: SemanticGraph, operation: Operation) -> AxisMap | None:

@@ -15,6 +15,7 @@ from fuseline_planner.graph.layout import Layout
 from fuseline_planner.graph.values import FLOATS, Operation, Value, along, scaled
 
 _DEEPEST = 8  # operations between a norm and the attention
+_GROWTH = 2  # 0 lies on every grid, so rounding moves a number by no more than its own magnitude
 
 
 def largest_score(block: Block) -> float:
@@ -65,6 +66,8 @@ def _length(value: Value, width: int, depth: int = 0) -> float:
     match operation.kind, operation.inputs:
         case "cast", (x,):
             return of(x)
+        case "to_grid", (x,):
+            return _GROWTH * of(x)
         case "add", (a, b):
             return of(a) + of(b)
         case "rotary", (x, cos, sin) if x.shape[1] == width:
@@ -88,13 +91,18 @@ def _projected(product: Operation, width: int) -> float:
     matrix = weight.restrided(Layout(weight.layout.axes[-2:], weight.layout.offset)).array()
     by_head = matrix.astype(np.float32).reshape(depth, -1, width).transpose(1, 0, 2)
     scale, bias = affine
+    rounds = product.attributes.get("rounding") is not None
     with np.errstate(all="ignore"):
         folded = (by_head * scale[:, None]).astype(float)
         gram = folded.transpose(0, 2, 1) @ folded
         if not np.isfinite(gram).all():
             return math.inf
         gains = np.sqrt(np.abs(np.linalg.eigvalsh(gram)).max(axis=1))
-        return float((math.sqrt(depth) * gains + np.linalg.norm(bias @ by_head, axis=1)).max())
+        lengths = math.sqrt(depth) * gains + np.linalg.norm(bias @ by_head, axis=1)
+        if rounds:  # the error is no longer than the row
+            longest = math.sqrt(depth) * np.abs(scale).max() + np.linalg.norm(bias)
+            lengths += longest * np.linalg.norm(by_head, 2, axis=(1, 2))
+        return float(lengths.max())
 
 
 def _norm_behind(x: Value, width: int, depth: int = 0) -> tuple[Array, Array] | None:

@@ -1,7 +1,7 @@
 """Follows one axis from the inputs to the outputs, for as long as no operation mixes along it."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from fuseline_kernels.extents import Extent, Guard, atoms_in, exact_div, symbols
@@ -14,8 +14,9 @@ from fuseline_planner.independence.axis_maps import AxisMap, Labelled, axis_map
 from fuseline_planner.rewriting.origins import uploaded
 
 # Operators whose way of mixing is explained by name.
+_BY_TENSOR = "quantises by the range of its whole input"
 _KNOWN_CAUSES = {
-    "DynamicQuantizeLinear": "quantises by the range of its whole input",
+    "DynamicQuantizeLinear": _BY_TENSOR,
     "NonZero": "lists positions from its whole input",
 }
 
@@ -63,6 +64,12 @@ class AxisTracker:
         if (axes_map := axis_map(self.graph, operation)) is None:
             for operand in operation.inputs:
                 self.require_unmixed(operand)
+            if operation.kind == "matmul":
+                product = describe(replace(operation, nodes=operation.nodes[:1]))
+                raise NotIndependent(
+                    f"the DynamicQuantizeLinear before {product} {_BY_TENSOR}; with the option "
+                    '"precision": "int8" each row has a scale of its own'
+                )
             unknown = f"is not known to keep {self.noun} apart"
             cause = _KNOWN_CAUSES.get(operation.nodes[-1].op_type, unknown)
             raise NotIndependent(f"{describe(operation)} {cause}")

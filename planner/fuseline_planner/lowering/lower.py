@@ -31,7 +31,7 @@ from fuseline_planner.lowering.programs import Operators, lazy_weights
 from fuseline_planner.lowering.views import Views, Wanted
 from fuseline_planner.lowering.writer import Writer, describe
 from fuseline_planner.partition.partitions import Call, Partition
-from fuseline_planner.rewriting.origins import Expansion, expansion_of
+from fuseline_planner.rewriting.origins import Expansion, can_be_put_back, expansion_of
 
 # Writes something, after first yielding each thing that must be written before it.
 Task: TypeAlias = Iterator["Task"]
@@ -223,7 +223,9 @@ class _Lowering:
     def _fused_node(self, wanted: ir.Value) -> Expansion | None:
         """The fused node of the upload that is put back to compute this, if one is."""
         found = None if self.only else expansion_of(wanted.producer())
-        return found if found and found not in self._replaced and wanted in found.outputs else None
+        if found is None or found in self._replaced or wanted not in found.outputs:
+            return None
+        return found if can_be_put_back(found) else None
 
     def _is_arithmetic(self, wanted: ir.Value) -> bool:
         value, node = self.graph.values[wanted], wanted.producer()

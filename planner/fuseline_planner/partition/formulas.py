@@ -24,7 +24,7 @@ from fuseline_kernels.problems.functions import FUNCTIONS
 from fuseline_kernels.tensors import DType, View
 from fuseline_planner.graph import ramps
 from fuseline_planner.graph.layout import Layout, align, stride_of
-from fuseline_planner.graph.values import FLOATS, Operation, Value
+from fuseline_planner.graph.values import FLOATS, Operation, Value, is_quantised
 from fuseline_planner.partition.claims import Claims, require
 from fuseline_planner.partition.operands import Operands
 from fuseline_planner.partition.partitions import Call
@@ -48,6 +48,16 @@ def _sign(emit: Emit, x: Term) -> int:
     return emit("where", emit("less", 0.0, x), 1.0, not_positive)
 
 
+def _to_grid(emit: Emit, given: Mapping[str, Any], x: Term) -> int:
+    grid = given["grid"]
+    steps = emit("max", emit("round", emit("div", x, grid.scale)), float(grid.lowest))
+    return emit("mul", emit("min", steps, float(grid.highest)), grid.scale)
+
+
+def _dequantise(emit: Emit, given: Mapping[str, Any], x: Term) -> int:
+    return emit("mul", emit("sub", emit("float32", x), given["zero"]), given["scale"])
+
+
 def _folded(function: str) -> Callable[..., Term]:
     def fold(emit: Emit, given: Mapping[str, Any], total: Term, *others: Term) -> Term:
         for other in others:
@@ -60,11 +70,13 @@ def _folded(function: str) -> Callable[..., Term]:
 # Kinds that are no single function of the kernels', as (emit, attributes, *operands) -> result.
 COMPOUND: dict[str, Callable[..., Term]] = {
     "clip": lambda emit, given, x, low, high: emit("min", emit("max", x, low), high),
+    "dequantise": _dequantise,
     "hardsigmoid": lambda emit, given, x: _clamped_line(emit, x, given["alpha"], given["beta"]),
     "hardswish": lambda emit, given, x: emit("mul", x, _clamped_line(emit, x, 1 / 6, 0.5)),
     "leakyrelu": lambda emit, given, x: _leaky(emit, x, given["alpha"]),
     "prelu": lambda emit, given, x, slope: _leaky(emit, x, slope),
     "sign": lambda emit, given, x: _sign(emit, x),
+    "to_grid": _to_grid,
     **{f"{name}_of_many": _folded(name) for name in ("add", "max", "min")},
 }
 KINDS = frozenset({*FUNCTIONS, *COMPOUND, "cast"})
@@ -96,11 +108,12 @@ def is_expressible(operation: Operation) -> bool:
     if _is_copy(operation):
         return isinstance(inputs[0].source, ir.Value) and all(end.size != 0 for end in ends)
     if kind == "matmul":  # an outer product
-        return len(inputs) == 2 and inputs[0].shape[-1] == 1 and operation.result.dtype in FLOATS
+        plain = len(inputs) == 2 and not is_quantised(operation)
+        return plain and inputs[0].shape[-1] == 1 and operation.result.dtype in FLOATS
     if _gathers_elements(operation):
         return operation.result.shape == inputs[1].shape and all(x.size != 0 for x in inputs)
     numbers = inputs[:1] if kind == "pow" and inputs[1].scalar is not None else inputs
-    if kind in ("gather", "cast"):
+    if kind in ("gather", "cast", "dequantise"):
         return True
     return kind in (_INTEGER_KINDS if any(map(_is_integer, numbers)) else KINDS)
 

@@ -12,7 +12,11 @@ from fuseline_planner.partition.claims import Claims, Declined, Engine, Match
 from fuseline_planner.partition.partitions import NearMiss, Partitioning
 from fuseline_planner.rewriting.origins import expansion_of
 
-RESEMBLED: dict[str, str] = {"norm": "residual_norm", "activation": "linear_epilogue"}
+RESEMBLED: dict[str, str] = {
+    "norm": "residual_norm",
+    "activation": "linear_epilogue",
+    "product": "linear_epilogue",
+}
 
 
 def partition(

@@ -1,4 +1,4 @@
-"""Spells ONNX Runtime's fused operators (com.microsoft) out in standard ones.
+"""Spells ONNX Runtime's fused operators (com.microsoft), and QLinearMatMul, out in plain ones.
 
 The engines then need no second spelling. Lowering puts a fused node back where no kernel of ours
 took its place, so expanding never makes a model slower.
@@ -25,7 +25,8 @@ class Unexpanded(NamedTuple):
 
 
 def fused_nodes(model: ir.Model) -> list[ir.Node]:
-    return [n for n in model.graph if n.domain == "com.microsoft" and n.op_type in OPERATORS]
+    known = (node for node in model.graph if node.op_type in OPERATORS)
+    return [node for node in known if node.domain == OPERATORS[node.op_type].domain]
 
 
 def expand(model: ir.Model, tensor_of: Callable[[ir.Value], Tensor | None]) -> list[Unexpanded]:
@@ -42,7 +43,8 @@ def expand(model: ir.Model, tensor_of: Callable[[ir.Value], Tensor | None]) -> l
             fused.check_all_read(results)
         except NotExpandable as refusal:
             fused.discard()
-            reason = f"this com.microsoft {node.op_type} stays with ONNX Runtime: {refusal}"
+            label = f"{node.domain} {node.op_type}".lstrip()
+            reason = f"this {label} stays with ONNX Runtime: {refusal}"
             left.append(Unexpanded(operator.engine, node.name or "", reason))
         else:
             _replace(node, fused, results)

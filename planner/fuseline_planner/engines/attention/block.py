@@ -7,6 +7,7 @@ from typing import final
 import onnx_ir as ir
 
 from fuseline_kernels.problems.attention import Attention, Bias, Hide
+from fuseline_kernels.problems.quantisation import Grid
 from fuseline_planner.engines.pieces import rotation
 from fuseline_planner.graph.masks import Visibility
 from fuseline_planner.graph.values import Derived, Operation, Value
@@ -26,6 +27,8 @@ class Block:
     masks: Sequence[Value | Visibility]  # a value is a bias; all are (batch, queries, keys)
     zeroes_nan: bool
     rewrites: Mapping[ir.Value, Derived] = field(default_factory=dict)
+    score_grid: Grid | None = None
+    probability_grid: Grid | None = None
 
 
 def _rotations(claims: Claims, block: Block) -> tuple[list[Operation], list[Operation]]:
@@ -74,6 +77,8 @@ def lowered(claims: Claims, block: Block) -> Match:
             m for m in masks if isinstance(m, Bias) or m.keep or m.causal_offset is not None
         ),
         zeroes_nan=block.zeroes_nan,
+        score_grid=block.score_grid,
+        probability_grid=block.probability_grid,
     )
     # On CUDA the rotations are left for the projections' epilogue.
     rotations, caches = _rotations(claims, block) if claims.target == "cpu" else ([], [])

@@ -8,13 +8,13 @@ from fuseline_kernels.extents import Shape, product
 from fuseline_planner.engines.attention.block import Block
 from fuseline_planner.graph import masks
 from fuseline_planner.graph.masks import Visibility
-from fuseline_planner.graph.values import FLOATS, Operation, Value, scaled
+from fuseline_planner.graph.values import FLOATS, Operation, Value, is_quantised, scaled
 from fuseline_planner.partition.claims import Claims, Declined, require
 from fuseline_planner.partition.operands import in_rows
 
 LONGEST_CHAIN = 12  # operations between the first product and the Softmax
 LOWEST = float(np.finfo(np.float32).min)
-STEPS = ("matmul", "mul", "div", "add", "sub", "where", "max", "cast")
+STEPS = ("matmul", "mul", "div", "add", "sub", "where", "max", "cast", "to_grid")
 MISFIT = "its mask or one of its operands does not line up with the scores"
 
 
@@ -76,6 +76,12 @@ def _scores(claims: Claims, value: Value, shape: Shape, depth: int = 0) -> Score
         scores = behind(found[0])
         return scores and scores.times(operation, found[1])
     match operation.kind, operation.inputs:
+        case "matmul", _ if is_quantised(operation):
+            return None
+        case "to_grid", (operand,) if scores := behind(operand):
+            is_bare = len(scores.operations) == 1 and scores.scale == 1 and not scores.masks
+            require(is_bare, operation, "it rounds the scores after a scale or a mask")
+            return scores.then(operation)
         case "matmul", (_, _, *addend) if operation.result.shape[-2:] == shape[1:]:
             start = Scores((), operation.attributes.get("alpha", 1.0))
             beta = operation.attributes.get("beta", 1)
@@ -133,7 +139,10 @@ def _unscaled(claims: Claims, value: Value, operations: list[Operation]) -> tupl
 
 def read(claims: Claims, second: Operation) -> Block | None:
     shares, v, *addend = second.inputs
-    operations = _softmax_behind(claims, shares)
+    if is_quantised(second):
+        return None
+    rounding = claims.made_by(shares, "to_grid")
+    operations = _softmax_behind(claims, rounding.inputs[0] if rounding else shares)
     blocker = None if operations or v.root.load else claims.made_by(shares, "where", "mul")
     if blocker and any(_softmax_behind(claims, operand) for operand in blocker.inputs):
         raise Declined(
@@ -160,12 +169,25 @@ def read(claims: Claims, second: Operation) -> Block | None:
         return require(value.reshaped((count, *value.shape[-2:])), second, MISFIT)
 
     first = scores.operations[0]
-    operations = [second, *operations, *scores.operations]
+    operations = [second, *filter(None, [rounding]), *operations, *scores.operations]
     for cast in (operation for operation in operations if operation.kind == "cast"):
         fine = cast.result.dtype.itemsize >= second.result.dtype.itemsize
         require(fine, cast, "it rounds to a narrower type than the result has")
-    q, q_factor = _unscaled(claims, flat(first.inputs[0]), operations)
-    k, k_factor = _unscaled(claims, flat(first.inputs[1].swapped()), operations)
-    scale = scores.scale * q_factor * k_factor
+    q, k, scale = flat(first.inputs[0]), flat(first.inputs[1].swapped()), scores.scale
+    grid = next((op.attributes["grid"] for op in scores.operations if op.kind == "to_grid"), None)
+    if grid is None:  # or else the factors of Q and K count before the rounding
+        (q, q_factor), (k, k_factor) = (_unscaled(claims, x, operations) for x in (q, k))
+        scale = scale * q_factor * k_factor
     guarded = any(operation.kind == "isnan" for operation in operations)
-    return Block(operations, q, k, flat(v), flat(second.result), scale, scores.masks, guarded)
+    return Block(
+        operations,
+        q,
+        k,
+        flat(v),
+        flat(second.result),
+        scale,
+        scores.masks,
+        guarded,
+        score_grid=grid,
+        probability_grid=rounding and rounding.attributes["grid"],
+    )

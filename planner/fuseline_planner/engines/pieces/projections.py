@@ -10,15 +10,19 @@ from fuseline_kernels.extents import Extent, product
 from fuseline_kernels.problems.functions import Activation
 from fuseline_kernels.problems.linear import Linear
 from fuseline_kernels.problems.problem import Weights
+from fuseline_kernels.problems.quantisation import Grid, RowRounding
+from fuseline_kernels.problems.weight_formats import IntegerFormat
 from fuseline_kernels.tensors import Array
 from fuseline_planner.engines.pieces import rotation
+from fuseline_planner.engines.pieces.integer_weights import IntegerWeight
 from fuseline_planner.engines.pieces.weight_formats import stored_as
 from fuseline_planner.graph.layout import Layout, stride_of
-from fuseline_planner.graph.values import FLOATS, Operation, Value, along
-from fuseline_planner.partition.claims import Claims, Declined
+from fuseline_planner.graph.values import FLOATS, Operation, Value, along, is_quantised
+from fuseline_planner.partition.claims import Claims, Declined, require
 from fuseline_planner.partition.formulas import is_expressible
 from fuseline_planner.partition.operands import Operands, in_rows, view
 from fuseline_planner.partition.partitions import Call
+from fuseline_planner.rewriting.quantised.unrounding import is_unrounded
 
 ACTIVATIONS: dict[str, Activation] = {name: name for name in get_args(Activation)}
 
@@ -30,6 +34,7 @@ class Projection:
     weight: Value  # (depth, width)
     factor: float = 1.0
     biases: tuple[tuple[Value, float], ...] = ()  # vectors, each with its factor
+    grid: Grid | None = None  # that the product is rounded to, before the biases
 
     @property
     def result(self) -> Value:
@@ -44,6 +49,25 @@ class Projection:
         depth, width = self.weight.shape
         assert isinstance(depth, int) and isinstance(width, int)
         return depth, width
+
+    @property
+    def integers(self) -> IntegerWeight | None:
+        return IntegerWeight.of(self.weight)
+
+    @property
+    def rounding(self) -> RowRounding:
+        return self.operations[0].attributes.get("rounding")
+
+    def goes_with(self, other: "Projection") -> bool:
+        """Whether one kernel can compute both: their rows and their weights' formats agree."""
+        ours, theirs = (
+            p.integers and replace(p.integers.format, zero_points="none") for p in (self, other)
+        )
+        return self.x.same_elements(other.x) and (ours, self.rounding) == (theirs, other.rounding)
+
+    def arrays(self) -> Weights:
+        stored = self.integers.arrays(self.factor) if self.integers else {"weight": self.matrix()}
+        return {**stored, "bias": self.bias()}
 
     def matrix(self) -> Array:
         weight = self.weight.array()
@@ -66,7 +90,11 @@ class Projection:
         weight, vectors = cut(self.weight), [cut(vector) for vector, _ in self.biases]
         biases = tuple((v, f) for v, (_, f) in zip(vectors, self.biases, strict=True) if v)
         whole = weight and len(biases) == len(vectors)
-        return replace(self, weight=weight, biases=biases) if weight and whole else None
+        return (
+            replace(self, weight=weight, biases=biases)
+            if weight and whole and (IntegerWeight.of(weight) or not self.integers)
+            else None
+        )
 
 
 def column_range(part: Value, rows: Extent, width: Extent, pitch: int) -> Layout | None:
@@ -101,6 +129,10 @@ def projection_at(claims: Claims, operation: Operation) -> Projection | None:
         if vector is None:
             raise Declined(operation, "what it adds is not one constant row")
         found = replace(found, biases=((vector, operation.attributes["beta"]),))
+    if is_quantised(operation):
+        require(found.integers, operation, "it does not read whole columns of its integer weights")
+        if not found.biases and (step := claims.following(found.result, "to_grid")):
+            found = replace(found, operations=(operation, step[0]), grid=step[0].attributes["grid"])
     while step := claims.following(found.result, "add", "sub"):
         addition, ours = step
         other = addition.inputs[ours is addition.inputs[0]]
@@ -117,7 +149,7 @@ def projection_at(claims: Claims, operation: Operation) -> Projection | None:
 def projection_behind(claims: Claims, value: Value) -> Projection | None:
     """The projection of whose result `value` is a view."""
     operation = value.root.producer
-    while operation and operation.kind in ("add", "sub"):
+    while operation and operation.kind in ("add", "sub", "to_grid"):
         varying = [x for x in operation.inputs if not x.root.load]
         operation = varying[0].whole if len(varying) == 1 else None
     if operation is None or operation.kind != "matmul":
@@ -132,6 +164,20 @@ def projection_if_plain(claims: Claims, operation: Operation) -> Projection | No
         return projection_at(claims, operation)
     except Declined:
         return None
+
+
+def _integer_format(projections: Sequence[Projection]) -> IntegerFormat | None:
+    """The one with the most general zero points, which holds the others too."""
+    formats = (p.integers.format for p in projections if p.integers)
+    kinds = ("none", "integer", "float")
+    return max(formats, key=lambda each: kinds.index(each.zero_points), default=None)
+
+
+def _row_rounding(claims: Claims, first: Projection, integers: IntegerFormat) -> RowRounding:
+    """Where the kernels may choose, they quantise 8-bit columns afresh, and keep other weights."""
+    if not is_unrounded(claims.graph.model):
+        return first.rounding
+    return None if (integers.bits, integers.block) == (8, first.size[0]) else "by_block"
 
 
 def linear_call(
@@ -156,6 +202,7 @@ def linear_call(
         else:
             operands.write_dense(result)
     exact = all(projection.factor == 1 for projection in projections)
+    integers, grids = _integer_format(projections), tuple(p.grid for p in projections)
     problem = Linear(
         inputs=operands.inputs,
         outputs=operands.outputs,
@@ -169,13 +216,18 @@ def linear_call(
         saves_preactivation=len(results) > len(projections),
         weight_format=stored_as(claims.graph, [p.weight for p in projections]) if exact else "fp32",
         rotations=tuple(turned),
+        integers=integers,
+        row_rounding=integers and _row_rounding(claims, first, integers),
+        product_grids=grids if any(grids) else (),
     )
 
     def weights() -> Weights:
-        found = {f"weight{i}": projection.matrix() for i, projection in enumerate(projections)}
-        if problem.has_bias:
-            found |= {f"bias{i}": projection.bias() for i, projection in enumerate(projections)}
-        return found
+        found = {
+            f"{name}{i}": array
+            for i, projection in enumerate(projections)
+            for name, array in projection.arrays().items()
+        }
+        return {name: found[name] for name in problem.weight_shapes()}
 
     # Layers may share their weights, as ALBERT's do, and should then share the packed copy.
     terms = (term for p in projections for term in ((p.weight, p.factor), *p.biases))

@@ -163,7 +163,7 @@ def _pointwise(site: Site, kind: str, operands: list[Value], **attributes: Any) 
     return folded or site.operation(kind, operands, dtype, shape, **attributes)
 
 
-def _plain(kind: str, site: Site) -> Value:
+def plain(kind: str, site: Site) -> Value:
     return _pointwise(site, kind, site.operands)
 
 
@@ -174,7 +174,7 @@ def _mirrored(kind: str, site: Site) -> Value:
 def _variadic(kind: str, site: Site) -> Value:
     if len(site.operands) == 1:
         return identity(site)
-    return _plain(kind if len(site.operands) == 2 else f"{kind}_of_many", site)
+    return plain(kind if len(site.operands) == 2 else f"{kind}_of_many", site)
 
 
 def _with_attributes(kind: str, defaults: dict[str, float], site: Site) -> Value:
@@ -187,22 +187,22 @@ def reciprocal(site: Site) -> Value:
 
 
 def modulo(site: Site) -> Value:
-    return _plain("fmod" if site.attribute("fmod") else "mod", site)
+    return plain("fmod" if site.attribute("fmod") else "mod", site)
 
 
 def gelu(site: Site) -> Value:
-    return _plain("gelu_tanh" if site.attribute("approximate") == "tanh" else "gelu", site)
+    return plain("gelu_tanh" if site.attribute("approximate") == "tanh" else "gelu", site)
 
 
 def swish(site: Site) -> Value:
-    return _plain(need("silu" if site.attribute("alpha", 1.0) == 1 else None), site)
+    return plain(need("silu" if site.attribute("alpha", 1.0) == 1 else None), site)
 
 
 def clip(site: Site) -> Value:
     low, high = site.optional(1), site.optional(2)
     if not (low or high):
         return identity(site)
-    return _plain("clip" if low and high else "max" if low else "min", site)
+    return plain("clip" if low and high else "max" if low else "min", site)
 
 
 def _cast(site: Site, dtype: DType) -> Value:
@@ -228,7 +228,7 @@ SAME_NAME = (
     "BitwiseXor"
 )
 RULES: dict[str, Rule] = {
-    **{name: partial(_plain, name.lower()) for name in SAME_NAME.split()},
+    **{name: partial(plain, name.lower()) for name in SAME_NAME.split()},
     "Cast": lambda site: _cast(site, ir.DataType(site.attribute("to")).numpy()),
     "CastLike": lambda site: _cast(site, site[1].dtype),
     "Clip": clip,
@@ -237,7 +237,7 @@ RULES: dict[str, Rule] = {
     "GreaterOrEqual": partial(_mirrored, "less_equal"),
     "HardSigmoid": partial(_with_attributes, "hardsigmoid", {"alpha": 0.2, "beta": 0.5}),
     "LeakyRelu": partial(_with_attributes, "leakyrelu", {"alpha": 0.01}),
-    "LessOrEqual": partial(_plain, "less_equal"),
+    "LessOrEqual": partial(plain, "less_equal"),
     "Max": partial(_variadic, "max"),
     "Min": partial(_variadic, "min"),
     "Mod": modulo,

@@ -9,6 +9,11 @@ from fuseline_planner.graph.values import Value
 
 
 def _matmul(site: Site, a: Value, b: Value, *addend: Value, **attributes: Any) -> Value:
+    if b.root.quantised and (rounding := a.root.producer) and rounding.kind == "to_grid":
+        # The kernel rounds as it reads, and a second rounding to one grid changes nothing.
+        attributes = {"rounding": rounding.attributes["grid"]} | attributes
+        if attributes["rounding"] is rounding.attributes["grid"] and a.whole:
+            a = rounding.inputs[0].reshaped(a.shape) or a
     batch = site.symbols.broadcast(a.shape[:-2], b.shape[:-2])
     if a.shape[-1] != b.shape[-2]:
         site.symbols.assume(a.shape[-1], "==", b.shape[-2])
@@ -19,12 +24,16 @@ def _matmul(site: Site, a: Value, b: Value, *addend: Value, **attributes: Any) -
 
 
 def matmul(site: Site) -> Value:
-    a, b = site[0], site[1]
+    return product_of(site, site[0], site[1])
+
+
+def product_of(site: Site, a: Value, b: Value, *addend: Value, **attributes: Any) -> Value:
+    """As MatMul takes its operands, of which either may be a vector."""
     if not (a.shape and b.shape):
         raise Unreadable
     left = a if len(a.shape) > 1 else need(a.reshaped((1, *a.shape)))
     right = b if len(b.shape) > 1 else need(b.reshaped((*b.shape, 1)))
-    result = _matmul(site, left, right)
+    result = _matmul(site, left, right, *addend, **attributes)
     shape = (*result.shape[:-2], *a.shape[-2:-1], *b.shape[1:][-1:])
     return need(result.reshaped(shape))
 

@@ -1,6 +1,6 @@
 """One node, as its rule sees it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias, TypeVar
@@ -17,6 +17,10 @@ from fuseline_planner.graph.values import Operation, Value, ViewStep
 SMALL = 256  # elements; shapes, axes and the like, which are worth computing at once
 MOST_EFFORT = 64  # operators behind one constant; ORT computes what takes more
 T = TypeVar("T")
+
+
+class UnknownFormat(Unreadable):
+    """The message says what a quantised node has that no kernel takes. It is a near miss."""
 
 
 def need(found: T | None) -> T:
@@ -48,9 +52,12 @@ def known(elements: Any, dtype: DType) -> Value:
 def deferred(
     compute: Callable[..., Array], operands: Sequence[Value], dtype: DType, shape: Shape
 ) -> Value:
-    """A constant that is computed from others when it is read. A large one is not kept."""
+    """A constant that is computed from others when it is read. A large one is not kept.
+
+    Nothing is computed from a quantised matrix, which would then be held as floats.
+    """
     effort = 1 + sum(operand.root.effort for operand in operands)
-    if effort > MOST_EFFORT:
+    if effort > MOST_EFFORT or any(operand.root.quantised for operand in operands):
         raise Unreadable
 
     def load() -> Array:
@@ -72,6 +79,8 @@ class Site:
     opset: int
     inputs: Sequence[Value | None]
     symbols: Symbols
+    values: Mapping[ir.Value, Value]  # all that were read so far
+    earlier: tuple[ir.Node, ...] = ()  # the nodes that are read as one with this one
 
     def __getitem__(self, position: int) -> Value:
         return need(self.optional(position))
@@ -134,7 +143,7 @@ class Site:
         self, kind: str, inputs: Sequence[Value], results: Sequence[Value], **attributes: Any
     ) -> None:
         operation = Operation(
-            kind, tuple(inputs), tuple(results), (self.node,), self.index, attributes
+            kind, tuple(inputs), tuple(results), (*self.earlier, self.node), self.index, attributes
         )
         for result in results:
             result.producer = operation

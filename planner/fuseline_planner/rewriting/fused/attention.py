@@ -1,4 +1,4 @@
-"""Attention, which holds its own projections, and MultiHeadAttention, which does not."""
+"""Attention and QAttention, which hold their projections, and MultiHeadAttention."""
 
 from itertools import accumulate
 
@@ -7,6 +7,7 @@ import onnx_ir as ir
 from fuseline_kernels.extents import Extent
 from fuseline_planner.rewriting.fused import heads
 from fuseline_planner.rewriting.fused.node import FusedNode, FusedOperator, Results, require
+from fuseline_planner.rewriting.fused.quantised import integer_product
 
 
 def _kept_keys(node: FusedNode, name: str, batch: Extent, k: ir.Value) -> ir.Value:
@@ -44,12 +45,20 @@ def _masked(
 
 
 def attention(node: FusedNode) -> Results:
-    count, total = node.attribute("num_heads"), node.width("weights")
+    product = node.apply("MatMul", node["input"], node["weights"])
+    return _attend(node, node.plus(product, node.optional("bias")), node.width("weights"))
+
+
+def quantised_attention(node: FusedNode) -> Results:
+    rows = node["input"], node["input_scale"], node.optional("input_zero_point")
+    return _attend(node, integer_product(node, *rows), node.width("B"))
+
+
+def _attend(node: FusedNode, projected: ir.Value, total: int) -> Results:
+    count = node.attribute("num_heads")
     widths = list(node.attribute("qkv_hidden_sizes", None) or [total // 3] * 3)
     require(len(widths) == 3 and sum(widths) == total, "its weights are not those of Q, K and V")
     sizes = [heads.head_size(width, count) for width in widths]
-    product = node.apply("MatMul", node["input"], node["weights"])
-    projected = node.plus(product, node.optional("bias"))
     q, k, v = (
         heads.split_heads(node, node.cut(projected, 2, start, width), count, size)
         for start, width, size in zip(accumulate(widths, initial=0), widths, sizes, strict=False)
@@ -123,5 +132,10 @@ OPERATORS = {
         "query key value bias key_padding_mask attention_bias past_key past_value "
         "past_sequence_length cache_indirection",
         multi_head_attention,
+    ),
+    "QAttention": FusedOperator(
+        "attention",
+        "input B bias input_scale b_scale mask_index input_zero_point b_zero_point past",
+        quantised_attention,
     ),
 }

@@ -101,12 +101,20 @@ class FusedNode:
 
     # What replaces it
 
-    def apply(self, op_type: str, *operands: Operand, **attributes: Any) -> ir.Value:
-        name = self._names.new(f"{self._node.name}/{op_type}")
-        inputs = [x if isinstance(x, ir.Value) else self._constant(x) for x in operands]
-        result = ir.Value(name=name)
-        self.nodes.append(ir.node(op_type, inputs, attributes, outputs=[result], name=name))
-        return result
+    def apply(self, op_type: str, *operands: Operand | None, **attributes: Any) -> ir.Value:
+        return self.apply_many(op_type, 1, *operands, **attributes)[0]
+
+    def apply_many(
+        self, op_type: str, count: int, *operands: Operand | None, **attributes: Any
+    ) -> list[ir.Value]:
+        """For an operator with several results."""
+        names = [self._names.new(f"{self._node.name}/{op_type}") for _ in range(count)]
+        inputs = [
+            x if x is None or isinstance(x, ir.Value) else self._constant(x) for x in operands
+        ]
+        results = [ir.Value(name=name) for name in names]
+        self.nodes.append(ir.node(op_type, inputs, attributes, outputs=results, name=names[0]))
+        return results
 
     def discard(self) -> None:
         for node in self.nodes:
@@ -160,6 +168,7 @@ class FusedOperator:
     engine: str  # the one that fuses its expansion
     inputs: str  # their names in ONNX Runtime's schema, in order
     expand: Callable[[FusedNode], Results]
+    domain: str = "com.microsoft"
 
 
 def require(condition: object, reason: str) -> None:

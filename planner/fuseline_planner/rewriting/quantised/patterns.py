@@ -1,0 +1,138 @@
+"""Groups of nodes with which a quantised file spells one rounding, or one product."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from fuseline_kernels.problems.quantisation import Grid
+from fuseline_kernels.tensors import Array
+
+VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+# ORT runs these on integers if it finds them between a DequantizeLinear and a QuantizeLinear.
+_LEFT_TO_ORT = ("AveragePool", "Conv", "ConvTranspose", "GlobalAveragePool", "MaxPool")
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A QuantizeLinear of an activation, and a DequantizeLinear that undoes it."""
+
+    quantise: ir.Node
+    dequantise: ir.Node
+    grid: Grid
+
+    @property
+    def x(self) -> ir.Value:
+        return operand(self.quantise)
+
+    @property
+    def result(self) -> ir.Value:
+        return self.dequantise.outputs[0]
+
+
+@dataclass(frozen=True)
+class DynamicProduct:
+    """Cast(MatMulInteger(q, weight)) * (the scale of q * `scale`), where q is `x` quantised."""
+
+    nodes: tuple[ir.Node, ...]  # from the MatMulInteger on
+    x: ir.Value
+    weight: ir.Value
+    scale: ir.Value
+    zero_point: ir.Value | None
+
+
+def operand(node: ir.Node, place: int = 0) -> ir.Value:
+    value = node.inputs[place]
+    assert value is not None
+    return value
+
+
+def optional(node: ir.Node, place: int) -> ir.Value | None:
+    return node.inputs[place] if place < len(node.inputs) else None
+
+
+def maker(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The standard operator, of one of these types, that gives the value."""
+    node = None if value is None else value.producer()
+    return node if node is not None and not node.domain and node.op_type in op_types else None
+
+
+def readers(value: ir.Value) -> list[ir.Node]:
+    """The nodes that read its elements."""
+    return [node for node in value.consumers() if node.op_type != "Shape"]
+
+
+def is_read_once(value: ir.Value) -> bool:
+    return len(readers(value)) == 1 and not value.is_graph_output()
+
+
+def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
+    if value is None or value.is_graph_input():
+        return None
+    return ir.convenience.get_const_tensor(value)
+
+
+def is_weight(value: ir.Value | None) -> bool:
+    while (node := maker(value, *VIEWS, "Cast", "DequantizeLinear", "QuantizeLinear")) is not None:
+        value = node.inputs[0]
+    return constant(value) is not None
+
+
+def _number(value: ir.Value | None) -> Array | None:
+    tensor = constant(value)
+    return tensor.numpy().reshape(()) if tensor is not None and tensor.size == 1 else None
+
+
+def _grid(node: ir.Node) -> Grid | None:
+    scale, zero_point = _number(node.inputs[1]), _number(optional(node, 2))
+    if optional(node, 2) is None:
+        zero_point = np.zeros((), np.uint8)
+    changes_type = any(node.attributes.get_int(name) for name in ("output_dtype", "precision"))
+    if scale is None or zero_point is None or changes_type:
+        return None
+    if scale.dtype != np.float32 or zero_point.dtype not in (np.int8, np.uint8):
+        return None
+    limits, zero = np.iinfo(zero_point.dtype), int(zero_point)
+    return Grid(float(scale), limits.min - zero, limits.max - zero) if 0 < scale < np.inf else None
+
+
+def pair_behind(value: ir.Value | None) -> Pair | None:
+    """The pair that gives the value, if it has one scale and 8 bits, and ORT does not need it."""
+    last = maker(value, "DequantizeLinear")
+    first = None if last is None else maker(last.inputs[0], "QuantizeLinear")
+    if first is None or last is None or is_weight(first.inputs[0]):
+        return None
+    grid = _grid(first)
+    if grid is None or grid != _grid(last) or maker(first.inputs[0], *_LEFT_TO_ORT) is not None:
+        return None
+    if any(node.op_type in _LEFT_TO_ORT for node in readers(last.outputs[0])):
+        return None
+    return Pair(first, last, grid)
+
+
+def dynamic_product_behind(value: ir.Value) -> DynamicProduct | None:
+    if (last := maker(value, "Mul")) is None:
+        return None
+    for sums, scales in (last.inputs, last.inputs[::-1]):
+        cast, both = maker(sums, "Cast"), maker(scales, "Mul")
+        if cast is None or both is None or cast.attributes.get_int("to") != ir.DataType.FLOAT:
+            continue
+        product = maker(cast.inputs[0], "MatMulInteger")
+        rounding = None if product is None else maker(product.inputs[0], "DynamicQuantizeLinear")
+        if product is None or rounding is None:
+            continue
+        integers, step, zero_point = rounding.outputs
+        scale = next((b for a, b in (both.inputs, both.inputs[::-1]) if a is step), None)
+        fits = product.inputs[0] is integers and optional(product, 2) is zero_point
+        alone = is_read_once(product.outputs[0]) and is_read_once(cast.outputs[0])
+        if scale and fits and alone and is_weight(product.inputs[1]) and _is_by_column(scale):
+            weight, nodes = operand(product, 1), (product, cast, last)
+            return DynamicProduct(nodes, operand(rounding), weight, scale, optional(product, 3))
+    return None
+
+
+def _is_by_column(scale: ir.Value) -> bool:
+    while (cast := maker(scale, "Cast")) is not None:
+        scale = operand(cast)
+    tensor = constant(scale)
+    return tensor is not None and len(tensor.shape) <= 1
