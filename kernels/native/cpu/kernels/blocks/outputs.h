@@ -1,0 +1,64 @@
+// What products with weights by block share: their outputs, their tasks and their epilogue.
+#pragma once
+
+#include "cpu/kernels/activations.h"
+#include "cpu/kernels/blocks/layout.h"
+#include "cpu/kernels/grid.h"
+
+namespace fuseline::cpu::FUSELINE_ISA::blocks {
+
+constexpr int64_t kMaxTaskRows = 256;
+
+// Some rows times one strip. Its padding is written too.
+struct Task {
+  int64_t first_row, rows;
+  Strip strip;
+  const float* bias;  // or null
+  float* out;
+  int64_t out_stride;
+};
+
+class Outputs {
+ public:
+  // Reads what cpu/integer_outputs.py writes.
+  Outputs(CpuCall& call, const Layout& layout, int64_t rows);
+
+  bool empty() const { return rows_ == 0 || strips_ == 0; }
+
+  // Fills the outputs. `multiply` is handed tasks of at most `task_rows` rows.
+  template <class Multiply>
+  void compute(int64_t task_rows, Multiply multiply) const {
+    compute(task_rows, &multiply,
+            [](void* state, const Task& task) { (*static_cast<Multiply*>(state))(task); });
+  }
+
+ private:
+  static constexpr int kMaxOutputs = 16;
+  using Callback = void (*)(void* state, const Task& task);
+
+  struct Matrix {
+    const char* strips;  // null for the gate of an output that has none
+    Grid grid;
+  };
+
+  struct Output {
+    int64_t width;
+    Matrix matrix, gate;
+    float* out;
+    float* preactivation;  // or null
+
+    int64_t strips() const { return ceil_div(width, kStripColumns); }
+  };
+
+  void compute(int64_t task_rows, void* state, Callback multiply) const;
+  void project(const Output& output, int64_t column, int64_t first_row, int64_t rows, void* state,
+               Callback multiply) const;
+
+  const CpuCall& call_;
+  const int64_t rows_, column_bytes_;
+  const Activation activation_;
+  Output outputs_[kMaxOutputs];
+  int64_t strips_ = 0;
+};
+
+}  // namespace fuseline::cpu::FUSELINE_ISA::blocks
