@@ -10,7 +10,7 @@ from onnx_shape_inference import ShapeInferenceContext, registry
 
 from fuseline_kernels.extents import Extent
 from fuseline_planner.graph.layout import Layout
-from fuseline_planner.graph.rules import classical, pointwise
+from fuseline_planner.graph.rules import classical, contributed, pointwise
 from fuseline_planner.graph.rules.site import SMALL, Site, is_small, known
 from fuseline_planner.graph.values import UNKNOWN, Value
 from fuseline_planner.loading.normalise import subgraphs
@@ -154,7 +154,7 @@ def _evaluated(site: Site, result: Value) -> Value | None:
 
 
 def rule(site: Site, operands: list[Value]) -> list[Value]:
-    results = classical.results(site) or inferred(site)
+    results = classical.results(site) or contributed.results(site) or inferred(site)
     if len(results) == 1 and (constant := _evaluated(site, results[0])):
         return [constant]
     site.produce("opaque", operands, results)

@@ -1,0 +1,32 @@
+"""The types and shapes that some com.microsoft operators give, which shape inference lacks.
+
+They are expanded, but the fused nodes behind them need these shapes to be expanded too.
+"""
+
+import numpy as np
+
+from fuseline_planner.graph.layout import Layout
+from fuseline_planner.graph.rules.site import Site
+from fuseline_planner.graph.values import Value
+
+
+def results(site: Site) -> list[Value] | None:
+    if site.node.domain != "com.microsoft" or not all(value.ranked for value in site.operands):
+        return None
+    match site.node.op_type, site.inputs:
+        case "DynamicQuantizeMatMul" | "MatMulIntegerToFloat", [
+            Value(shape=(*rows, _)),
+            Value(shape=(_, width)),
+            Value() as scale,
+            *_,
+        ]:
+            return [Value(None, scale.dtype, Layout.dense((*rows, width)))]
+        case "GatherBlockQuantized", [
+            Value(shape=(_, int(width))) as table,
+            Value() as indices,
+            Value() as scale,
+            *_,
+        ] if site.attribute("gather_axis", 0) in (0, -2) and site.attribute("bits", 4) in (2, 4, 8):
+            in_one = 8 // site.attribute("bits", 4) if table.dtype == np.uint8 else 1
+            return [Value(None, scale.dtype, Layout.dense((*indices.shape, width * in_one)))]
+    return None
