@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from fuseline_kernels.tensors import Tensor
 from fuseline_planner.rewriting.fused import OPERATORS
-from fuseline_planner.rewriting.fused.node import FusedNode, NotExpandable
+from fuseline_planner.rewriting.fused.node import Computed, FusedNode, NotExpandable
 from fuseline_planner.rewriting.names import Names
 from fuseline_planner.rewriting.origins import Expansion, mark_expanded
 
@@ -32,11 +32,12 @@ def fused_nodes(model: ir.Model) -> list[ir.Node]:
 def expand(model: ir.Model, tensor_of: Callable[[ir.Value], Tensor | None]) -> list[Unexpanded]:
     """Changes the model in place. A node that has a feature which we can't spell stays as it is."""
     names, left = Names(model), []
+    computed: Computed = {}
     nodes = fused_nodes(model)
     tensors = {node: [tensor_of(x) if x else None for x in node.inputs] for node in nodes}
     for node in nodes:
         operator = OPERATORS[node.op_type]
-        fused = FusedNode(node, operator.inputs, tensors[node], names)
+        fused = FusedNode(node, operator.inputs, tensors[node], names, computed)
         try:
             fused.require_opset(OLDEST_OPSET)
             results = operator.expand(fused)
@@ -47,7 +48,7 @@ def expand(model: ir.Model, tensor_of: Callable[[ir.Value], Tensor | None]) -> l
             reason = f"this {label} stays with ONNX Runtime: {refusal}"
             left.append(Unexpanded(operator.engine, node.name or "", reason))
         else:
-            _replace(node, fused, results)
+            _replace(node, fused, fused.finish(results))
     return left
 
 

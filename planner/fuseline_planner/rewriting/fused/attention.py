@@ -10,13 +10,13 @@ from fuseline_planner.rewriting.fused.node import FusedNode, FusedOperator, Resu
 from fuseline_planner.rewriting.fused.quantised import integer_product
 
 
-def _kept_keys(node: FusedNode, name: str, batch: Extent, k: ir.Value) -> ir.Value:
+def _kept_keys(node: FusedNode, name: str, batch: Extent, count: ir.Value) -> ir.Value:
     """Which keys the mask shows, over (batch, 1, queries or 1, keys)."""
     apply, mask, shape = node.apply, node.as_int64(node[name]), node.tensor(name).shape
     if len(shape) in (2, 3):
         return node.unsqueeze(apply("Less", 0, mask), *((1, 2) if len(shape) == 2 else (1,)))
     require(shape in ((batch,), (2 * batch,)), f"no kernel has a {name} of this shape")
-    keys = node.count(node.extent(k, 2))
+    keys = node.count(count)
     if shape == (batch,):  # how many keys each row has
         return apply("Less", keys, node.unsqueeze(mask, 1, 2, 3))
     bounds = apply("Reshape", mask, [2, -1, 1, 1, 1])
@@ -29,17 +29,17 @@ def _masked(
     scores: ir.Value,
     mask: str,
     batch: Extent,
-    q: ir.Value,
-    k: ir.Value,
+    queries: ir.Value,
+    keys: ir.Value,
     past: ir.Value | None,
 ) -> ir.Value:
     fill = max(node.attribute("mask_filter_value", -10000.0), node.lowest)
     if node.has(mask):
-        padding = node.apply("Where", _kept_keys(node, mask, batch, k), 0.0, fill)
+        padding = node.apply("Where", _kept_keys(node, mask, batch, keys), 0.0, fill)
         scores = node.apply("Add", scores, padding)
     scores = node.plus(scores, node.optional("attention_bias"))
     if node.attribute("unidirectional"):
-        seen = heads.is_not_later(node, q, k, 0 if past is None else node.extent(past, 2))
+        seen = heads.is_not_later(node, queries, keys, 0 if past is None else node.extent(past, 2))
         scores = node.apply("Where", seen, scores, node.lowest)
     return scores
 
@@ -70,7 +70,9 @@ def _attend(node: FusedNode, projected: ir.Value, total: int) -> Results:
 
     batch = node.tensor("input").shape[0]
     scores = heads.scaled_scores(node, q, k, sizes[0])
-    scores = _masked(node, scores, "mask_index", batch, q, k, past_k)
+    queries = node.extent(node["input"], 1)
+    keys = queries if past_k is None else node.extent(k, 2)
+    scores = _masked(node, scores, "mask_index", batch, queries, keys, past_k)
     results = {0: heads.weighted_values(node, scores, v, widths[2])}
     if node.is_used(1):
         results[1] = node.apply("Concat", node.unsqueeze(k, 0), node.unsqueeze(v, 0), axis=0)
@@ -115,7 +117,8 @@ def multi_head_attention(node: FusedNode) -> Results:
 
     batch = node.tensor("query").shape[0]
     scores = heads.scaled_scores(node, q, k, size)
-    scores = _masked(node, scores, "key_padding_mask", batch, q, k, past_k)
+    queries, keys = node.extent(q, 2), node.extent(k, 2)
+    scores = _masked(node, scores, "key_padding_mask", batch, queries, keys, past_k)
     results = {0: heads.weighted_values(node, scores, v, count * value_size)}
     by_head_already = node.has("key") and node.rank("key") == 4
     return results if by_head_already else results | {1: k, 2: v}

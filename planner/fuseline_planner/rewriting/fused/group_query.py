@@ -21,6 +21,7 @@ from fuseline_planner.rewriting.fused.rotary import Rotation
 class _Lengths:
     new: ir.Value  # scalars
     buffer: ir.Value
+    keys: ir.Value  # that are read
     longest: ir.Value
     past: ir.Value  # (batch, 1), for each row
     total: ir.Value
@@ -35,7 +36,8 @@ def _lengths(node: FusedNode) -> _Lengths:
     past = apply("Where", apply("Equal", longest, new), 0, apply("Sub", total, new))
     cache = node.optional("past_key")
     buffer = apply("Identity", 0) if cache is None else node.extent(cache, 2)
-    return _Lengths(new, buffer, longest, past, total, apply("Add", past, node.count(new)))
+    keys, positions = apply("Add", buffer, new), apply("Add", past, node.count(new))
+    return _Lengths(new, buffer, keys, longest, past, total, positions)
 
 
 def _new_tokens(node: FusedNode, counts: tuple[int, int, int]) -> tuple[list[ir.Value], int]:
@@ -54,7 +56,7 @@ def _new_tokens(node: FusedNode, counts: tuple[int, int, int]) -> tuple[list[ir.
 def _kept_keys(node: FusedNode, lengths: _Lengths) -> ir.Value:
     """Over (batch, 1, queries or 1, keys read)."""
     apply = node.apply
-    keys = node.count(apply("Add", lengths.buffer, lengths.new))
+    keys = node.count(lengths.keys)
     is_past = apply("Less", keys, lengths.buffer)
     unused = apply("Sub", lengths.buffer, lengths.past)
     positions = apply("Where", is_past, keys, apply("Sub", keys, unused))
@@ -74,18 +76,19 @@ def _repeated(node: FusedNode, x: ir.Value, groups: int, count: int, size: int) 
     return node.apply("Reshape", copies, [0, count, -1, size])
 
 
-def _present(node: FusedNode, lengths: _Lengths, groups: int, *read: ir.Value) -> list[ir.Value]:
-    """The keys and the values that were read, without the unused part of the buffer."""
+def _present(node: FusedNode, lengths: _Lengths, groups: int, size: int, x: ir.Value) -> ir.Value:
+    """The keys or the values that were read, without the unused part of the buffer."""
     apply = node.apply
     slots = node.count(apply("Max", lengths.longest, lengths.buffer))
     skipped = apply("Add", slots, apply("Sub", lengths.buffer, lengths.past))
     sources = apply("Where", apply("Less", slots, lengths.past), slots, skipped)
     filled = apply("Less", slots, apply("Add", lengths.past, lengths.new))
-    sources = node.unsqueeze(apply("Where", filled, sources, lengths.buffer), 1, 3)
-    indices = apply("Expand", sources, [1, groups, 1, 1])
+    sources = node.unsqueeze(apply("Where", filled, sources, lengths.buffer), 1)
+    all_heads = node.count(apply("Mul", node.extent(node["query"], 0), groups))
+    starts = apply("Mul", apply("Reshape", all_heads, [-1, groups, 1]), lengths.keys)
+    rows = apply("Gather", apply("Reshape", x, [-1, size]), apply("Add", starts, sources))
     kind = ir.DataType.from_numpy(node.tensor("query").dtype)
-    factor = apply("Cast", node.unsqueeze(filled, 1, 3), to=int(kind))
-    return [apply("Mul", apply("GatherND", x, indices, batch_dims=2), factor) for x in read]
+    return apply("Mul", rows, apply("Cast", node.unsqueeze(filled, 1, 3), to=int(kind)))
 
 
 def group_query_attention(node: FusedNode) -> Results:
@@ -104,16 +107,15 @@ def group_query_attention(node: FusedNode) -> Results:
     v = heads.after(node, node.optional("past_value"), v)
 
     scores = heads.scaled_scores(node, q, _repeated(node, k, groups, count, size), size)
-    seen = node.apply(
-        "And", _kept_keys(node, lengths), heads.is_not_later(node, q, k, lengths.buffer)
-    )
+    earlier = heads.is_not_later(node, lengths.new, lengths.keys, lengths.buffer)
+    seen = node.apply("And", _kept_keys(node, lengths), earlier)
     scores = node.apply("Where", seen, scores, -math.inf)
     values = _repeated(node, v, groups, count, size)
     # A prompt's padding may have no key in its window, and then gets zeros.
     windowed = node.attribute("local_window_size", -1) > 0
     results = {0: heads.weighted_values(node, scores, values, count * size, zeroes_nan=windowed)}
     if node.is_used(1) or node.is_used(2):
-        results[1], results[2] = _present(node, lengths, groups, k, v)
+        results[1], results[2] = (_present(node, lengths, groups, size, x) for x in (k, v))
     return results
 
 

@@ -24,10 +24,10 @@ def scaled_scores(node: FusedNode, q: ir.Value, k: ir.Value, size: int) -> ir.Va
     return node.apply("Mul", product, node.attribute("scale", 0.0) or size**-0.5)
 
 
-def is_not_later(node: FusedNode, q: ir.Value, k: ir.Value, past: Operand) -> ir.Value:
+def is_not_later(node: FusedNode, queries: ir.Value, keys: ir.Value, past: Operand) -> ir.Value:
     """The causal mask, over (queries, keys): query i sees the keys up to past + i."""
-    ends = node.apply("Add", node.count(node.extent(q, 2)), node.apply("Add", past, 1))
-    return node.apply("Less", node.count(node.extent(k, 2)), node.unsqueeze(ends, 1))
+    ends = node.apply("Add", node.count(queries), node.apply("Add", past, 1))
+    return node.apply("Less", node.count(keys), node.unsqueeze(ends, 1))
 
 
 def weighted_values(

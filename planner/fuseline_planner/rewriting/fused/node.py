@@ -1,6 +1,7 @@
 """One fused node while it is spelled out: what it is given, and the nodes that replace it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -14,7 +15,10 @@ from fuseline_planner.rewriting.names import Names
 # An int or a list becomes an int64 constant, and a float one of the node's own type.
 Operand: TypeAlias = ir.Value | Array | int | float | list[int]
 Results: TypeAlias = Mapping[int, ir.Value]  # by their place among the fused node's outputs
+# What earlier nodes have computed, by how. Layers then share their positions, masks and tables.
+Computed: TypeAlias = dict[Hashable, list[ir.Value]]
 
+_MOST_SHARED = 16  # elements of a constant
 _OFF = (0, -1, "", "NONE")  # the values with which these operators turn a feature off
 _AXES_AS_INPUT = 13  # the opset from which Unsqueeze and ReduceSum take their axes so
 
@@ -27,7 +31,12 @@ class FusedNode:
     """It notes each input and attribute that is read, so that none can be overlooked."""
 
     def __init__(
-        self, node: ir.Node, inputs: str, tensors: Sequence[Tensor | None], names: Names
+        self,
+        node: ir.Node,
+        inputs: str,
+        tensors: Sequence[Tensor | None],
+        names: Names,
+        earlier: Computed,
     ) -> None:
         assert node.graph is not None
         self._node, self._names, self._opset = node, names, node.graph.opset_imports.get("", 0)
@@ -38,6 +47,8 @@ class FusedNode:
         self._tensors = {label: tensor for label, _, tensor in given}
         self._read: set[str] = set()
         self._float = next((t.dtype for t in tensors if t and "float" in t.dtype.name), None)
+        self._shapes = {value: tensor.shape for _, value, tensor in given if tensor}
+        self._computed = ChainMap({}, earlier)
         self.nodes: list[ir.Node] = []
         self.constants: list[ir.Value] = []
 
@@ -108,12 +119,32 @@ class FusedNode:
         self, op_type: str, count: int, *operands: Operand | None, **attributes: Any
     ) -> list[ir.Value]:
         """For an operator with several results."""
-        names = [self._names.new(f"{self._node.name}/{op_type}") for _ in range(count)]
         inputs = [
             x if x is None or isinstance(x, ir.Value) else self._constant(x) for x in operands
         ]
+        key = op_type, *inputs, repr(attributes)
+        if key not in self._computed:
+            self._computed[key] = self._add(op_type, count, inputs, attributes)
+        return self._computed[key]
+
+    def _add(
+        self, op_type: str, count: int, inputs: list[ir.Value | None], attributes: dict[str, Any]
+    ) -> list[ir.Value]:
+        names = [self._names.new(f"{self._node.name}/{op_type}") for _ in range(count)]
         results = [ir.Value(name=name) for name in names]
         self.nodes.append(ir.node(op_type, inputs, attributes, outputs=results, name=names[0]))
+        return results
+
+    def finish(self, results: Results) -> Results:
+        """Gives results of its own, to take the fused node's names, and shares all the rest."""
+        own = {value for node in self.nodes for value in node.outputs}
+        results = {
+            place: value if value in own else self._add("Identity", 1, [value], {})[0]
+            for place, value in results.items()
+        }
+        made, earlier = self._computed.maps
+        named = set(results.values())
+        earlier.update((key, values) for key, values in made.items() if named.isdisjoint(values))
         return results
 
     def discard(self) -> None:
@@ -139,8 +170,11 @@ class FusedNode:
         return self.apply("Cast", x, to=int(ir.DataType.INT64))
 
     def extent(self, x: ir.Value, axis: int) -> ir.Value:
-        """The size of an axis, as a scalar."""
-        return self.apply("Gather", self.apply("Shape", x), axis)
+        """The size of an axis, as a scalar. Inputs' axes of one size share it."""
+        key = "extent", self._shapes[x][axis] if axis < len(self._shapes.get(x, ())) else (x, axis)
+        if key not in self._computed:
+            self._computed[key] = [self.apply("Gather", self.apply("Shape", x), axis)]
+        return self._computed[key][0]
 
     def count(self, extent: Operand) -> ir.Value:
         """0, 1, ..., extent - 1."""
@@ -157,10 +191,13 @@ class FusedNode:
             operand = np.array(
                 operand, self._float_type if isinstance(operand, float) else np.int64
             )
-        tensor = ir.tensor(operand)
-        name = self._names.new(f"{self._node.name}/constant")
-        self.constants.append(ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=tensor))
-        return self.constants[-1]
+        is_small = operand.size <= _MOST_SHARED
+        key = (operand.dtype, operand.shape, operand.tobytes()) if is_small else object()
+        if key not in self._computed:
+            name, tensor = self._names.new(f"{self._node.name}/constant"), ir.tensor(operand)
+            self.constants.append(ir.val(name, tensor.dtype, operand.shape, const_value=tensor))
+            self._computed[key] = self.constants[-1:]
+        return self._computed[key][0]
 
 
 @dataclass(frozen=True)
