@@ -39,7 +39,8 @@ class _BlockKernel(CpuKernel[Linear]):
     def rounds_rows(self) -> bool:
         problem = self.problem
         if problem.row_rounding is not None:
-            return problem.row_rounding == "by_block"
+            # A file only permits rounding by block, so precision fp32 does without.
+            return problem.row_rounding == "by_block" and self.precision != "fp32"
         # Where sums are kept in 16 bits, 8-bit weights take longer as integers than as floats.
         gains = self._layout.integers.bits == 4 or self.instruction_set not in SUMS_PAIRS
         return self.precision == "int8" and gains
@@ -76,7 +77,7 @@ class WidenedLinearKernel(_BlockKernel):
         if isinstance(problem.row_rounding, Grid):
             arguments = (*grid_arguments(problem.row_rounding), Pointer("workspace", 0))
             return arguments, (problem.rows * problem.depth * FLOAT_BYTES,)
-        if problem.row_rounding is not None or self.rounds_rows():
+        if problem.row_rounding == "by_tensor" or self.rounds_rows():
             raise Unavailable("the rows of this product are rounded to integers")
         return grid_arguments(None), ()
 

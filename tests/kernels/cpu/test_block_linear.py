@@ -1,15 +1,17 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
-from benchmarks.conformance.accuracy import check, start
+from benchmarks.conformance import accuracy
 from benchmarks.conformance.cases import CASES, Case, linear, rows
 from fuseline_kernels.problems.linear import Linear
 from fuseline_kernels.problems.quantisation import Grid
 from fuseline_kernels.problems.weight_formats import IntegerFormat
 
 FLOAT_CASES = [c for c in CASES if isinstance(c.problem, Linear) and not c.problem.integers]
+check, start = (partial(each, precision="auto") for each in (accuracy.check, accuracy.start))
 each_rounding = pytest.mark.parametrize("rounding", [None, "by_block"])
 each_width = pytest.mark.parametrize("bits", [4, 8])
 
@@ -128,8 +130,16 @@ def test_int8_rounds_the_rows_of_a_4_bit_file_by_block(backend):
     (candidate,) = backend.candidates(case.problem, "int8")
     assert (candidate.kernel, candidate.precision) == ("cpu_block_linear", "int8")
     asked = start(backend, replace(case.problem, row_rounding="by_block"), weights)
-    allowed = start(backend, case.problem, weights, "int8")
+    allowed = start(backend, case.problem, weights, precision="int8")
     np.testing.assert_array_equal(allowed(*inputs), asked(*inputs))
+
+
+def test_fp32_leaves_the_rows_as_they_are_though_the_file_permits_rounding(backend):
+    case = Case("", quantised(linear(96, 50), None), ())
+    weights, inputs = case.weights(), case.inputs({"n": 3})
+    permitted = replace(case.problem, row_rounding="by_block")
+    (actual,) = start(backend, permitted, weights, precision="fp32")(*inputs)
+    np.testing.assert_array_equal(actual, start(backend, case.problem, weights)(*inputs)[0])
 
 
 @each_rounding
