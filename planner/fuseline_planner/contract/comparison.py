@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from fuseline_planner.contract.plan import Counts, Shapes
+from fuseline_planner.contract.plan import Counts, Shapes, StockForm
 from fuseline_planner.contract.record import Record
 
 
@@ -35,3 +35,4 @@ class Comparison(Record):
     tolerance: float
     counts: Counts
     cases: tuple[BenchmarkCase, ...]
+    stock_form: StockForm = "uploaded"

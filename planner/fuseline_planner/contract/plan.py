@@ -149,6 +149,10 @@ class Verification(Record):
     note: str | None = None
 
 
+# What stock ONNX Runtime was timed on. "exact" is a copy of an upload whose sums could saturate.
+StockForm: TypeAlias = Literal["uploaded", "exact"]
+
+
 class Speedup(Record):
     shapes: Shapes
     stock_ms: float
@@ -156,6 +160,7 @@ class Speedup(Record):
     # Plans of earlier releases have neither.
     noise: float | None = None  # of both times together, as a share
     verdict: SpeedVerdict | None = None  # of the planned model
+    stock_form: StockForm = "uploaded"
 
 
 class Runtime(Record):

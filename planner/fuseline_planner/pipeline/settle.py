@@ -78,7 +78,7 @@ def settle(
         say("timing against stock")
         verified, speedup = tune_model(bench, verified, reference, path, samples)
         timed = TimedModel(verified.decisions, speedup)
-    independence = confirmed(independence, bench, path, verified.settings, samples)
+    independence = confirmed(independence, bench, path, verified, samples)
     if not complete or (as_cached and timed):
         plans.keep(tuned, timed, samples, as_cached)
     return Settled(verified, independence, speedup or (), plan_cached=recalled is not None)

@@ -306,6 +306,8 @@ def _options(settings: SessionSettings) -> Any:
     options.intra_op_num_threads = settings.threads
     options.use_deterministic_compute = settings.deterministic
     entries = {"optimization.constant_folding_max_output_size_in_bytes": str(_MAX_FOLDED_BYTES)}
+    # By default a MatMul by dequantised weights is fused into one that rounds its rows to int8.
+    entries["session.qdq_matmulnbits_accuracy_level"] = "1"
     if settings.provider == "cuda":
         entries["session.record_ep_graph_assignment_info"] = "1"
         # Among the arena's blocks, weights would be rounded up and would keep it from shrinking.

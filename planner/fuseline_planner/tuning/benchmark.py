@@ -104,6 +104,7 @@ class Benchmark:
             tolerance=tolerance,
             counts=plan.counts,
             cases=tuple(cases),
+            stock_form=bench.stock_form,
         )
 
     def _case(

@@ -50,7 +50,7 @@ _LAYOUT_LOST = (
 
 def open_stock(bench: Workbench) -> Served:
     """With all its optimisations, even where the planned model has to run without them."""
-    return open_as_served(bench.source, bench.settings.stock())
+    return open_as_served(bench.upload or bench.source, bench.settings.stock())
 
 
 def warmed(session: Served, feeds: Feeds) -> Callable[[], Outputs]:
@@ -119,8 +119,8 @@ def tune_model(
     timings = tuner.time_against(verified, partial(open_stock, bench))
     if stock_wins(timings) and not bench.packing:  # what skipping saves depends on the traffic
         verified = tuner.with_stock(verified)
-    timed = zip(timings, requests, strict=False)
-    return verified, tuple(times.speedup(shapes_of(feeds)) for times, feeds in timed)
+    timed = zip(timings, map(shapes_of, requests), strict=False)
+    return verified, tuple(times.speedup(shapes, bench.stock_form) for times, shapes in timed)
 
 
 def _smallest_and_largest(bench: Workbench, samples: Sequence[Feeds]) -> list[Feeds]:
@@ -195,9 +195,9 @@ class _ModelTuner:
             return self.time_against(verified, opened)
 
     def with_stock(self, planned: Verified) -> Verified:
-        """Where the source is right only without ONNX Runtime's fusions, it must win that way."""
+        """The source must win as it would serve: perhaps not as uploaded, or without fusions."""
         stock = self._verify(all_declined(planned.decisions, "slower", _STOCK_WON))
-        if stock.settings == self.bench.settings:
+        if stock.settings == self.bench.settings and not self.bench.upload:
             return stock
         self.bench.write(planned.decisions, self.path)
         unfused = partial(open_as_served, self.bench.source, stock.settings)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from fuseline_kernels.backend import Candidate
+from fuseline_kernels.backend import Candidate, Precision
 from fuseline_kernels.program import Bucket
 from fuseline_planner.contract.errors import OutOfMemory
 from fuseline_planner.decisions.decision import Candidates, Decision, Decisions, by_signature
@@ -59,7 +59,7 @@ def tune_partitions(bench: Workbench, decisions: Decisions) -> Decisions:
 
 def _tune(verifier: PartitionVerifier, default: Decision, deadline: float) -> Decision:
     crashed = verifier.bench.journal.crashed(_timing_key(verifier))
-    best = None if crashed else _verified(verifier, default.candidates)
+    best = None if crashed else _verified(verifier, default.candidates, default.precision)
     if best is None:
         return default
     for index in range(len(default.candidates)):
@@ -70,9 +70,10 @@ def _tune(verifier: PartitionVerifier, default: Decision, deadline: float) -> De
     return decision
 
 
-def _verified(verifier: PartitionVerifier, candidates: Candidates) -> _Variant | None:
+def _verified(
+    verifier: PartitionVerifier, candidates: Candidates, precision: Precision
+) -> _Variant | None:
     """Only what agrees with the source nodes is timed."""
-    precision = verifier.bench.policy.options.precision
     verdict, session = verifier.judge(Decision("applied", candidates, precision))
     if verdict.fallback and verdict.fallback.unexpected:
         verifier.defects.append(verdict.fallback.message)
@@ -98,8 +99,9 @@ def _tune_call(
     verifier: PartitionVerifier, current: _Variant, index: int, deadline: float
 ) -> _Variant:
     policy, held = verifier.bench.policy, current.decision.candidates
+    precision = current.decision.precision
     problem, default = verifier.partition.calls[index].problem, held[index]
-    alternatives = [c for c in policy.allowed(problem, policy.options.precision) if c != default]
+    alternatives = [c for c in policy.allowed(problem, precision) if c != default]
     if not alternatives or time.monotonic() > deadline:
         return current
 
@@ -108,7 +110,9 @@ def _tune_call(
 
     policy.backend.prepare((problem, other) for other in alternatives)
     others = (
-        _verified(verifier, with_call(r)) for r in alternatives if time.monotonic() < deadline
+        _verified(verifier, with_call(r), precision)
+        for r in alternatives
+        if time.monotonic() < deadline
     )
     variants = [current, *filter(None, others)]
     if len(variants) == 1:
@@ -127,7 +131,11 @@ def _tune_call(
         winners[bucket] = variants[winner(timings)].decision.candidates[index]
 
     chosen = merged(default, winners)
-    return current if chosen == default else _verified(verifier, with_call(chosen)) or current
+    return (
+        current
+        if chosen == default
+        else _verified(verifier, with_call(chosen), precision) or current
+    )
 
 
 def merged(default: Candidate, winners: dict[int, Candidate]) -> Candidate:

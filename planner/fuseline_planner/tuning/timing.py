@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fuseline_planner.contract.plan import Shapes, Speedup, SpeedVerdict
+from fuseline_planner.contract.plan import Shapes, Speedup, SpeedVerdict, StockForm
 
 MODEL_MARGIN = 0.03  # the lead, beyond the noise, by which a whole model counts as the faster
 
@@ -57,13 +57,14 @@ class PairedTimes:
             return "faster"
         return "slower" if self.stock.beats(self.planned, MODEL_MARGIN) else "same"
 
-    def speedup(self, shapes: Shapes) -> Speedup:
+    def speedup(self, shapes: Shapes, stock_form: StockForm) -> Speedup:
         return Speedup(
             shapes=shapes,
             stock_ms=self.stock.milliseconds,
             planned_ms=self.planned.milliseconds,
             noise=round(self.planned.noise + self.stock.noise, 4),
             verdict=self.verdict,
+            stock_form=stock_form,
         )
 
 

@@ -13,8 +13,11 @@ from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.probes.requests import RequestGenerator, TimedRun, timed_run
 from fuseline_planner.probes.sizes import Scale
 from fuseline_planner.runtime.failures import SessionFailure
-from fuseline_planner.runtime.sessions import Feeds, Outputs, Session, SessionSettings
+from fuseline_planner.runtime.sessions import Feeds, Outputs, Session
 from fuseline_planner.verification.compare import output_errors
+from fuseline_planner.verification.model import Verified
+from fuseline_planner.verification.sensitivity import sensitivity
+from fuseline_planner.verification.tolerance import bound
 from fuseline_planner.verification.workbench import Workbench
 
 _SCALE = Scale(2, 13, past=3)
@@ -25,14 +28,17 @@ def confirmed(
     independence: Independence,
     bench: Workbench,
     path: Path,
-    settings: SessionSettings,
+    verified: Verified,
     samples: Sequence[Feeds],
 ) -> Independence:
     if not independence.batching.enabled:
         return independence
-    session = Session(path, settings, our_kernels=True)
+    session, tolerance = Session(path, verified.settings, our_kernels=True), bench.tolerance
+    # Another number of rows may add up in another order, which a quantiser turns into whole steps.
+    if sensitivity(bench.graph).quantised:
+        tolerance = bound(tolerance, verified.verification.noise_floor or 0)
     try:
-        doubt = _doubt(session, request := _request(session, bench, samples), bench.tolerance)
+        doubt = _doubt(session, request := _request(session, bench, samples), tolerance)
     except (SessionFailure, OutOfMemory, Terminated) as failure:
         request, doubt = None, f"a probe of that failed ({failure})"
     if doubt or request is None:
@@ -41,7 +47,7 @@ def confirmed(
         )
     padding = independence.padding
     if padding and padding.extensible:
-        doubt = _padding_doubt(session, request.feeds, padding, bench.tolerance)
+        doubt = _padding_doubt(session, request.feeds, padding, tolerance)
     if padding and doubt:
         reason = (
             f"the graph shows that padding changes no answer, but {doubt};"

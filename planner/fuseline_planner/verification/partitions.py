@@ -22,8 +22,9 @@ def finer_precision(
     bench: Workbench, decision: Decision, *, only_inexact: bool
 ) -> Precision | None:
     """What to try where the decision's own precision may be why a result is off."""
-    # In 16 bits a right kernel can be off by any amount, for it may overflow.
-    if decision.precision in ("fp16", "bf16"):
+    # In 16 bits a right kernel can be off by any amount, for it may overflow. In 8 bits it can
+    # too, where the terms of a sum cancel.
+    if decision.precision in ("fp16", "bf16", "int8"):
         return "auto"
     has_tf32 = decision.precision == "auto" and bench.policy.backend.kind == "cuda"
     return "fp32" if has_tf32 and only_inexact else None

@@ -36,8 +36,9 @@ class Rounding:
 FP32 = Rounding(2.0**-23, 1e-4)
 _FP16 = TF32 = Rounding(2.0**-10, 1e-2)
 _BF16 = Rounding(2.0**-7, 3e-2)
+_INT8 = Rounding(2.0**-6, 8e-2)  # a step of 7-bit weights, as a share of the largest
 
-_BY_PRECISION = {"fp16": _FP16, "bf16": _BF16}
+_BY_PRECISION = {"fp16": _FP16, "bf16": _BF16, "int8": _INT8}
 _BY_TYPE = {"float16": _FP16, "bfloat16": _BF16}
 
 

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from fuseline_kernels.backend import Candidate
 from fuseline_planner.contract.journal import Journal
+from fuseline_planner.contract.plan import StockForm
 from fuseline_planner.decisions.decision import Decisions, choices
 from fuseline_planner.decisions.policy import Policy
 from fuseline_planner.graph.semantic import SemanticGraph
@@ -19,6 +20,8 @@ from fuseline_planner.lowering.lower import lower
 from fuseline_planner.partition.partitions import Call, Partition
 from fuseline_planner.probes.sizes import Sizer
 from fuseline_planner.rewriting.origins import source_of
+from fuseline_planner.rewriting.saturation import exact
+from fuseline_planner.rewriting.source import may_change_host
 from fuseline_planner.runtime.sessions import Session, SessionSettings
 from fuseline_planner.verification.tolerance import Rounding, rounding
 
@@ -32,6 +35,7 @@ class Workbench:
     settings: SessionSettings
     journal: Journal
     packing: Packing | None = None  # only if padding is skipped
+    upload: Path | None = None  # what stock ONNX Runtime is timed on, if the source means another
 
     @cached_property
     def values(self) -> dict[str, ir.Value]:
@@ -45,6 +49,11 @@ class Workbench:
     @property
     def tolerance(self) -> float:
         return self.policy.options.tolerance or self.rounding.tolerance
+
+    @cached_property
+    def stock_form(self) -> StockForm:
+        upload = source_of(self.graph.model)
+        return "uploaded" if self._exact(upload) is upload else "exact"
 
     def lower(self, chosen: Mapping[Call, Candidate], only: Partition | None = None) -> ir.Model:
         policy = self.policy
@@ -65,5 +74,9 @@ class Workbench:
             return Session(path, settings, our_kernels=True)
 
     def _save(self, model: ir.Model, path: Path) -> None:
-        save_model(model, path)
+        save_model(self._exact(model), path)
         release_pages(self.graph.model)
+
+    def _exact(self, model: ir.Model) -> ir.Model:
+        offline = self.policy.backend.mode == "offline"
+        return exact(model, on_any_cpu=may_change_host(self.settings, offline=offline))

@@ -14,6 +14,10 @@ _LEFT_TO_ORT = {
     "fallback": "partitions that fell back",
     "analyzed": "operators that no engine claims, which ONNX Runtime runs",
 }
+_EXACT_STOCK = (
+    "Stock ONNX Runtime was timed on an exact copy of the model: as uploaded, its integer sums can"
+    " saturate on x86 without VNNI"
+)
 _WORTH_TELLING = 0.01  # of the arithmetic
 _SHAPES_SHOWN = 3  # a decoder has two inputs for each layer's cache
 _NODES_SHOWN = 5
@@ -36,6 +40,8 @@ def print_plan(plan: Plan) -> None:
     print_table([("engine", *_STATES), *rows, total])
     verdict, speeds = _verdict(plan.verification), map(_speed, plan.speedup)
     print_lines("", *_reasons(plan), verdict, *_batching(plan), *speeds)
+    if any(timed.stock_form == "exact" for timed in plan.speedup):
+        print_lines(_EXACT_STOCK)
     if plan.placement:
         print_lines(*_placement(plan.placement))
 
@@ -67,6 +73,8 @@ def print_comparison(comparison: Comparison) -> None:
         f"On {comparison.hardware} with {threads}: {counts.applied} of {counts.recognized}"
         f" recognised partitions run on Fuseline's kernels, and {counts.fallback} fell back"
     )
+    if comparison.stock_form == "exact":
+        print_lines(_EXACT_STOCK)
     for case in comparison.cases:
         print_lines("", _shapes(case.shapes), f"  {_agreement(case, comparison.tolerance)}")
         if timing := case.timing:

@@ -59,7 +59,7 @@ def test_with_patience_equals_are_still_the_same_and_their_noise_is_told():
         for seed in range(500)
     ]
     assert sum(one.verdict != "same" for one in timings) <= 25
-    assert all(one.speedup({}).noise > 0 for one in timings)
+    assert all(one.speedup({}, "uploaded").noise > 0 for one in timings)
 
 
 def test_the_run_that_first_touches_planned_memory_is_not_a_round():

@@ -46,7 +46,10 @@ function speed(plan) {
     return tile("Speed-up", "Not timed", null, h("p", why));
   }
   const aside = { faster: "over stock ORT", same: "beyond noise", slower: "than stock ORT" };
-  return tile("Speed-up", speedRatio(largest), aside[largest.verdict], timings);
+  const form =
+    largest.stock_form === "exact" &&
+    h("p", "Stock ran an exact copy, because the upload's sums can saturate without VNNI.");
+  return tile("Speed-up", speedRatio(largest), aside[largest.verdict], timings, form);
 }
 
 function timing({ shapes, stock_ms: stock, planned_ms: planned, noise, verdict }) {
