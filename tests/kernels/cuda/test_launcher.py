@@ -15,7 +15,8 @@ from fuseline_kernels.cuda.backend import open_device
 from fuseline_kernels.cuda.device import DRIVER_VARIABLE
 from fuseline_kernels.program import Pointer, TensorMap
 from tests.kernels.cuda.standin import CAPABILITIES
-from tests.kernels.cuda.standin.driver import Context, Module
+from tests.kernels.cuda.standin.driver.kernel_calls import Module
+from tests.kernels.cuda.standin.streams import Context
 
 CASE = CASES["norm-rms"]
 (X,) = CASE.inputs({"b": 1, "n": 3})

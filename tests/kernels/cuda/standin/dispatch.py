@@ -5,7 +5,8 @@ import threading
 import traceback
 
 from tests.kernels.cuda.standin.card import record
-from tests.kernels.cuda.standin.driver import DRIVER, write
+from tests.kernels.cuda.standin.driver import DRIVER
+from tests.kernels.cuda.standin.driver.state import write
 from tests.kernels.cuda.standin.errors import Code, Refusal, require
 from tests.kernels.cuda.standin.runtime import RUNTIME
 

@@ -4,7 +4,9 @@ import ctypes
 import struct
 import threading
 
-from tests.kernels.cuda.standin.driver import DRIVER, attributes, write
+from tests.kernels.cuda.standin.driver import DRIVER
+from tests.kernels.cuda.standin.driver.device_calls import attributes
+from tests.kernels.cuda.standin.driver.state import write
 from tests.kernels.cuda.standin.errors import Code, Refusal, require
 from tests.kernels.cuda.standin.memory import on_device
 
