@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 import triton
+from triton._C import libtriton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -70,6 +71,12 @@ def _mend_stages(
         )
 
 
+def _installation() -> str:
+    """Stands for Triton in its cache's keys. Its own way is to hash 400 MB in each process."""
+    library = os.stat(libtriton.__file__)
+    return f"{triton.__version__}-{library.st_size}-{library.st_mtime_ns}"
+
+
 def _cause(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
@@ -86,6 +93,7 @@ def main() -> None:
     triton.knobs.compilation.disable_line_info = True  # it would hold the paths of the sources
     triton.knobs.compilation.store_binary_only = True
     triton.knobs.runtime.add_stages_inspection_hook = _mend_stages
+    triton.runtime.cache.triton_key = _installation
     for line in sys.stdin:
         try:
             reply = compile_cubin(Specialization(**json.loads(line))).image()
