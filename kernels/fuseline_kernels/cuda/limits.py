@@ -7,6 +7,7 @@ from fuseline_kernels.support import Unavailable
 GRID = (2**31 - 1, 65535, 65535)
 # Counts are 32-bit in the kernels, which round them up to whole tiles.
 COUNT = 2**31 - 2**16
+DEPTH_STEP = 64  # packed rows of weights are padded to a multiple of this
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,10 @@ import triton.language as tl
 from fuseline_kernels.cuda.kernels.functions import unary
 from fuseline_kernels.cuda.kernels.integers import unpacked, widened
 from fuseline_kernels.cuda.kernels.splits import arrives_last
+from fuseline_kernels.cuda.limits import DEPTH_STEP
 
 _GROUP = tl.constexpr(8)
+_DEPTH_STEP = tl.constexpr(DEPTH_STEP)
 
 
 @triton.jit
@@ -98,13 +100,16 @@ def multiply(
     Integer weights meet rows of int8 as they are, and rows of floats by way of `widening`.
     """
     total = tl.zeros((tile.M, tile.N), tl.int32 if tile.INT8 else tl.float32)
+    pitch = None
+    if depth is not None and tile.K > _DEPTH_STEP:  # the last tile may reach past the padding too
+        pitch = tl.cdiv(depth, _DEPTH_STEP) * (_DEPTH_STEP // 2 if tile.NIBBLES else _DEPTH_STEP)
     for step in range(steps):
         k = (start + step) * tile.K
         a = load_rows(x, first_row, k, depth, tile.K)
         if tile.NIBBLES:
-            b = unpacked(load_rows(weights, first_weight, k // 2, None, tile.K // 2))
+            b = unpacked(load_rows(weights, first_weight, k // 2, pitch, tile.K // 2))
         else:
-            b = load_rows(weights, first_weight, k, None, tile.K)
+            b = load_rows(weights, first_weight, k, pitch, tile.K)
         if b.dtype != a.dtype:
             b = rounded(widened(b, widening, first_weight, k).to(a.dtype), tile)
         if isinstance(x, tl.tensor_descriptor):

@@ -68,13 +68,48 @@ def _spanning_grid(ranges: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _largest(x: tl.tuple, row: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
-    """Each rotated row's largest magnitude. NaN counts as infinite, and so spoils just its row."""
-    largest = tl.zeros((row.shape[0], COLUMNS), tl.float32)
-    for start in range(0, x.depth, COLUMNS):
-        values = _rotated(_load(x, row, start, COLUMNS))
-        largest = tl.maximum(largest, tl.where(values == values, tl.abs(values), INFINITY))
-    return tl.max(largest, 1)
+def _largest(values: tl.tensor) -> tl.tensor:
+    """Each row's largest magnitude. NaN counts as infinite, and so spoils just its row."""
+    return tl.max(tl.where(values == values, tl.abs(values), INFINITY), 1)
+
+
+@triton.jit
+def _store(
+    out: tl.tuple, steps: tl.tensor, row: tl.tensor, rows: tl.tensor, start: tl.tensor
+) -> None:
+    column = (start + tl.arange(0, steps.shape[1]))[None, :]
+    at = out.data + row.to(tl.int64)[:, None] * out.pitch + column
+    tl.store(at, steps.to(out.data.dtype.element_ty), (row < rows)[:, None] & (column < out.pitch))
+
+
+@triton.jit
+def _steps_to_127(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    inverse = tl.where(scale > 0, 1.0 / scale, 0.0)[:, None]
+    return tl.clamp(libdevice.rint(values * inverse), -127.0, 127.0)
+
+
+@triton.jit
+def rotate_rows(
+    x: tl.tuple, out: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WHOLE: tl.constexpr
+) -> None:
+    """Writes the rotated rows in int8, each with the scale that takes its largest to 127.
+
+    A row that is not `WHOLE` in the registers is read and rotated twice.
+    """
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    if WHOLE:
+        values = _rotated(_load(x, row, 0, COLUMNS))
+        scale = _largest(values) / 127.0
+        _store(out, _steps_to_127(values, scale), row, x.rows, 0)
+    else:
+        largest = tl.zeros((ROWS,), tl.float32)
+        for start in range(0, x.depth, COLUMNS):
+            largest = tl.maximum(largest, _largest(_rotated(_load(x, row, start, COLUMNS))))
+        scale = largest / 127.0
+        for start in range(0, out.pitch, COLUMNS):
+            steps = _steps_to_127(_rotated(_load(x, row, start, COLUMNS)), scale)
+            _store(out, steps, row, x.rows, start)
+    tl.store(out.scales + row, scale, row < x.rows)
 
 
 @triton.jit
@@ -83,10 +118,7 @@ def round_rows(
 ) -> None:
     """Writes rows whose elements stand for (element + shift) * scale, and each row's sum."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    if rule.KIND == "by_row":
-        scale, lowest = _largest(x, row, COLUMNS) / 127.0, -128.0
-        inverse = tl.where(scale > 0, 1.0 / scale, 0.0)[:, None]
-    elif rule.KIND == "by_tensor":
+    if rule.KIND == "by_tensor":
         scale, lowest, highest = _spanning_grid(rule.ranges)
     else:
         scale, lowest, highest = rule.grid
@@ -95,14 +127,9 @@ def round_rows(
     sums = tl.zeros((ROWS, COLUMNS), tl.int32)
     for start in range(0, out.pitch, COLUMNS):
         values, column = _load(x, row, start, COLUMNS), (start + tl.arange(0, COLUMNS))[None, :]
-        if rule.KIND == "by_row":
-            steps = tl.clamp(libdevice.rint(_rotated(values) * inverse), -127.0, 127.0)
-        else:
-            steps = steps_on_grid(values, (scale, lowest, highest)) - shift
-            steps = tl.where(column < x.depth, steps, 0.0)
-        at = out.data + row.to(tl.int64)[:, None] * out.pitch + column
-        inside = (row < x.rows)[:, None] & (column < out.pitch)
-        tl.store(at, steps.to(out.data.dtype.element_ty), inside)
+        steps = steps_on_grid(values, (scale, lowest, highest)) - shift
+        steps = tl.where(column < x.depth, steps, 0.0)
+        _store(out, steps, row, x.rows, start)
         sums += steps.to(tl.int32)
     tl.store(out.scales + row, scale, row < x.rows)
     if out.shifts is not None:

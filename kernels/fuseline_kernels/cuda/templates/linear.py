@@ -98,7 +98,7 @@ class LinearTemplate(KernelTemplate[Linear]):
     def _largest_tile(self) -> int:
         problem = self.problem
         x_is_aligned = aligned(self.dtype, problem.x.offset, problem.x.strides[0], problem.depth)
-        if self.widens or not (x_is_aligned or self.rounds_rows):
+        if not (x_is_aligned or self.rounds_rows):
             return products.TILE_OF_SCALAR_LOADS
         extras = self.rotations or problem.saves_preactivation or any(problem.product_grids)
         if extras or self.integers or not self._x_suits_tma:
@@ -117,6 +117,8 @@ class LinearTemplate(KernelTemplate[Linear]):
             most_k=self.pitch & -self.pitch,
             most_results=self._largest_tile(),
         )
+        if self.widens and self.mode != "exact" and tiles[0]["block_m"] < 64:
+            tiles.insert(0, products.streaming(tiles[0], self.problem.depth))
         forms = [self._forms(tile) for tile in tiles]
         return [*forms[0], *(each[0] for each in forms[1:])][:_MOST_CONFIGS]
 

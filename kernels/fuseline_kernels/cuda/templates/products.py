@@ -5,14 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from fuseline_kernels.cuda.calls import Address, Count, Descriptor, Offset, TritonArgument
-from fuseline_kernels.cuda.limits import DeviceLimits
+from fuseline_kernels.cuda.limits import DEPTH_STEP, DeviceLimits
 from fuseline_kernels.cuda.templates.template import FP32, Config, ProductMode, Schedule
 from fuseline_kernels.extents import Extent, floor_div, maximum, minimum
 from fuseline_kernels.program import Nonce
 from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import Array, DType
 
-DEPTH_STEP = 64  # packed rows are padded to this, which every block_k divides
 LARGEST_TILE = 128 * 256
 TILE_BESIDE_EPILOGUE = 128 * 128  # the largest that leaves room for erf, or for a residual
 TILE_OF_SCALAR_LOADS = 64 * 64  # the largest where each element of x needs an address of its own
@@ -22,6 +21,8 @@ _MANY_ROWS = 65536  # stands for a bucket without a limit
 _LARGEST_SPLIT_TILE, _MOST_SPLITS = 64 * 64, 8
 _LEAST_SPLIT_DEPTH = 256  # a shorter run saves less than joining the parts costs
 _BARRIER_BYTES = 1024  # shared memory beside the tiles
+# For `streaming`: the depth of a step, and the blocks that share a multiprocessor.
+_STREAMING_DEPTH, _STREAMING_BLOCKS = 128, 4
 
 # (block_m, block_n, warps), smallest first. These are the usual choices, and not yet measured.
 _LADDER = ((16, 32, 2), (32, 32, 4), (64, 64, 4), (128, 64, 4), (128, 128, 8), (128, 256, 8))
@@ -92,14 +93,29 @@ def split_depth(
     """
     if config["block_m"] * config["block_n"] > _LARGEST_SPLIT_TILE:
         return 1, None
-    most, multiprocessors = config["splits"], limits.multiprocessors
-    splits = maximum(minimum(floor_div(multiprocessors, maximum(tiles, 1)), most), 1)
-    blocks = minimum(tiles * most, multiprocessors) if most > 1 else 0
+    most, room = config["splits"], limits.multiprocessors * config.get("resident", 1)
+    splits = maximum(minimum(floor_div(room, maximum(tiles, 1)), most), 1)
+    blocks = minimum(tiles * most, room) if most > 1 else 0
     return splits if most > 1 else 1, {
         "parts": schedule.allocate(sums, blocks, config["block_m"], config["block_n"]),
         "counters": schedule.allocate(np.dtype(np.int64), blocks),
         "nonce": Nonce(),
     }
+
+
+def streaming(tile: Config, depth: int) -> Config:
+    """A tile of few rows, changed to suit narrow weights, whose reading and widening is its work.
+
+    The usual step would take 16 bytes of each column of 4-bit weights, which is half a sector, and
+    one block on each multiprocessor would keep too few bytes in flight to hide memory's latency.
+    """
+    block_k = min(_STREAMING_DEPTH, padded_depth(depth))
+    deeper = {"block_k": block_k, "warps": 4, "stages": 3}
+    return tile | deeper | {"splits": _most_splits(depth), "resident": _STREAMING_BLOCKS}
+
+
+def _most_splits(depth: int) -> int:
+    return min(max(depth // _LEAST_SPLIT_DEPTH, 1), _MOST_SPLITS)
 
 
 def stages_that_fit(config: Config, dtype: DType, limits: DeviceLimits, beside: int = 0) -> int:
@@ -134,7 +150,7 @@ def tile_configs(
     """
     rows = _MANY_ROWS if rows is None else rows
     fewest_rows = rows if fewest_rows is None else fewest_rows
-    most_splits = min(max(split_over // _LEAST_SPLIT_DEPTH, 1), _MOST_SPLITS)
+    most_splits = _most_splits(split_over)
 
     def columns(config: Config) -> int:
         return sum(-(-width // config["block_n"]) for width in widths) * config["block_n"]

@@ -13,6 +13,7 @@ from fuseline_kernels.tensors import DType
 Rule: TypeAlias = Grid | Literal["by_tensor", "by_row"]
 
 _ELEMENTS = 1024  # of one step of a block: eight for each thread
+_WIDEST = 4096  # the longest row that a block holds: sixteen warps of eight for each thread
 _MOST_RANGES = 512  # every block that rounds reads them all
 
 
@@ -44,19 +45,6 @@ class RoundedRows:
             "stride": Offset(self._x.strides[0]),
             "depth": Count(depth, aligned=True),
         }
-        columns = min(power_of_two(self._pitch), _ELEMENTS)
-        tile = {"ROWS": _ELEMENTS // columns, "COLUMNS": columns}
-        blocks = ceil_div(rows, tile["ROWS"])
-        rule: TritonArgument
-        if isinstance(self._rule, Grid):
-            rule = {"KIND": "given", "grid": grid_argument(self._rule)}
-        elif self._rule == "by_row":
-            rule = {"KIND": "by_row"}
-        else:
-            parts, ranges = minimum(blocks, _MOST_RANGES), schedule.allocate(FP32, _MOST_RANGES, 2)
-            yield TritonCall("rounding.find_range", (parts,), {"x": x, "ranges": ranges, **tile})
-            found: TritonArgument = {"data": ranges, "parts": Count(parts), "MOST": _MOST_RANGES}
-            rule = {"KIND": "by_tensor", "ranges": found}
         out: TritonArgument = {
             "data": self.matrix.start,
             "pitch": Count(self._pitch, aligned=True),
@@ -64,5 +52,22 @@ class RoundedRows:
             "shifts": self.shifts,
             "sums": self.sums,
         }
+        # A row's own scale needs all of the row, so a block holds as much of it as it can.
+        columns = min(power_of_two(self._pitch), _WIDEST if self._rule == "by_row" else _ELEMENTS)
+        tile = {"ROWS": max(_ELEMENTS // columns, 1), "COLUMNS": columns}
+        blocks = ceil_div(rows, tile["ROWS"])
+        if self._rule == "by_row":
+            arguments = {"x": x, "out": out, **tile, "WHOLE": columns >= self._pitch}
+            warps = 4 * max(columns // _ELEMENTS, 1)
+            yield TritonCall("rounding.rotate_rows", (blocks,), arguments, warps)
+            return
+        rule: TritonArgument
+        if isinstance(self._rule, Grid):
+            rule = {"KIND": "given", "grid": grid_argument(self._rule)}
+        else:
+            parts, ranges = minimum(blocks, _MOST_RANGES), schedule.allocate(FP32, _MOST_RANGES, 2)
+            yield TritonCall("rounding.find_range", (parts,), {"x": x, "ranges": ranges, **tile})
+            found: TritonArgument = {"data": ranges, "parts": Count(parts), "MOST": _MOST_RANGES}
+            rule = {"KIND": "by_tensor", "ranges": found}
         arguments = {"x": x, "rule": rule, "out": out, **tile}
         yield TritonCall("rounding.round_rows", (blocks,), arguments)
