@@ -95,7 +95,7 @@ class Views:
         if not all(value and value.ranked for value in inputs):
             return None
         node = ir.node(recipe.op_type, [], recipe.attributes)
-        site = Site(node, 0, _RECIPE_OPSET, inputs, Symbols(Constraints()))
+        site = Site(node, 0, _RECIPE_OPSET, inputs, Symbols(Constraints()), {})
         try:
             result = RULES[recipe.op_type](site)
         except Unreadable:
