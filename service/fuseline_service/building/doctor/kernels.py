@@ -11,17 +11,19 @@ from onnx import helper, numpy_helper
 
 from fuseline_kernels import manifest, operator
 from fuseline_kernels.backend import Backend, Candidate, Precision
-from fuseline_kernels.problems.problem import Problem
+from fuseline_kernels.problems.problem import Problem, Weights
 from fuseline_kernels.program import Program
 from fuseline_kernels.tensors import Array, Tensor
 from fuseline_planner.contract.options import Options
 from fuseline_planner.runtime.sessions import Session
 from fuseline_planner.verification.compare import relative_error
 from fuseline_planner.verification.session_settings import settings_for
-from fuseline_service.building.doctor.problems import EXPERTS, PROBLEMS, SIZES
+from fuseline_service.building.doctor.problems import EXPERTS, PROBLEMS, QUANTISED, SIZES
 
 # Relative L2: what verification at upload allows one partition.
 _ALLOWED = {"fp32": 1e-5, "auto": 2.0**-9, "fp16": 2.0**-9, "bf16": 2.0**-6}
+# Rows and weights with 28 steps for each standard deviation err by 1.5% together.
+_ALLOWED_AT_INT8 = 0.02
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,11 @@ class Trial:
     backend: Backend
     problem: Problem
     candidate: Candidate
+    allowed: float
 
     def run(self) -> str:
         problem, random = self.problem, np.random.default_rng(0)
-        weights = {
-            name: random.standard_normal(shape, np.float32) / 8
-            for name, shape in problem.weight_shapes().items()
-        }
+        weights = _weights(problem, random)
         inputs = [_random(tensor, random) for tensor in problem.inputs]
         program = self.backend.build(problem, self.candidate)
         model = _model(program, self.backend.pack(problem, self.candidate, weights))
@@ -55,7 +55,7 @@ class Trial:
                 session.run(feeds).values(), expected, program.outputs, strict=True
             )
         )
-        allowed = _ALLOWED[self.candidate.precision]
+        allowed = self.allowed
         if error > allowed:
             raise ArithmeticError(f"{error:.1e} from its reference, and {allowed:.1e} is allowed")
         staged = ", staged from the CPU provider" * (self.backend.mode == "staged")
@@ -72,7 +72,37 @@ def trials(backend: Backend, precisions: Sequence[Precision]) -> Iterator[Trial]
                     continue  # it is for other architectures or precisions
                 # The tiles for the most rows are those that use the card's newest instructions.
                 largest = replace(default, configs=default.configs[-1:] * len(default.configs))
-                yield Trial(f"{name}.{precision}", backend, problem, largest)
+                yield Trial(
+                    f"{name}.{precision}", backend, problem, largest, _ALLOWED[largest.precision]
+                )
+    if backend.kind == "cpu":
+        yield from _integer_trials(backend)
+
+
+def _integer_trials(backend: Backend) -> Iterator[Trial]:
+    def trial(name: str, problem: Problem, precision: Precision, allowed: float) -> Trial:
+        candidate = backend.candidates(problem, precision)[0]
+        return Trial(f"{candidate.kernel}.{name}", backend, problem, candidate, allowed)
+
+    yield trial("int8", PROBLEMS["linear"], "int8", _ALLOWED_AT_INT8)
+    for name, problem in QUANTISED:
+        yield trial(name, problem, "auto", _ALLOWED["fp32"])
+
+
+def _weights(problem: Problem, random: np.random.Generator) -> Weights:
+    integers = getattr(problem, "integers", None)
+
+    def values(name: str, shape: tuple[int, ...]) -> Array:
+        floats = random.standard_normal(shape, np.float32) / 8
+        if integers is None or name.startswith("bias"):
+            return floats
+        half = 2 ** (integers.bits - 1)
+        if name.startswith("scale"):
+            return np.asarray(floats / half)
+        whole = random.integers(-half, half, shape, np.int8)
+        return whole if name.startswith("weight") else whole.astype(np.float32)
+
+    return {name: values(name, shape) for name, shape in problem.weight_shapes().items()}
 
 
 def _random(tensor: Tensor, random: np.random.Generator) -> Array:

@@ -1,5 +1,7 @@
 """One problem of each kind, at sizes that are no multiple of a tile."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from fuseline_kernels.extents import Extent, symbol
@@ -11,9 +13,11 @@ from fuseline_kernels.problems.linear import Linear
 from fuseline_kernels.problems.norm import Norm
 from fuseline_kernels.problems.pooling import Pooling, Reduction, Scan
 from fuseline_kernels.problems.problem import Problem
+from fuseline_kernels.problems.quantisation import Grid, RowRounding
 from fuseline_kernels.problems.rotary import Rotary
 from fuseline_kernels.problems.unpadding import Unpadding
 from fuseline_kernels.problems.vision import Preprocess
+from fuseline_kernels.problems.weight_formats import IntegerFormat
 from fuseline_kernels.tensors import Tensor, View
 
 SIZES = {"rows": 141}
@@ -141,3 +145,20 @@ PROBLEMS: dict[str, Problem] = {
         results=(3,),
     ),
 }
+
+
+def _quantised(integers: IntegerFormat, rounding: RowRounding) -> Linear:
+    linear = PROBLEMS["linear"]
+    assert isinstance(linear, Linear)
+    return replace(linear, integers=integers, row_rounding=rounding)
+
+
+# The products of quantised files. On a CPU these have kernels of their own.
+QUANTISED = (
+    ("dynamic", _quantised(IntegerFormat(8, _WIDTH, "integer"), "by_tensor")),
+    ("static", _quantised(IntegerFormat(8, _WIDTH), Grid(0.021, -101, 154))),
+    ("q4", _quantised(IntegerFormat(4, 32), None)),
+    ("q8", _quantised(IntegerFormat(8, 32, "integer"), None)),
+    ("q4", _quantised(IntegerFormat(4, 32), "by_block")),
+    ("q8", _quantised(IntegerFormat(8, 32, "integer"), "by_block")),
+)

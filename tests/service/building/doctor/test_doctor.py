@@ -37,6 +37,10 @@ def kernels(backend, *precisions):
     return {f"{name}.{precision}" for name in listed for precision in precisions}
 
 
+def kernels_of(names):
+    return {name.partition(".")[0] for name in names}
+
+
 def test_a_missing_driver_has_a_remedy_and_is_a_fault_only_if_cuda_was_asked_for():
     result = doctor(**NO_DRIVER)
     assert result.returncode == 0, result.stderr
@@ -44,7 +48,8 @@ def test_a_missing_driver_has_a_remedy_and_is_a_fault_only_if_cuda_was_asked_for
     assert "Fuseline works here" in result.stdout
     ok, checks = findings("cuda", **NO_DRIVER)
     assert (ok, having("missing", checks)) == (False, {"driver"})
-    assert having("ok", checks) >= kernels("cpu", "fp32")
+    assert kernels_of(having("ok", checks)) >= kernels_of(kernels("cpu", "fp32"))
+    assert not having("failed", checks)
 
 
 @pytest.mark.slow
@@ -52,10 +57,10 @@ def test_a_missing_driver_has_a_remedy_and_is_a_fault_only_if_cuda_was_asked_for
 def test_a_bad_kernel_fails_its_own_check_and_the_others_still_run(fault, said):
     sabotage = str(ROOT / "tests/service/sabotage")
     ok, checks = findings("cpu", PYTHONPATH=sabotage, KERNEL_FAULT=fault)
-    bad = {"cpu_linear.fp32", "cpu_experts.fp32"}
+    bad = {name for name in checks if "linear." in name} | {"cpu_experts.fp32"}
     assert (ok, having("failed", checks)) == (False, bad)
     assert said in checks["cpu_linear.fp32"]["detail"]
-    assert having("ok", checks) >= kernels("cpu", "fp32") - bad
+    assert kernels_of(having("ok", checks)) >= kernels_of(kernels("cpu", "fp32")) - kernels_of(bad)
 
 
 @pytest.mark.slow
