@@ -59,7 +59,7 @@ def contents(
         made = rng.uniform(0.75, 1.25, shape)  # a few loose numbers are rates and scales
     elif is_float(dtype):
         made = rng.standard_normal(shape, np.float32)
-    elif dtype == np.uint8:
+    elif dtype in (np.uint8, np.int8):
         made = rng.integers(0, 256, shape)
     else:
         made = mask(shape, rng) if len(shape) > 1 else np.full(shape, length)

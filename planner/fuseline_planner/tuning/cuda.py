@@ -26,7 +26,8 @@ from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.tuning.events import timed_stream
 from fuseline_planner.tuning.scales import FULL_BATCH, LARGE, OTHERS, SMALL
 from fuseline_planner.tuning.timing import Times, time_interleaved, winner
-from fuseline_planner.verification.partition_verifier import PartitionVerifier, feeds_for
+from fuseline_planner.verification.partition_verifier import PartitionVerifier
+from fuseline_planner.verification.source_nodes import feeds_for
 from fuseline_planner.verification.workbench import Workbench
 
 _TIMING_SECONDS = 0.1

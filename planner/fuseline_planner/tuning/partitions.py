@@ -18,12 +18,8 @@ from fuseline_planner.runtime.sessions import Session
 from fuseline_planner.tuning.cuda import tune_on_card
 from fuseline_planner.tuning.scales import LARGE, SMALL
 from fuseline_planner.tuning.timing import Times, time_interleaved, winner
-from fuseline_planner.verification.partition_verifier import (
-    Example,
-    PartitionVerifier,
-    bucket_of,
-    feeds_for,
-)
+from fuseline_planner.verification.partition_verifier import PartitionVerifier, bucket_of
+from fuseline_planner.verification.source_nodes import Example, feeds_for
 from fuseline_planner.verification.workbench import Workbench
 
 BUDGET_SECONDS = {"cpu": 8.0, "cuda": 120.0}  # on CUDA most of it goes on compiling

@@ -15,7 +15,7 @@ from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Session
 from fuseline_planner.verification.compare import output_errors
 from fuseline_planner.verification.nudging import NudgedModel, first_float_tensors, nudged
-from fuseline_planner.verification.sensitivity import quantises
+from fuseline_planner.verification.sensitivity import may_round_rows, quantises
 from fuseline_planner.verification.tolerance import FP32, own_rounding
 from fuseline_planner.verification.workbench import Workbench
 
@@ -23,6 +23,7 @@ Floor: TypeAlias = dict[str, float]  # by output
 
 # A run that fails measures nothing. It must not pass for noise, which would loosen the bound.
 _FAILURES = (SessionFailure, OutOfMemory, Terminated)
+_BLOCK_ROUNDING = 2.0**-8  # as a share; 8 bits move a block of normal numbers by a little more
 
 
 def highest(floors: Iterable[Floor]) -> Floor:
@@ -81,6 +82,9 @@ def with_nudged_partitions(
     # These are as far off as a partition may be, and count for quantised outputs alone.
     coarse = [(0.0, max(_ulp(bench), FP32.of_partition()))] * 2 if quantised else []
     floors = _nudged_inside(bench, steps, requests, amounts + coarse)
+    # ONNX Runtime may leave such rows as they are, where a kernel of ours rounds them.
+    rows = {x: 1 for n in bench.graph.model.graph if may_round_rows(n) for x in n.inputs[:1] if x}
+    floors += _nudged_inside(bench, rows, requests, [(0.0, _BLOCK_ROUNDING)])
     behind_quantisers = highest(floors[len(amounts) :])
     counted = {name: error for name, error in behind_quantisers.items() if name in quantised}
     return highest([*floors[: len(amounts)], counted])

@@ -1,11 +1,9 @@
 """Runs one partition's kernels beside its own source nodes."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
-from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -20,25 +18,22 @@ from fuseline_planner.decisions.decision import Candidates, Decision
 from fuseline_planner.partition.partitions import Partition
 from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.probes.partition_inputs import partition_inputs
+from fuseline_planner.probes.quantised_rows import at_extremes
 from fuseline_planner.probes.sizes import Scale
 from fuseline_planner.runtime.cuda_provider import must_be_staged, staged_nodes
 from fuseline_planner.runtime.failures import SessionFailure
-from fuseline_planner.runtime.sessions import Feeds, Outputs, Session
-from fuseline_planner.verification.compare import (
-    UNRELATED,
-    describe_error,
-    non_finite,
-    output_errors,
-)
+from fuseline_planner.runtime.sessions import Feeds, Session
 from fuseline_planner.verification.nudging import nudged
 from fuseline_planner.verification.sensitivity import is_discontinuous
-from fuseline_planner.verification.tolerance import bound, rounding, says_nothing
+from fuseline_planner.verification.source_nodes import Comparison, Example, SourceNodes, feeds_for
+from fuseline_planner.verification.tolerance import rounding
 from fuseline_planner.verification.workbench import Workbench
 
 _log = logging.getLogger(__name__)
 
+_SEQUENCES = Scale(3, 19, past=5, spread=2)
 # One row, several sequences, and more than a tile of each; no length is a multiple of a tile.
-_SCALES = (Scale(1, 1), Scale(3, 19, past=5, spread=2), Scale(1, 277))
+_SCALES = (Scale(1, 1), _SEQUENCES, Scale(1, 277))
 # Ladders of row counts, largest first. The last two are for a model in which only one axis varies.
 _BY_ROWS = (
     [Scale(max(1, 2**n // 128), min(2**n - 1, 127)) for n in range(14, 0, -1)],
@@ -48,28 +43,6 @@ _BY_ROWS = (
 _ATTEMPTS = 8
 _REDRAWS = 2  # a near tie does not come back with other numbers, and a wrong kernel does
 _REDRAW_SHARE = 1 / 16  # how far a redraw moves each input: several ulps, even in bf16
-
-
-@dataclass(frozen=True)
-class Example:
-    """Inputs of a partition, with what its source nodes make of them."""
-
-    sizes: Sizes
-    feeds: Feeds
-    expected: Outputs
-
-
-@dataclass(frozen=True)
-class _Comparison:
-    # "unsure": one ulp in the inputs moves the source nodes so far that a wrong kernel would pass.
-    verdict: Literal["agrees", "unsure", "differs", "not finite"]
-    error: float
-    reason: str = ""
-
-
-def feeds_for(session: Session, feeds: Feeds) -> Feeds:
-    """A kernel may read a value for its shape that the source nodes do not, and the reverse."""
-    return {name: feeds[name] for name in session.input_shapes}
 
 
 class PartitionVerifier:
@@ -84,6 +57,7 @@ class PartitionVerifier:
         self._backend = bench.policy.backend
         self._rng = np.random.default_rng(partition.id)
         self.source = bench.lower({}, partition)
+        self._nodes = SourceNodes(bench, partition, self.source, self._rng)
         self._names = {value.name or "" for value in self.source.graph.inputs}
         self._examples: dict[object, Example | None] = {}
 
@@ -99,7 +73,7 @@ class PartitionVerifier:
             ), None
         try:
             model = self._lower(decision.candidates)
-            examples = self._covering(self.programs(decision.candidates))
+            examples = self._covering(decision.candidates)
             if not examples:
                 return decision, None
             with self.bench.journal.running(key):
@@ -167,24 +141,25 @@ class PartitionVerifier:
             return self.bench.open(model, settings.stock()), True
         return session, bool(staged_nodes(session))
 
-    @cached_property
-    def _reference(self) -> Session | None:
-        try:
-            return self.bench.open(self.source, self.bench.settings.literal())
-        except SessionFailure:
-            return None
-
-    def _covering(self, programs: Sequence[Program]) -> list[Example]:
+    def _covering(self, candidates: Candidates) -> list[Example]:
         if (recorded := self._activations) is not None:
             names, is_whole = sorted(self._names), self._names <= recorded.keys()
-            real = self._with_answer({}, {n: recorded[n] for n in names}) if is_whole else None
+            real = self._nodes.answer({}, {n: recorded[n] for n in names}) if is_whole else None
             return [real] if real else []
         examples = [example for example in map(self.example, _SCALES) if example]
-        for program in programs:
+        for program in self.programs(candidates):
             for bucket in range(len(program.buckets)):
                 if all(bucket_of(program, example.sizes) != bucket for example in examples):
                     examples += filter(None, [self.example_in_bucket(program, bucket)])
-        return list({repr(shapes_of(example.feeds)): example for example in examples}.values())
+        distinct = {repr(shapes_of(example.feeds)): example for example in examples}
+        return [*distinct.values(), *filter(None, [self._at_extremes(candidates)])]
+
+    def _at_extremes(self, candidates: Candidates) -> Example | None:
+        if (usual := self.example(_SEQUENCES)) is None:
+            return None
+        rotates = any(candidate.precision == "int8" for candidate in candidates)
+        feeds = at_extremes(self.partition, usual.feeds, self._rng, rotates=rotates)
+        return None if feeds is None else self._nodes.answer(usual.sizes, feeds)
 
     def _example_at(self, sizes: Sizes) -> Example | None:
         key = tuple(sizes.items())
@@ -195,32 +170,21 @@ class PartitionVerifier:
     def _draw(self, sizes: Sizes) -> Example | None:
         values = [self.bench.values[name] for name in sorted(self._names)]
         feeds = partition_inputs(self.bench.graph, self.partition, values, sizes, self._rng)
-        return None if feeds is None else self._with_answer(sizes, feeds)
-
-    def _with_answer(self, sizes: Sizes, feeds: Feeds) -> Example | None:
-        expected = self._expect(feeds)
-        if expected is None or not any(map(np.size, expected.values())):
-            return None
-        return Example(sizes, feeds, expected)
-
-    def _expect(self, feeds: Feeds) -> Outputs | None:
-        try:
-            return (
-                self._reference.run(feeds_for(self._reference, feeds)) if self._reference else None
-            )
-        except (SessionFailure, OutOfMemory):
-            return None
+        return None if feeds is None else self._nodes.answer(sizes, feeds)
 
     def _compare(self, session: Session, examples: list[Example], decision: Decision) -> Decision:
         graph, nodes = self.bench.graph, self.partition.nodes
-        rounds = rounding(graph, nodes, self._backend, decision.precision)
+        # What 8 bits lose is measured for each input, and is no part of the tolerance.
+        precision = "auto" if decision.precision == "int8" else decision.precision
+        rounds = rounding(graph, nodes, self._backend, precision)
         allowed = rounds.of_partition(self.bench.policy.options.tolerance)
-        redraws = _REDRAWS if any(is_discontinuous(graph, node) for node in nodes) else 0
+        may_tie = self._nodes.quantises or any(is_discontinuous(graph, node) for node in nodes)
+        redraws = _REDRAWS if may_tie else 0
 
-        def measure(example: Example) -> _Comparison:
+        def measure(example: Example) -> Comparison:
             with self.bench.journal.running(self.key(decision.candidates)):
                 actual = session.run(feeds_for(session, example.feeds))
-            return self._against_source(actual, example, allowed, rounds.ulp)
+            return self._nodes.compare(actual, example, decision.candidates, allowed, rounds.ulp)
 
         agreed, refusals = [], []
         for example in examples:
@@ -254,27 +218,7 @@ class PartitionVerifier:
 
     def _redraw(self, example: Example) -> Example | None:
         """Near enough to show the same defect, and far enough to break a tie."""
-        return self._with_answer(example.sizes, nudged(example.feeds, self._rng, _REDRAW_SHARE))
-
-    def _against_source(
-        self, actual: Outputs, example: Example, allowed: float, ulp: float
-    ) -> _Comparison:
-        errors = output_errors(actual, example.expected)
-        past = {name: error for name, error in errors.items() if error > allowed}
-        if not past:
-            return _Comparison("agrees", max(errors.values()))
-        for name in past:
-            if stray := non_finite(actual.get(name)) - non_finite(example.expected[name]):
-                reason = f"the kernel gives {min(stray)}, and its source nodes do not"
-                return _Comparison("not finite", UNRELATED, reason)
-        moved = self._expect(nudged(example.feeds, self._rng, ulp)) or example.expected
-        floors = output_errors(moved, example.expected)
-        for name, error in past.items():
-            if error > (limit := bound(allowed, floors[name])):
-                reason = f"the kernel is {describe_error(error)} its source nodes"
-                return _Comparison("differs", error, f"{reason}, and {limit:.1e} is allowed")
-        is_blind = any(says_nothing(allowed, floors[name]) for name in past)
-        return _Comparison("unsure" if is_blind else "agrees", max(past.values()))
+        return self._nodes.answer(example.sizes, nudged(example.feeds, self._rng, _REDRAW_SHARE))
 
 
 def bucket_of(program: Program, sizes: Sizes) -> int | None:

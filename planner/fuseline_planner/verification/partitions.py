@@ -22,8 +22,7 @@ def finer_precision(
     bench: Workbench, decision: Decision, *, only_inexact: bool
 ) -> Precision | None:
     """What to try where the decision's own precision may be why a result is off."""
-    # In 16 bits a right kernel can be off by any amount, for it may overflow. In 8 bits it can
-    # too, where the terms of a sum cancel.
+    # In 16 bits a right kernel can be off by any amount, for it may overflow.
     if decision.precision in ("fp16", "bf16", "int8"):
         return "auto"
     has_tf32 = decision.precision == "auto" and bench.policy.backend.kind == "cuda"
@@ -51,5 +50,7 @@ def verify_partition(verifier: PartitionVerifier, decision: Decision) -> Decisio
     failure = verdict.fallback
     if failure is None or failure.code not in ("accuracy", "mismatch"):
         return verdict
+    if decision.precision == "int8" and failure.code == "mismatch":
+        return verdict  # the loss that 8 bits explain was allowed for, so this is a defect
     finer = finer_precision(verifier.bench, decision, only_inexact=failure.code == "accuracy")
     return refine(verifier, decision, finer, failure.message) if finer else verdict

@@ -55,9 +55,13 @@ def _is_random(node: ir.Node) -> bool:
 
 
 def quantises(node: ir.Node) -> bool:
-    if node.op_type == "MatMulNBits":
-        return node.attributes.get_int("accuracy_level") == _INT8_ACTIVATIONS
-    return node.op_type.startswith(("Quantize", "DynamicQuantize", "QLinear", "QAttention"))
+    prefixes = ("Quantize", "DynamicQuantize", "QLinear", "QAttention")
+    return may_round_rows(node) or node.op_type.startswith(prefixes)
+
+
+def may_round_rows(node: ir.Node) -> bool:
+    is_by_block = node.op_type == "MatMulNBits"
+    return is_by_block and node.attributes.get_int("accuracy_level") == _INT8_ACTIVATIONS
 
 
 def _outputs_behind(graph: SemanticGraph, starts: Callable[[ir.Node], bool]) -> set[str]:

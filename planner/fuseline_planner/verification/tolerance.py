@@ -20,7 +20,11 @@ def bound(tolerance: float, floor: float) -> float:
 
 def says_nothing(tolerance: float, floor: float) -> bool:
     """Whether noise makes the bound so loose that a wrong result would be within it too."""
-    return bound(tolerance, floor) > max(tolerance, _LOOSEST_BOUND)
+    return is_too_loose(tolerance, bound(tolerance, floor))
+
+
+def is_too_loose(tolerance: float, limit: float) -> bool:
+    return limit > max(tolerance, _LOOSEST_BOUND)
 
 
 @dataclass(frozen=True, order=True)
