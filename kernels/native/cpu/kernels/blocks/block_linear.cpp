@@ -136,19 +136,22 @@ void accumulate(const Layout& layout, RoundedRows x, const Task& task, float* to
   const int64_t columns = kVectors > 1 ? kStripColumns : task.strip.columns, rows = task.rows;
   const int64_t line_bytes = 4 * columns;
   const RowRun* first = x.runs + task.first_row;
+  // A burst of fetches would stall the rows, so they go between them: 7% at 8 rows, on Skylake.
+  uintptr_t fetched = reinterpret_cast<uintptr_t>(task.strip.data) + kLeadBytes;
+  const auto fetch = [&] {
+    prefetch(fetched), prefetch(fetched + kLineBytes);
+    fetched += 2 * kLineBytes;
+  };
   for (SpanReader<kBits> reader(layout, task.strip); !reader.done(); first += x.rows) {
-    uintptr_t upcoming = reinterpret_cast<uintptr_t>(reader.position()) + kLeadBytes;
+    uintptr_t target = reinterpret_cast<uintptr_t>(reader.position()) + kLeadBytes;
     const Span span = reader.next(kRun);
     for (int64_t column = 0; column < columns; column += kColumns) {
-#pragma GCC unroll 32
-      for (int byte = 0; byte < kLines * 4 * kColumns; byte += kLineBytes)
-        prefetch(upcoming + byte);
-      upcoming += kLines * 4 * kColumns;
-
+      target += kLines * 4 * kColumns;
       const RunWeights<kBits, kRun, kVectors> weights(span.steps + 4 * column, line_bytes);
       const char* const scales = span.scales + 4 * column;
       float* total = totals + column;
       for (const RowRun* row = first; row < first + rows; ++row, total += kStripColumns) {
+        if (fetched < target) fetch();
         Ints sums[kVectors];
         weights.multiply(*row, sums);
 #pragma GCC unroll 3
@@ -160,6 +163,7 @@ void accumulate(const Layout& layout, RoundedRows x, const Task& task, float* to
           store(total + v * kLanes, load(total + v * kLanes) + product * row->scale);
         }
       }
+      while (fetched < target) fetch();
     }
   }
 }

@@ -83,7 +83,8 @@ class SpanReader {
   const char* scales_;
 };
 
-// How far ahead of their use weights are fetched from memory.
+// How far ahead of their use weights are fetched from memory. It gained 25% at one row on Skylake,
+// where a longer lead, or several streams, gained no more.
 constexpr int kLeadBytes = 4096;
 
 }  // namespace fuseline::cpu::FUSELINE_ISA::blocks
