@@ -1,13 +1,16 @@
 """Runs the built model, to confirm what the graph shows about its rows and its padding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
 from fuseline_planner.contract.batching import Batching, Padding
 from fuseline_planner.contract.errors import OutOfMemory, Terminated
+from fuseline_planner.decisions.decision import applied
 from fuseline_planner.independence.analysis import Independence
 from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.probes.requests import RequestGenerator, TimedRun, timed_run
@@ -16,9 +19,12 @@ from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Outputs, Session
 from fuseline_planner.verification.compare import output_errors
 from fuseline_planner.verification.model import Verified
+from fuseline_planner.verification.noise_floor import Floor, with_nudged_partitions
 from fuseline_planner.verification.sensitivity import sensitivity
 from fuseline_planner.verification.tolerance import bound
 from fuseline_planner.verification.workbench import Workbench
+
+_IsNoise: TypeAlias = Callable[[str, float], bool]  # of an output's name and its error
 
 _SCALE = Scale(2, 13, past=3)
 _APPENDED = 5
@@ -33,12 +39,22 @@ def confirmed(
 ) -> Independence:
     if not independence.batching.enabled:
         return independence
-    session, tolerance = Session(path, verified.settings, our_kernels=True), bench.tolerance
-    # Another number of rows may add up in another order, which a quantiser turns into whole steps.
-    if sensitivity(bench.graph).quantised:
-        tolerance = bound(tolerance, verified.verification.noise_floor or 0)
+    session = Session(path, verified.settings, our_kernels=True)
+
+    @cache
+    def floors() -> Floor:
+        """Other shapes may add up in another order, which a quantiser turns into whole steps."""
+        quantised = sensitivity(bench.graph).quantised
+        if not (quantised and request):
+            return {}
+        return with_nudged_partitions(bench, applied(verified.decisions), [request], quantised)
+
+    def is_noise(name: str, error: float) -> bool:
+        return error <= bench.tolerance or error <= bound(bench.tolerance, floors().get(name, 0))
+
+    request: TimedRun | None
     try:
-        doubt = _doubt(session, request := _request(session, bench, samples), tolerance)
+        doubt = _doubt(session, request := _request(session, bench, samples), is_noise)
     except (SessionFailure, OutOfMemory, Terminated) as failure:
         request, doubt = None, f"a probe of that failed ({failure})"
     if doubt or request is None:
@@ -47,7 +63,7 @@ def confirmed(
         )
     padding = independence.padding
     if padding and padding.extensible:
-        doubt = _padding_doubt(session, request.feeds, padding, tolerance)
+        doubt = _padding_doubt(session, request.feeds, padding, is_noise)
     if padding and doubt:
         reason = (
             f"the graph shows that padding changes no answer, but {doubt};"
@@ -74,7 +90,7 @@ def _rows(feeds: Feeds) -> int:
     return len(next(iter(feeds.values())))
 
 
-def _doubt(session: Session, whole: TimedRun | None, tolerance: float) -> str | None:
+def _doubt(session: Session, whole: TimedRun | None, is_noise: _IsNoise) -> str | None:
     if whole is None:
         return "no generated input could confirm it; send a sample with two rows"
     rows = range(_rows(whole.feeds))
@@ -84,7 +100,7 @@ def _doubt(session: Session, whole: TimedRun | None, tolerance: float) -> str | 
     for name, error in output_errors(
         _joined([one.outputs for one in alone]), whole.outputs
     ).items():
-        if error > tolerance:
+        if not is_noise(name, error):
             return f"in a probe '{name}' moved by {error:.1e} with the other rows of its batch"
     return None
 
@@ -102,7 +118,7 @@ def _joined(parts: list[Outputs]) -> Outputs:
 
 
 def _padding_doubt(
-    session: Session, feeds: Feeds, padding: Padding, tolerance: float
+    session: Session, feeds: Feeds, padding: Padding, is_noise: _IsNoise
 ) -> str | None:
     feeds = {**feeds, padding.mask: np.ones_like(feeds[padding.mask])}
     appended = min(_APPENDED, *(feeds[name].shape[1] - 1 for name in padding.inputs))
@@ -119,6 +135,6 @@ def _padding_doubt(
     for name, axis in padding.outputs.items():
         longer[name] = longer[name].take(range(longer[name].shape[axis] - appended), axis)
     for name, error in output_errors(longer, expected).items():
-        if not error <= tolerance:
+        if not is_noise(name, error):
             return f"in a probe '{name}' moved by {error:.1e} when padding was added"
     return None

@@ -28,6 +28,7 @@ from fuseline_planner.verification.partition_verifier import PartitionVerifier
 from fuseline_planner.verification.partitions import finer_precision, refine
 from fuseline_planner.verification.placement import ELSEWHERE, open_planned, require_runnable
 from fuseline_planner.verification.reference import Reference, remeasured
+from fuseline_planner.verification.tolerance import says_nothing
 from fuseline_planner.verification.workbench import Workbench
 
 
@@ -90,7 +91,14 @@ def _run_model(
         return _Outcome(judgement, settings, against)
 
     fused = run(bench.settings, reference)
-    if fused.judgement.verdict == "disagrees":
+    # Where one ulp happened to turn no quantiser, the floor hides how noisy the model is.
+    was_lucky = reference.sensitivity.quantised and not any(
+        says_nothing(bench.tolerance, reference.floor(name, bench.tolerance))
+        for name in reference.sensitivity.quantised
+    )
+    if fused.judgement.verdict == "disagrees" or (
+        fused.judgement.verdict == "unsure" and was_lucky
+    ):
         closer = remeasured(bench, reference, fused.judgement.suspects, applied(decisions))
         fused = run(bench.settings, closer)
     if fused.passes:
@@ -161,9 +169,11 @@ def _report(
     whole = judgement.verdict == "agrees"
     if kernels and (judgement.suspects or not whole):
         notes.append(_how_kernels_were_checked(len(kernels.keys() & compared), len(kernels)))
+    errors = [made.error for made in kernels.values() if made.error is not None]
+    if not whole and (worst := max(errors, default=0)) > bench.tolerance:
+        notes.append(f"rounding explains why one kernel is {worst:.1e} from its source nodes")
     if not outcome.settings.ort_fusions:
         notes.append("ONNX Runtime's own fusions are off, because the model agrees without them")
-    errors = [made.error for made in kernels.values() if made.error is not None]
     outputs = reference.nudged_floor | reference.fused_floor
     floors = [min(reference.floor(name, bench.tolerance), UNRELATED) for name in outputs]
     shapes = {repr(shapes): shapes for shapes in (shapes_of(r.feeds) for r in reference.requests)}
