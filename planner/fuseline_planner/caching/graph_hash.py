@@ -1,4 +1,4 @@
-"""The hash of what a model computes and of the policy, apart from names and float weights."""
+"""The hash of what a model computes and of the policy, apart from names and weights."""
 
 import hashlib
 import re
@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from fuseline_planner.contract.options import Options
+from fuseline_planner.rewriting.quantised.roles import is_part_of_weight
 
 _FORMAT = 1
 # Their float operands are no weights: they decide the result's shape.
@@ -73,7 +74,8 @@ class _Canon:
             sizes = any(
                 node.op_type in _SIZED_BY_FLOATS and index > 0 for node, index in value.uses()
             )
-            if tensor.dtype.is_floating_point() and tensor.size > 1 and not sizes:
+            has_floats = tensor.dtype.is_floating_point() and tensor.size > 1 and not sizes
+            if has_floats or is_part_of_weight(value):
                 self._constants[value] = (self._number(value), tensor.dtype, tensor.shape.numpy())
             else:
                 self._constants[value] = _by_value(tensor)

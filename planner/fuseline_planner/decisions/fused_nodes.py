@@ -8,22 +8,27 @@ from dataclasses import replace
 
 from fuseline_planner.contract.plan import Fallback
 from fuseline_planner.decisions.decision import Decision, Decisions, applied
+from fuseline_planner.partition.partitions import Partition
 from fuseline_planner.rewriting.origins import Expansion, expansion_of
+
+
+def fused_attention(partition: Partition) -> Expansion | None:
+    """The fused node whose attention the partition is."""
+    softmaxes = (node for node in partition.nodes if node.op_type == "Softmax")
+    return expansion_of(next(softmaxes, None)) if partition.engine == "attention" else None
 
 
 def declined_together(decisions: Decisions) -> Decisions:
     """Where a fused node's attention falls back, so does each partition that ends in that node."""
     verdicts: dict[Expansion | None, Decision] = {}
     for part, made in decisions.items():
-        if part.engine == "attention" and made.fallback:
-            softmaxes = (node for node in part.nodes if node.op_type == "Softmax")
-            if expansion := expansion_of(next(softmaxes, None)):
-                message = (
-                    f"ONNX Runtime runs all of the node '{expansion.node.name}', whose attention "
-                    f"fell back: {made.fallback.message}"
-                )
-                fallback = Fallback.because(made.fallback.code, message)
-                verdicts[expansion] = replace(made, fallback=fallback, timing={})
+        if made.fallback and (expansion := fused_attention(part)):
+            message = (
+                f"ONNX Runtime runs all of the node '{expansion.node.name}', whose attention "
+                f"fell back: {made.fallback.message}"
+            )
+            fallback = Fallback.because(made.fallback.code, message)
+            verdicts[expansion] = replace(made, fallback=fallback, timing={})
     return decisions | {
         part: verdict
         for part in applied(decisions)

@@ -208,9 +208,31 @@ def _worked_axes(node: ir.Node, inputs: Sequence[Value | None]) -> Collection[in
     return None
 
 
+def _on_integers(node: ir.Node, inputs: Sequence[Value | None], result: Value) -> AxisMap | None:
+    """ORT's own quantised operators, whose tensors each have a scale and a zero point."""
+    given = [value for value in inputs if value]
+    if not all(value.ranked for value in given):
+        return None
+    x, axis = given[0], node.attributes.get_int("axis", -1) or 0
+    match node.op_type.removeprefix("QLinear"):
+        case "Add" | "Mul" | "Where" | "LeakyRelu" | "Sigmoid":
+            return _broadcast(given, result)
+        case "AveragePool" | "GlobalAveragePool":
+            return _alike([x], [result], [0], *given[1:])
+        case "Softmax":  # older opsets take all axes from this one on
+            return _alike([x], [result], _but(x, range(len(x.shape))[axis:]), *given[1:])
+        case "Concat":
+            parts = given[2::3]
+            numbers = (value for value in given if value not in parts)
+            return _alike(parts, [result], _but(result, [axis]), *numbers)
+    return None
+
+
 def _opaque(graph: SemanticGraph, operation: Operation) -> AxisMap | None:
     node, results = operation.nodes[0], [value for value in operation.outputs if value.ranked]
     inputs = [graph.values[value] if value else None for value in node.inputs]
+    if node.domain == "com.microsoft" and node.op_type.startswith("QLinear") and results:
+        return _on_integers(node, inputs, results[0])
     if node.domain not in ("", "ai.onnx.ml") or not (inputs and inputs[0] and results):
         return None
     x, *rest = filter(None, inputs)

@@ -14,6 +14,7 @@ from fuseline_planner.rewriting.fused import OPERATORS
 from fuseline_planner.rewriting.fused.node import Computed, FusedNode, NotExpandable
 from fuseline_planner.rewriting.names import Names
 from fuseline_planner.rewriting.origins import Expansion, mark_expanded
+from fuseline_planner.rewriting.quantised.patterns import follows_convolution
 
 OLDEST_OPSET = 11
 
@@ -25,8 +26,13 @@ class Unexpanded(NamedTuple):
 
 
 def fused_nodes(model: ir.Model) -> list[ir.Node]:
-    known = (node for node in model.graph if node.op_type in OPERATORS)
-    return [node for node in known if node.domain == OPERATORS[node.op_type].domain]
+    """Less the quantised sums and activations between convolutions, which ORT runs best."""
+    return [
+        node
+        for node in model.graph
+        if node.op_type in OPERATORS and node.domain == OPERATORS[node.op_type].domain
+        if not (node.op_type.startswith("QLinear") and follows_convolution(node))
+    ]
 
 
 def expand(model: ir.Model, tensor_of: Callable[[ir.Value], Tensor | None]) -> list[Unexpanded]:

@@ -18,7 +18,7 @@ from fuseline_planner.decisions.decision import (
     applied,
     by_signature,
 )
-from fuseline_planner.decisions.fused_nodes import declined_together
+from fuseline_planner.decisions.fused_nodes import declined_together, fused_attention
 from fuseline_planner.partition.partitions import Partition
 from fuseline_planner.probes.model_inputs import shapes_of
 from fuseline_planner.probes.requests import RequestGenerator
@@ -45,6 +45,10 @@ _STOCK_WON = "stock ONNX Runtime ran the whole model faster than the planned one
 _LAYOUT_LOST = (
     "the whole model is faster without this kernel, which makes ONNX Runtime leave the blocked"
     " layout of its convolutions"
+)
+_CACHE_LOST = (
+    "at the samples, the whole model is faster with ONNX Runtime's GroupQueryAttention, which"
+    " copies its cache less often"
 )
 
 
@@ -115,7 +119,11 @@ def tune_model(
     if bench.policy.backend.kind == "cuda":
         verified = tuner.without_slow_kernels(verified)
     else:
-        verified = tuner.with_fastest_layout(verified)
+        # ONNX Runtime reorders an image on each side of our kernel, which no partition shows.
+        among = _among_convolutions(bench, verified.decisions)
+        verified = tuner.without_if_faster(verified, among, _LAYOUT_LOST)
+        if samples:  # made-up requests have no past, and ours is the faster at a prompt
+            verified = tuner.without_if_faster(verified, _cached(verified.decisions), _CACHE_LOST)
     timings = tuner.time_against(verified, partial(open_stock, bench))
     if stock_wins(timings) and not bench.packing:  # what skipping saves depends on the traffic
         verified = tuner.with_stock(verified)
@@ -155,13 +163,13 @@ class _ModelTuner:
             pass
         return timings
 
-    def with_fastest_layout(self, verified: Verified) -> Verified:
-        """ONNX Runtime reorders an image on each side of our kernel, which no partition shows."""
-        among = _among_convolutions(self.bench, verified.decisions)
-        without = verified.decisions | dict.fromkeys(
-            among, Decision.declined("slower", _LAYOUT_LOST)
-        )
-        if not (among and applied(without)):  # with nothing else of ours, stock is that model
+    def without_if_faster(
+        self, verified: Verified, partitions: Sequence[Partition], reason: str
+    ) -> Verified:
+        """For kernels whose cost lies in the nodes of ONNX Runtime's that they need around them."""
+        lost = dict.fromkeys(partitions, Decision.declined("slower", reason))
+        without = declined_together(verified.decisions | lost)
+        if not (lost and applied(without)):  # with nothing else of ours, stock is that model
             return verified
         return self._verify(without) if stock_wins(self._trial(verified, without)) else verified
 
@@ -208,6 +216,12 @@ class _ModelTuner:
 
     def _verify(self, decisions: Decisions) -> Verified:
         return verify_model(self.bench, decisions, self.reference, self.path)
+
+
+def _cached(decisions: Decisions) -> list[Partition]:
+    """Our attention, where it stands for a GroupQueryAttention."""
+    fused = ((part, fused_attention(part)) for part in applied(decisions))
+    return [part for part, found in fused if found and found.node.op_type == "GroupQueryAttention"]
 
 
 def _among_convolutions(bench: Workbench, decisions: Decisions) -> list[Partition]:

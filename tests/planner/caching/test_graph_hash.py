@@ -106,3 +106,29 @@ def test_subgraphs_count_by_meaning_too(hash_of):
     assert hash_of(parse(BRANCHES.replace(" r", " renamed"))) == original
     assert hash_of(parse(BRANCHES.replace("0.1", "0.2"))) != original
     assert hash_of(parse(BRANCHES.replace("Abs(z)", "Abs(x)"))) != original
+
+
+def changed(name, is_wanted):
+    """The published file, and a copy in which the constants that `is_wanted` names differ."""
+    original, copy = (onnx.load(FIXTURES / "published" / f"{name}.onnx") for _ in range(2))
+    tensors = [tensor for tensor in copy.graph.initializer if is_wanted(tensor.name)]
+    assert tensors
+    for tensor in tensors:
+        array = onnx.numpy_helper.to_array(tensor)
+        other = array * np.float32(1.5) if array.dtype.kind == "f" else array ^ array.dtype.type(1)
+        tensor.CopyFrom(onnx.numpy_helper.from_array(np.asarray(other), tensor.name))
+    return original, copy
+
+
+@pytest.mark.parametrize("name", ["minilm.int8", "minilm.O2_int8", "minilm.q4", "smollm.genai"])
+def test_quantised_weights_do_not_count(hash_of, name):
+    parts = ("_quantized", "_scale", "_zero_point", "_Q4", "_scales")
+    original, tuned = changed(name, lambda constant: constant.endswith(parts))
+    assert hash_of(tuned) == hash_of(original)
+
+
+def test_the_scales_of_activations_count(hash_of):
+    original, tuned = changed("minilm.static", lambda name: name.startswith("onnx::MatMul"))
+    assert hash_of(tuned) == hash_of(original)
+    _, calibrated = changed("minilm.static", lambda name: name.endswith("output_0_scale"))
+    assert hash_of(calibrated) != hash_of(original)

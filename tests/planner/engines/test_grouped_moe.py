@@ -3,6 +3,7 @@ import pytest
 
 from fuseline_kernels.problems.experts import Experts, Routing
 from tests.planner.nets import Net
+from tests.planner.quantising import dynamic, quantised_rows
 from tests.planner.unverified import checked
 
 DEPTH, HIDDEN, EXPERTS, CHOSEN = 12, 10, 6, 2
@@ -56,6 +57,15 @@ def test_another_kind_of_router_is_left_to_ort():
     x = net.input("x", "seq", DEPTH)
     chosen = net.TopK(net.Sigmoid(net.linear(x, DEPTH, EXPERTS)), [CHOSEN], outputs=2)
     assert kernels(checked(net, experts(net, x, *chosen))) == [Experts]
+
+
+def test_a_quantised_router_is_a_product_of_its_own():
+    net = Net()
+    x = net.input("x", "seq", DEPTH)
+    logits = dynamic(net, quantised_rows(net, x), DEPTH, EXPERTS)
+    plan = checked(net, experts(net, x, *renormalised(net, logits)))
+    assert kernels(plan) == [Experts]
+    assert plan.problem("linear_epilogue").row_rounding == "by_tensor"
 
 
 def test_router_logits_that_are_an_output_keep_their_value():

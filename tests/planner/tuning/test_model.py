@@ -3,6 +3,8 @@
 from dataclasses import replace
 from itertools import compress
 
+import numpy as np
+import onnx
 import pytest
 
 from fuseline_kernels.targets import select
@@ -16,6 +18,7 @@ from fuseline_planner.verification.workbench import Workbench
 from tests.kernels.cuda.fixtures import standin  # noqa: F401
 from tests.planner.building import Workshop, layers, normal, outcomes, parse
 from tests.planner.nets import Net
+from tests.planner.rewriting.test_fused_operators import group_query
 
 X = {"x": normal(2, 5, 32)}
 
@@ -155,3 +158,18 @@ def test_on_a_card_a_kernel_that_loses_alone_goes_if_the_whole_model_gains_by_th
     assert outcomes(plan) == expected.split()
     assert (shop.output / "model.onnx").read_bytes().count(b"CudaProgram") == expected.count("app")
     assert shop.error(samples[1]) < 1e-5
+
+
+@pytest.mark.parametrize(("mixed", "outcome"), [(0.5, "slower"), (2, "applied")])
+def test_group_query_attention_goes_back_to_onnx_runtime_if_a_sample_is_faster_so(
+    tmp_path, fix_times, mixed, outcome
+):
+    net = Net()
+    shop = Workshop(tmp_path, net.model(*group_query(net, packed=True)))
+    step = {"x": normal(1, 1, 64), "key": normal(1, 2, 9, 16), "value": normal(1, 2, 9, 16, seed=1)}
+    step |= {"lengths": np.array([9], np.int32), "total": np.array(10, np.int32)}
+    fix_times(lambda other: mixed if other.ours else 2)
+    assert outcomes(shop.build(tuning="measure", samples=[step]).plan)[:2] == ["applied", outcome]
+    served = {node.op_type for node in onnx.load(shop.output / "model.onnx").graph.node}
+    assert ("GroupQueryAttention" in served) == (outcome == "slower")
+    assert shop.error(step) < 1e-5

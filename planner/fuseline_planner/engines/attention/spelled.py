@@ -189,5 +189,5 @@ def read(claims: Claims, second: Operation) -> Block | None:
         scores.masks,
         guarded,
         score_grid=grid,
-        probability_grid=rounding and rounding.attributes["grid"],
+        probability_grid=rounding.attributes["grid"] if rounding else None,
     )

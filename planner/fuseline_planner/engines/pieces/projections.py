@@ -217,7 +217,7 @@ def linear_call(
         weight_format=stored_as(claims.graph, [p.weight for p in projections]) if exact else "fp32",
         rotations=tuple(turned),
         integers=integers,
-        row_rounding=integers and _row_rounding(claims, first, integers),
+        row_rounding=_row_rounding(claims, first, integers) if integers else None,
         product_grids=grids if any(grids) else (),
     )
 

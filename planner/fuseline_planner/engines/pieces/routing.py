@@ -40,6 +40,8 @@ def router_before(
     projection = projection_behind(claims, logits) if logits.whole else None
     if projection is None or not (last.inputs[0] if last else shares).same_elements(best):
         return None
+    if projection.integers:  # the router's kernel has float weights, and does not round its rows
+        return None
     operations += projection.operations
     plain = top.attributes.get("largest", 1) and top.attributes.get("sorted", 1)
     leaks = set(claims.graph.escaping(operations)) - {shares.root, indices}

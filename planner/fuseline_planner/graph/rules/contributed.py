@@ -1,6 +1,6 @@
 """The types and shapes that some com.microsoft operators give, which shape inference lacks.
 
-They are expanded, but the fused nodes behind them need these shapes to be expanded too.
+Most are expanded, but the fused nodes behind them need these shapes to be expanded too.
 """
 
 import numpy as np
@@ -29,4 +29,20 @@ def results(site: Site) -> list[Value] | None:
         ] if site.attribute("gather_axis", 0) in (0, -2) and site.attribute("bits", 4) in (2, 4, 8):
             in_one = 8 // site.attribute("bits", 4) if table.dtype == np.uint8 else 1
             return [Value(None, scale.dtype, Layout.dense((*indices.shape, width * in_one)))]
+        # Shape inference gives these three the shape of their operand.
+        case "QLinearGlobalAveragePool" | "QLinearAveragePool" | "QLinearReduceMean", [
+            Value() as x,
+            *_,
+        ]:
+            return [_pooled(site, x)]
     return None
+
+
+def _pooled(site: Site, x: Value) -> Value:
+    node = site.node
+    if node.op_type == "QLinearReduceMean" or site.attribute("channels_last"):
+        return Value(None, x.dtype, Layout(()), ranked=False)
+    is_global = node.op_type == "QLinearGlobalAveragePool"
+    axes = range(2, len(x.shape))
+    image = (1 if is_global else site.symbols.fresh(node.outputs[0], axis) for axis in axes)
+    return Value(None, x.dtype, Layout.dense((*x.shape[:2], *image)))

@@ -9,11 +9,13 @@ from fuseline_planner.graph.values import Value
 
 
 def _matmul(site: Site, a: Value, b: Value, *addend: Value, **attributes: Any) -> Value:
-    if b.root.quantised and (rounding := a.root.producer) and rounding.kind == "to_grid":
+    last = a.root.producer
+    if b.root.quantised and last and "rounding" not in attributes:
         # The kernel rounds as it reads, and a second rounding to one grid changes nothing.
-        attributes = {"rounding": rounding.attributes["grid"]} | attributes
-        if attributes["rounding"] is rounding.attributes["grid"] and a.whole:
-            a = rounding.inputs[0].reshaped(a.shape) or a
+        if last.kind in ("dequantise", "to_grid") and last.attributes["grid"]:
+            attributes["rounding"] = last.attributes["grid"]
+        if last.kind == "to_grid" and a.whole:
+            a = last.inputs[0].reshaped(a.shape) or a
     batch = site.symbols.broadcast(a.shape[:-2], b.shape[:-2])
     if a.shape[-1] != b.shape[-2]:
         site.symbols.assume(a.shape[-1], "==", b.shape[-2])

@@ -15,7 +15,11 @@ from fuseline_planner.graph.rules.products import product_of
 from fuseline_planner.graph.rules.site import Rule, Site, UnknownFormat, deferred, need
 from fuseline_planner.graph.symbols import Unreadable
 from fuseline_planner.graph.values import FLOATS, Value
-from fuseline_planner.rewriting.quantised.patterns import dynamic_product_behind, pair_behind
+from fuseline_planner.rewriting.quantised.patterns import (
+    dynamic_product_behind,
+    grid_of,
+    pair_behind,
+)
 from fuseline_planner.rewriting.quantised.unrounding import dequantised_parts
 
 _BITS: dict[str, Literal[4, 8]] = {"int4": 4, "uint4": 4, "int8": 8, "uint8": 8}
@@ -117,6 +121,8 @@ def dequantize_linear(site: Site) -> Value:
         given = site.values[pair.x]
         if not given.ranked or given.dtype != np.float32:
             raise Unreadable
+        if given.is_constant:  # such as a scale that is computed from the head size
+            return deferred(pair.grid.rounded, [given], given.dtype, given.shape)
         return site.operation("to_grid", [given], given.dtype, given.shape, grid=pair.grid)
     if _loader(x) and len(x.shape) == 2:
         return _weight(x, scale, zero_point, site.axis(1), site.attribute("block_size", 0))
@@ -130,7 +136,8 @@ def dequantize_linear(site: Site) -> Value:
     if _loader(x) or x.dtype not in (np.int8, np.uint8) or scale.size != 1:
         raise Unreadable
     numbers = {"scale": need(scale.scalar), "zero": need(zero_point.scalar) if zero_point else 0.0}
-    return site.operation("dequantise", [x], scale.dtype, x.shape, **numbers)
+    grid = grid_of(site.node) if zero_point or x.dtype == np.uint8 else None
+    return site.operation("dequantise", [x], scale.dtype, x.shape, grid=grid, **numbers)
 
 
 def mul(site: Site) -> Value:
@@ -141,10 +148,9 @@ def mul(site: Site) -> Value:
     if parts is None:
         return pointwise.plain("mul", site)
     integers, scale, zero_point = parts
+    zeros = site.values[zero_point] if zero_point else None
     try:
-        weight = _weight(
-            site.values[integers], site.values[scale], zero_point and site.values[zero_point]
-        )
+        weight = _weight(site.values[integers], site.values[scale], zeros)
     except UnknownFormat:  # the MatMulInteger is reported
         return pointwise.plain("mul", site)
     if found is None:
@@ -178,8 +184,8 @@ def matmul_nbits(site: Site) -> Value:
     if site.optional(4):
         raise UnknownFormat("no kernel has its g_idx, which reorders the blocks")
     known = {"K", "N", "accuracy_level", "bits", "block_size"}
-    for name, given in site.node.attributes.items():
-        if name not in known and given.value:
+    for name, attribute in site.node.attributes.items():
+        if name not in known and attribute.value:
             raise UnknownFormat(f"no kernel has its {name}")
     if min(depth, width, size) <= 0:
         raise Unreadable

@@ -117,8 +117,8 @@ def multi_head_attention(node: FusedNode) -> Results:
 
     batch = node.tensor("query").shape[0]
     scores = heads.scaled_scores(node, q, k, size)
-    queries, keys = node.extent(q, 2), node.extent(k, 2)
-    scores = _masked(node, scores, "key_padding_mask", batch, queries, keys, past_k)
+    lengths = node.extent(q, 2), node.extent(k, 2)
+    scores = _masked(node, scores, "key_padding_mask", batch, *lengths, past_k)
     results = {0: heads.weighted_values(node, scores, v, count * value_size)}
     by_head_already = node.has("key") and node.rank("key") == 4
     return results if by_head_already else results | {1: k, 2: v}

@@ -11,6 +11,10 @@ from fuseline_kernels.tensors import Array
 VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 # ORT runs these on integers if it finds them between a DequantizeLinear and a QuantizeLinear.
 _LEFT_TO_ORT = ("AveragePool", "Conv", "ConvTranspose", "GlobalAveragePool", "MaxPool")
+# It also runs these on integers between two convolutions, in its own layout of an image.
+_ON_IMAGES = """Add Clip Concat DequantizeLinear Div HardSigmoid HardSwish Identity LeakyRelu Mul
+    PRelu Pad QuantizeLinear Relu Resize Sigmoid Slice Split Sub"""
+_FARTHEST = 16  # nodes from a convolution; a rounded activation of two steps is eight
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,8 @@ def _number(value: ir.Value | None) -> Array | None:
     return tensor.numpy().reshape(()) if tensor is not None and tensor.size == 1 else None
 
 
-def _grid(node: ir.Node) -> Grid | None:
+def grid_of(node: ir.Node) -> Grid | None:
+    """Of a QuantizeLinear or a DequantizeLinear with one scale and 8 bits."""
     scale, zero_point = _number(node.inputs[1]), _number(optional(node, 2))
     if optional(node, 2) is None:
         zero_point = np.zeros((), np.uint8)
@@ -96,14 +101,26 @@ def _grid(node: ir.Node) -> Grid | None:
     return Grid(float(scale), limits.min - zero, limits.max - zero) if 0 < scale < np.inf else None
 
 
+def follows_convolution(node: ir.Node) -> bool:
+    """Whether it works on the image that a convolution or a pooling gave."""
+    nodes = {node}
+    for _ in range(_FARTHEST):
+        earlier = {last for each in nodes for last in each.predecessors()}
+        kinds = {last: last.op_type.removeprefix("QLinear") for last in earlier}
+        if any(kind in _LEFT_TO_ORT for kind in kinds.values()):
+            return True
+        nodes = {last for last, kind in kinds.items() if kind in _ON_IMAGES.split()}
+    return False
+
+
 def pair_behind(value: ir.Value | None) -> Pair | None:
     """The pair that gives the value, if it has one scale and 8 bits, and ORT does not need it."""
     last = maker(value, "DequantizeLinear")
     first = None if last is None else maker(last.inputs[0], "QuantizeLinear")
     if first is None or last is None or is_weight(first.inputs[0]):
         return None
-    grid = _grid(first)
-    if grid is None or grid != _grid(last) or maker(first.inputs[0], *_LEFT_TO_ORT) is not None:
+    grid = grid_of(first)
+    if grid is None or grid != grid_of(last) or follows_convolution(first):
         return None
     if any(node.op_type in _LEFT_TO_ORT for node in readers(last.outputs[0])):
         return None
