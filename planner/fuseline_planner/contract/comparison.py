@@ -25,7 +25,8 @@ class BenchmarkCase(Record):
     answers: Literal["agree", "unsure", "differ"]
     relative_error: float | None
     note: str | None
-    timing: CaseTiming | None  # a wrong answer is not timed
+    timing: CaseTiming | None  # a wrong answer is not timed, except at precision int8
+    stock_error: float | None = None  # against the same reference; None where nothing is timed
 
 
 class Comparison(Record):

@@ -22,6 +22,7 @@ FallbackCode: TypeAlias = Literal[
     "execution",
     "mismatch",
 ]
+ProductType: TypeAlias = Literal["int8", "fp16", "bf16", "tf32", "fp32"]
 SpeedVerdict: TypeAlias = Literal["faster", "same", "slower"]
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
@@ -63,6 +64,7 @@ class PartitionPlan(Record):
     reads: tuple[int, ...] = ()  # the partitions whose results it takes
     flops: int | None = None  # of its nodes, estimated; plans of earlier releases have none
     kernel: str | None = None
+    precision: ProductType | None = None  # in which our kernel multiplies by its weights, if any
     saved: tuple[str, ...] = ()
     workspace_bytes: int = 0
     deterministic: bool = True
@@ -195,6 +197,7 @@ class Plan(Record):
     speedup: tuple[Speedup, ...] = ()
     runtime: Runtime = Runtime()
     placement: Placement | None = None  # only if the model has been loaded on a card
+    suggestion: str | None = None  # an option that would serve this model better
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -223,7 +226,7 @@ class Plan(Record):
     def without_kernels(self, reason: Fallback) -> Self:
         """The plan of the same model once its source serves it, exactly as it is written."""
         declined = {"state": "fallback", "fallback": reason, "kernel": None, "saved": ()}
-        declined |= {"workspace_bytes": 0, "deterministic": True, "timing": {}}
+        declined |= {"workspace_bytes": 0, "deterministic": True, "timing": {}, "precision": None}
         partitions = tuple(
             part.model_copy(update=declined) if part.state == "applied" else part
             for part in self.partitions

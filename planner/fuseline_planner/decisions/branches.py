@@ -27,6 +27,7 @@ def joined_plan(graph_hash: str, flag: str, if_true: Plan, if_false: Plan) -> Pl
         verification=_weaker(if_true.verification, if_false.verification),
         batching=Batching(enabled=False, reason=reason),
         speedup=if_true.speedup + if_false.speedup,
+        suggestion=if_true.suggestion or if_false.suggestion,
         runtime=Runtime(
             provider=if_true.runtime.provider,
             tf32=all(plan.runtime.tf32 for plan in plans),

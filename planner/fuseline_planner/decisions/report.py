@@ -6,6 +6,7 @@ from fuseline_planner.contract.plan import Counts, PartitionPlan, tally
 from fuseline_planner.decisions.decision import Decision, Decisions, applied
 from fuseline_planner.decisions.flops import node_flops
 from fuseline_planner.decisions.policy import Policy
+from fuseline_planner.decisions.precision import product_type
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.partition.partitions import Partition
 from fuseline_planner.rewriting.origins import source_of, uploaded
@@ -41,6 +42,7 @@ def _describe(
         reads=reads,
         flops=flops,
         kernel=" + ".join(dict.fromkeys(candidate.kernel for _, candidate in chosen)) or None,
+        precision=product_type(chosen, policy.backend),
         saved=tuple(value.name or "" for value in partition.saved) if chosen else (),
         workspace_bytes=max(
             (policy.workspace_bytes(call.problem, candidate) for call, candidate in chosen),

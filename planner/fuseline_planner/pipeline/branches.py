@@ -20,7 +20,7 @@ from fuseline_planner.lowering.branches import joined
 from fuseline_planner.pipeline.cross_check import checked_reference
 from fuseline_planner.pipeline.stages import Analysed, Planned, Target, analysed, planned
 from fuseline_planner.probes.model_inputs import model_inputs, shapes_of
-from fuseline_planner.probes.requests import RequestGenerator, timed_run
+from fuseline_planner.probes.requests import timed_run
 from fuseline_planner.probes.sizes import Scale
 from fuseline_planner.rewriting.branches import branch, find_flag
 from fuseline_planner.rewriting.source import Source, runnable
@@ -52,6 +52,9 @@ def planned_by_branch(
             branches = {v: _analysed(source, flag, v, folders[v], target) for v in folders}
         except ModelError:
             return None
+        if whole.upload:  # its float source still has the rounding that is inside the If
+            sources = (load_model(one.bench.source) for one in branches.values())
+            save_model(joined(source.model, flag, *sources), whole.source)
         reference = None if target.offline else _reference(whole, name, branches, samples)
         results = {}
         for value, one in branches.items():
@@ -91,7 +94,7 @@ def _analysed(
     alone = runnable(
         Source(path, load_model(path)), target.settings, folder, offline=target.offline
     )
-    return analysed(alone, target)
+    return analysed(alone, folder / "unrounded.onnx", target)
 
 
 def _read_by(one: Analysed, feeds: Feeds) -> Feeds:
@@ -106,7 +109,7 @@ def _reference(
     made_up = []
     for value, one in branches.items():
         alone = Session(one.bench.source, one.bench.settings.literal())
-        if made := RequestGenerator(one.bench.graph, one.bench.sizer, alone).near(_SCALE):
+        if made := one.bench.generator(alone).near(_SCALE):
             shapes = shapes_of(made.feeds)
             rng = np.random.default_rng(0)
             if unread := model_inputs(whole.graph, whole.sizer.read(shapes), rng, shapes):

@@ -20,10 +20,11 @@ from fuseline_planner.loading.load import load_model, spilled
 from fuseline_planner.loading.ports import signature_of
 from fuseline_planner.pipeline.branches import planned_by_branch
 from fuseline_planner.pipeline.cross_check import WrongOnCard
+from fuseline_planner.pipeline.float_source import needs_float_source
 from fuseline_planner.pipeline.placement import placement_of
 from fuseline_planner.pipeline.stages import Planned, Target, analysed, planned
 from fuseline_planner.probes.model_inputs import Sample, typed_sample
-from fuseline_planner.rewriting.source import Source, runnable
+from fuseline_planner.rewriting.source import REPAIRED, Source, runnable
 from fuseline_planner.runtime.sessions import Feeds
 from fuseline_planner.verification.placement import missing_kernels
 from fuseline_planner.verification.session_settings import settings_for
@@ -95,10 +96,14 @@ def _planned_with_a_sound_reference(
 
 
 def _planned(upload: Source, samples: Sequence[Feeds], path: Path, target: Target) -> Planned:
-    source = runnable(upload, target.settings, path.parent, offline=target.offline)
-    hashed, whole = graph_hash(upload.model, target.options), analysed(source, target)
-    result = planned_by_branch(source, whole.bench, hashed, samples, path, target)
-    return result or planned(whole, hashed, samples, path, target)
+    with tempfile.TemporaryDirectory(prefix="fuseline-") as scratch:
+        # The output folder has room for one source, and a worker falls back on that one.
+        folder = Path(scratch) if needs_float_source(upload.model, target.options) else path.parent
+        source = runnable(upload, target.settings, folder, offline=target.offline)
+        hashed = graph_hash(upload.model, target.options)
+        whole = analysed(source, path.parent / REPAIRED, target)
+        result = planned_by_branch(source, whole.bench, hashed, samples, path, target)
+        return result or planned(whole, hashed, samples, path, target)
 
 
 def _write_cubins(decisions: Decisions, backend: Backend, folder: Path) -> None:

@@ -17,7 +17,6 @@ from fuseline_planner.contract.errors import (
 from fuseline_planner.pipeline.recognition import recognise
 from fuseline_planner.probes.requests import timed_run
 from fuseline_planner.probes.sizes import Sizer
-from fuseline_planner.rewriting.origins import source_of
 from fuseline_planner.rewriting.source import Source, runnable
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Session, SessionSettings
@@ -41,7 +40,7 @@ def checked_reference(bench: Workbench, samples: Sequence[Feeds]) -> Reference:
         return take_reference(bench, samples)
     on_cpu = replace(bench.settings, source_on_cpu=True).stock()
     with tempfile.TemporaryDirectory(prefix="fuseline-") as folder:
-        upload = Source(bench.source, source_of(bench.graph.model))
+        upload = Source(bench.source, bench.source_model())
         try:
             source = runnable(upload, on_cpu, Path(folder), offline=False)
         except UnsupportedModel:

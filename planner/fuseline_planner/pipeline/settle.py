@@ -5,14 +5,18 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from fuseline_planner.caching.plans import PlanCache, TimedModel
-from fuseline_planner.contract.plan import NearMissReport, Plan, Speedup, Verification
+from fuseline_planner.contract.errors import quoted
+from fuseline_planner.contract.plan import NearMissReport, Plan, Speedup, Verification, work_of
 from fuseline_planner.decisions.decision import Decisions, applied, choices
 from fuseline_planner.decisions.fused_nodes import declined_together
 from fuseline_planner.decisions.policy import compiled
 from fuseline_planner.decisions.report import count, describe
+from fuseline_planner.decisions.suggestion import suggestion
 from fuseline_planner.independence.analysis import Independence
 from fuseline_planner.partition import partitions
+from fuseline_planner.pipeline.accuracy import within_tolerance
 from fuseline_planner.pipeline.cross_check import checked_reference
+from fuseline_planner.rewriting.tied_tables import rounded_tables
 from fuseline_planner.runtime.sessions import Feeds
 from fuseline_planner.tuning.model import tune_model
 from fuseline_planner.tuning.partitions import tune_partitions
@@ -66,6 +70,9 @@ def settle(
     if measure and not complete:
         say("tuning")
         decisions = tune_partitions(bench, decisions)
+    if bench.at_int8:
+        say("choosing types")
+        decisions = within_tolerance(bench, decisions, reference)
     say("verifying the model")
     verified = verify_model(bench, decisions, reference, path)
 
@@ -89,7 +96,7 @@ def report(
 ) -> Plan:
     verified = settled.verified
     described = describe(bench.graph, verified.decisions, bench.policy)
-    return Plan(
+    plan = Plan(
         graph_hash=graph_hash,
         target=bench.policy.backend.name,
         options=bench.policy.options,
@@ -101,7 +108,14 @@ def report(
         padding=settled.independence.padding,
         speedup=settled.speedup,
         runtime=verified.settings.runtime,
+        suggestion=suggestion(verified.decisions, work_of(described).total, bench.policy),
     )
+    if bench.upload:
+        plan = plan.with_note("the reference has the file's weights, and rounds no activations")
+    if applied(verified.decisions):
+        for table in rounded_tables(bench.graph.model):
+            plan = plan.with_note(f"the tied embedding table {quoted(table)} is stored in 8 bits")
+    return plan
 
 
 def _unverified(bench: Workbench, decisions: Decisions, path: Path) -> Verified:

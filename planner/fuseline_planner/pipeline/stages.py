@@ -1,7 +1,7 @@
 """The stages that one graph goes through: recognise, analyse, decide, verify and tune."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fuseline_kernels.backend import Backend
@@ -21,10 +21,13 @@ from fuseline_planner.graph.printing import format_graph
 from fuseline_planner.independence.analysis import Independence, analyse
 from fuseline_planner.independence.packing import REAL_TOKENS
 from fuseline_planner.partition.partitions import Partitioning
+from fuseline_planner.pipeline.accuracy import TablesTooCoarse
+from fuseline_planner.pipeline.float_source import needs_float_source, write_float_source
 from fuseline_planner.pipeline.recognition import recognise
 from fuseline_planner.pipeline.settle import report, settle
 from fuseline_planner.probes.sizes import Sizer
 from fuseline_planner.rewriting.source import Source
+from fuseline_planner.rewriting.tied_tables import rounded_tables
 from fuseline_planner.runtime.sessions import Feeds, SessionSettings
 from fuseline_planner.tuning.scales import LARGE
 from fuseline_planner.verification.feasibility import check_feasible
@@ -50,6 +53,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Analysed:
+    source: Source
     bench: Workbench
     found: Partitioning
     independence: Independence
@@ -64,9 +68,26 @@ class Planned:
     graph_text: Callable[[], str]
 
 
-def analysed(source: Source, target: Target) -> Analysed:
+def analysed(source: Source, float_source: Path, target: Target) -> Analysed:
+    """Where the options replace the file's own rounding, the file without it goes to that path."""
+    model = _analysed(source, target, rounds_tables=target.options.precision == "int8")
+    if not needs_float_source(source.model, target.options):
+        return model
+    graph = model.bench.graph
+    if rounded_tables(graph.model):
+        graph, _ = recognise(source.model, target.backend.kind, rounds_activations=False)
+    write_float_source(graph, target.backend, float_source)
+    return replace(model, bench=replace(model.bench, source=float_source, upload=source.path))
+
+
+def _analysed(source: Source, target: Target, *, rounds_tables: bool) -> Analysed:
     target.say("recognising")
-    graph, found = recognise(source.model, target.backend.kind)
+    graph, found = recognise(
+        source.model,
+        target.backend.kind,
+        rounds_activations=target.options.precision != "int8",
+        rounds_tables=rounds_tables,
+    )
     sizer = Sizer(graph)
     if not target.offline:
         check_feasible(graph, sizer, target.limits.tensor_bytes)
@@ -78,16 +99,29 @@ def analysed(source: Source, target: Target) -> Analysed:
     typical = next(sizer.attempts(large, ()), sizer.assign(large))  # that the model can take
     policy = Policy(target.backend, target.options, typical)
     bench = Workbench(source.path, graph, sizer, policy, target.settings, target.journal, packing)
-    return Analysed(bench, found, independence)
+    return Analysed(source, bench, found, independence)
 
 
 def planned(
     model: Analysed, graph_hash: str, samples: Sequence[Feeds], path: Path, target: Target
 ) -> Planned:
     """Writes the model that is to be served to `path`."""
+    try:
+        return _planned(model, graph_hash, samples, path, target)
+    except TablesTooCoarse:
+        again = _analysed(model.source, target, rounds_tables=False)
+    bench = replace(again.bench, source=model.bench.source, upload=model.bench.upload)
+    return _planned(replace(again, bench=bench), graph_hash, samples, path, target)
+
+
+def _planned(
+    model: Analysed, graph_hash: str, samples: Sequence[Feeds], path: Path, target: Target
+) -> Planned:
     bench, partitions = model.bench, model.found.partitions
     threads, source_on_cpu = target.settings.threads, target.settings.source_on_cpu
     key = digest(graph_hash, target_key(target.backend, threads, source_on_cpu=source_on_cpu))
+    if tables := rounded_tables(bench.graph.model):  # which depends on the weights
+        key = digest(key, len(tables))
     plans = PlanCache(target.cache, key, bench.policy)
     settled = settle(bench, partitions, model.independence, plans, samples, path, target.say)
     return Planned(

@@ -12,6 +12,7 @@ from fuseline_kernels.tensors import Sizes
 from fuseline_planner.contract.errors import OutOfMemory, Terminated
 from fuseline_planner.contract.plan import Shapes
 from fuseline_planner.graph.semantic import SemanticGraph
+from fuseline_planner.probes.lifelike import lifelike
 from fuseline_planner.probes.model_inputs import model_inputs, shapes_of
 from fuseline_planner.probes.sizes import Scale, Sizer
 from fuseline_planner.runtime.failures import SessionFailure
@@ -39,8 +40,11 @@ def timed_run(session: Session, feeds: Feeds, patience: float = _PATIENCE_SECOND
 
 
 class RequestGenerator:
-    def __init__(self, graph: SemanticGraph, sizer: Sizer, source: Session) -> None:
+    def __init__(
+        self, graph: SemanticGraph, sizer: Sizer, source: Session, *, is_lifelike: bool = False
+    ) -> None:
         self._graph, self._sizer, self._source = graph, sizer, source
+        self._is_lifelike = is_lifelike
         self._rng = np.random.default_rng(0)
         self._too_slow = False
         self.last_failure = "the shape of an input is unknown"
@@ -73,6 +77,8 @@ class RequestGenerator:
 
     def _draw(self, sizes: Sizes, shapes: Shapes | None = None) -> TimedRun | None:
         feeds = None if self._too_slow else model_inputs(self._graph, sizes, self._rng, shapes)
+        if feeds and self._is_lifelike:
+            feeds = lifelike(feeds)
         try:
             return None if feeds is None else timed_run(self._source, feeds)
         except (SessionFailure, OutOfMemory) as failure:

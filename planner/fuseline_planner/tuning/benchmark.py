@@ -24,15 +24,18 @@ from fuseline_planner.decisions.policy import Policy
 from fuseline_planner.graph.capture import capture
 from fuseline_planner.loading.load import load_model
 from fuseline_planner.loading.ports import signature_of
+from fuseline_planner.probes.lifelike import lifelike
 from fuseline_planner.probes.model_inputs import Sample, model_inputs, shapes_of, typed_sample
 from fuseline_planner.probes.sizes import Sizer
-from fuseline_planner.rewriting.source import Source, runnable
+from fuseline_planner.rewriting.source import REPAIRED, Source, runnable
 from fuseline_planner.runtime.card_session import open_as_served
 from fuseline_planner.runtime.failures import SessionFailure
-from fuseline_planner.runtime.sessions import Feeds, Session
+from fuseline_planner.runtime.padding import zeroed
+from fuseline_planner.runtime.sessions import Feeds, Session, SessionSettings
 from fuseline_planner.tuning.model import Served, open_stock, small_and_large, time_pair
 from fuseline_planner.tuning.scales import LARGE
 from fuseline_planner.tuning.timing import PairedTimes, Times
+from fuseline_planner.verification.compare import UNRELATED
 from fuseline_planner.verification.judgement import judge_again
 from fuseline_planner.verification.reference import Reference, take_reference
 from fuseline_planner.verification.session_settings import settings_for
@@ -47,6 +50,15 @@ _NO_STOCK = "nothing was timed, because stock ONNX Runtime can't run the model o
 _ANSWERS: dict[str, Literal["agree", "unsure"]] = {"agrees": "agree", "unsure": "unsure"}
 
 
+def _workbench(
+    source: Source, backend: Backend, options: Options, settings: SessionSettings
+) -> Workbench:
+    graph = capture(source.model)
+    sizer = Sizer(graph)
+    policy = Policy(backend, options, sizer.assign(LARGE[backend.kind]))
+    return Workbench(source.path, graph, sizer, policy, settings, Journal(None))
+
+
 class Benchmark:
     """Raises a `ClientError` that names what is wrong with the model or with a case."""
 
@@ -58,10 +70,7 @@ class Benchmark:
         folder = Path(tempfile.mkdtemp(prefix="fuseline-"))  # for a repaired copy of the upload
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         source = runnable(upload, settings, folder, offline=False)
-        graph = capture(source.model)
-        sizer = Sizer(graph)
-        policy = Policy(backend, options, sizer.assign(LARGE[backend.kind]))
-        self._bench = Workbench(source.path, graph, sizer, policy, settings, Journal(None))
+        self._bench = _workbench(source, backend, options, settings)
 
     def prepare(self, shapes: Sequence[GivenShapes], samples: Sequence[Sample]) -> list[Reference]:
         """The right answer to each case. With none given, they are the two that tuning uses."""
@@ -77,10 +86,9 @@ class Benchmark:
         self, references: Sequence[Reference], plan: Plan, path: Path, say: Callable[[str], None]
     ) -> Comparison:
         """`path` is the model that `plan` describes."""
-        if plan.runtime.source_on_cpu and not self._bench.settings.source_on_cpu:
-            # The build found the card's answers wrong, and those are what `prepare` took.
-            on_cpu = replace(self._bench.settings, source_on_cpu=True)
-            self._bench = replace(self._bench, settings=on_cpu)
+        stock_form = self._bench.stock_form
+        if (as_built := self._as_built(plan, path.parent)) is not self._bench:
+            self._bench = as_built
             references = [self._reference(one.requests[0].feeds) for one in references]
         bench, cases = self._bench, []
         threads, tolerance = bench.settings.threads, plan.verification.tolerance
@@ -104,8 +112,19 @@ class Benchmark:
             tolerance=tolerance,
             counts=plan.counts,
             cases=tuple(cases),
-            stock_form=bench.stock_form,
+            stock_form=stock_form,
         )
+
+    def _as_built(self, plan: Plan, folder: Path) -> Workbench:
+        """With the build's own right answers, where those are not the ones that `prepare` took."""
+        bench, policy = self._bench, self._bench.policy
+        if plan.runtime.source_on_cpu and not bench.settings.source_on_cpu:
+            bench = replace(bench, settings=replace(bench.settings, source_on_cpu=True))
+        if bench.at_int8 and (path := folder / REPAIRED).exists():  # with no rounded activations
+            source = Source(path, load_model(path))
+            unrounded = _workbench(source, policy.backend, policy.options, bench.settings)
+            bench = replace(unrounded, upload=bench.upload or bench.source)
+        return bench
 
     def _case(
         self,
@@ -114,10 +133,14 @@ class Benchmark:
         reference: Reference,
         plan: Plan,
     ) -> BenchmarkCase:
-        request, timing = reference.requests[0], None
+        request, timing, stock_error = reference.requests[0], None, None
         reference = reference.under(plan.padding)
         judgement = judge_again(self._bench, planned, reference, plan.verification)
-        if rivals and judgement.verdict in _ANSWERS:
+        # At int8 an error is the price of the speed, and a client needs both to choose.
+        if rivals and (judgement.verdict in _ANSWERS or self._bench.at_int8):
+            stock = zeroed(rivals[1].run(request.feeds), request.feeds, plan.padding)
+            errors = reference.errors(stock, reference.requests[0])
+            stock_error = min(max(errors.values(), default=0), UNRELATED)
             seconds = max(_TIMING_SECONDS, _RUNS * request.seconds)
             timing = case_timing(time_pair(*rivals, request.feeds, seconds))
         return BenchmarkCase(
@@ -126,6 +149,7 @@ class Benchmark:
             relative_error=judgement.error,
             note=judgement.reason or (None if rivals else _NO_STOCK),
             timing=timing,
+            stock_error=stock_error,
         )
 
     def _made_up(self, shapes: GivenShapes) -> Feeds:
@@ -135,7 +159,7 @@ class Benchmark:
         graph, sizes = self._bench.graph, self._bench.sizer.read(shapes)
         if (feeds := model_inputs(graph, sizes, np.random.default_rng(0), shapes)) is None:
             raise InvalidInput("not every input follows from these shapes; give more, or a sample")
-        return feeds
+        return lifelike(feeds) if self._bench.at_int8 else feeds
 
     def _check_shape(self, name: str, shape: Sequence[int]) -> None:
         if name not in self._ports:

@@ -21,7 +21,6 @@ from fuseline_planner.decisions.decision import (
 from fuseline_planner.decisions.fused_nodes import declined_together, fused_attention
 from fuseline_planner.partition.partitions import Partition
 from fuseline_planner.probes.model_inputs import shapes_of
-from fuseline_planner.probes.requests import RequestGenerator
 from fuseline_planner.runtime.card_session import CardSession, open_as_served
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Outputs, Session
@@ -72,7 +71,7 @@ def time_pair(planned: Served, stock: Served, feeds: Feeds, seconds: float) -> P
 def small_and_large(bench: Workbench) -> list[Feeds]:
     source = Session(bench.source, bench.settings.literal())
     scales = (SMALL, LARGE[bench.policy.backend.kind])
-    found = RequestGenerator(bench.graph, bench.sizer, source).across(scales, _LONGEST_SECONDS)
+    found = bench.generator(source).across(scales, _LONGEST_SECONDS)
     return [request.feeds for request in found]
 
 

@@ -13,7 +13,7 @@ from fuseline_planner.contract.errors import OutOfMemory, Terminated
 from fuseline_planner.decisions.decision import applied
 from fuseline_planner.independence.analysis import Independence
 from fuseline_planner.probes.model_inputs import shapes_of
-from fuseline_planner.probes.requests import RequestGenerator, TimedRun, timed_run
+from fuseline_planner.probes.requests import TimedRun, timed_run
 from fuseline_planner.probes.sizes import Scale
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Outputs, Session
@@ -76,7 +76,7 @@ def confirmed(
 
 def _request(session: Session, bench: Workbench, samples: Sequence[Feeds]) -> TimedRun | None:
     """One with several rows that differ: made up, or else the client's."""
-    made = RequestGenerator(bench.graph, bench.sizer, session).near(_SCALE)
+    made = bench.generator(session).near(_SCALE)
     if made and _rows(made.feeds) > 1:
         return made
     optional = {value.name for value in bench.graph.model.graph.inputs if value.is_initializer()}

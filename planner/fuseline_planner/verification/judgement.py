@@ -14,7 +14,6 @@ from fuseline_planner.verification.compare import (
     UNRELATED,
     describe_error,
     non_finite,
-    output_errors,
 )
 from fuseline_planner.verification.reference import Reference, remeasured
 from fuseline_planner.verification.tolerance import bound, says_nothing
@@ -84,7 +83,7 @@ def _measure(session: Session, reference: Reference) -> dict[str, list[list[_Out
                     raise
                 refusals.append(failure)
                 continue
-            for name, error in output_errors(outputs, request.outputs).items():
+            for name, error in reference.errors(outputs, request).items():
                 found = _OutputError(request, error, non_finite(outputs.get(name)))
                 measured.setdefault(name, {}).setdefault(number, []).append(found)
     if refusals and not measured:

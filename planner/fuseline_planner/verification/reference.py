@@ -16,18 +16,22 @@ from fuseline_planner.contract.errors import (
 )
 from fuseline_planner.partition.partitions import Partition
 from fuseline_planner.probes.model_inputs import shapes_of
-from fuseline_planner.probes.requests import RequestGenerator, TimedRun, timed_run
+from fuseline_planner.probes.requests import TimedRun, timed_run
 from fuseline_planner.probes.sizes import Scale
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.padding import zeroed
-from fuseline_planner.runtime.sessions import Feeds, Session
+from fuseline_planner.runtime.sessions import Feeds, Outputs, Session
 from fuseline_planner.verification import noise_floor
+from fuseline_planner.verification.compare import output_errors
+from fuseline_planner.verification.int8_errors import int8_errors
 from fuseline_planner.verification.noise_floor import Floor, highest
 from fuseline_planner.verification.sensitivity import Sensitivity, sensitivity
 from fuseline_planner.verification.tolerance import bound, says_nothing
 from fuseline_planner.verification.workbench import Workbench
 
 _SCALES = (Scale(1, 7), Scale(3, 37), Scale(2, 13, past=6))
+# What int8 loses on a few tokens varies severalfold, and a made-up cache is like no real one.
+_INT8_SCALES = (Scale(3, 37), Scale(2, 59))
 _SECONDS = 20.0  # for the source to run them all
 _LOOP_SECONDS = 60.0  # for one sample, where it could go on for ever; a request's default deadline
 _REDRAWS = 2  # more requests like each, where a near tie could spoil it
@@ -41,10 +45,18 @@ class Reference:
     nudged_floor: Floor  # with numbers moved as rounding moves them
     fused_floor: Floor  # with ONNX Runtime's own fusions
     note: str | None
+    at_int8: bool = False
+    padding: Padding | None = None
 
     @property
     def requests(self) -> list[TimedRun]:
         return [request for group in self.groups for request in group]
+
+    def errors(self, outputs: Outputs, request: TimedRun) -> dict[str, float]:
+        """Of each output, in an answer to one of the requests."""
+        if self.at_int8:
+            return int8_errors(outputs, request.outputs, request.feeds, self.padding)
+        return output_errors(outputs, request.outputs)
 
     def floor(self, name: str, tolerance: float) -> float:
         """The noise floor of an output."""
@@ -67,18 +79,18 @@ class Reference:
             [replace(one, outputs=zeroed(one.outputs, one.feeds, padding)) for one in group]
             for group in self.groups
         ]
-        return replace(self, groups=groups)
+        return replace(self, groups=groups, padding=padding)
 
 
 def take_reference(bench: Workbench, samples: Sequence[Feeds]) -> Reference:
     traits = sensitivity(bench.graph)
     source = Session(bench.source, bench.settings.literal())
-    generated = RequestGenerator(bench.graph, bench.sizer, source)
+    generated = bench.generator(source)
     loops = any(node.op_type == "Loop" for node in bench.graph.model.graph.all_nodes())
     patience = _LOOP_SECONDS if loops else threading.TIMEOUT_MAX
     given = [_run_sample(bench, source, feeds, n, patience) for n, feeds in enumerate(samples, 1)]
     admitted = [request for request in given if bench.sizer.admits(shapes_of(request.feeds))]
-    firsts = admitted or generated.across(_SCALES, _SECONDS)
+    firsts = admitted or generated.across(_INT8_SCALES if bench.at_int8 else _SCALES, _SECONDS)
     notes = []
     if refused := [request for request in given if request not in admitted]:
         cause = _wrong_sizes(bench, refused[0].feeds)
@@ -100,7 +112,7 @@ def take_reference(bench: Workbench, samples: Sequence[Feeds]) -> Reference:
     del source, generated  # one copy of the weights at a time
     floor = highest([floor, noise_floor.with_nudged_first_floats(bench, firsts)])
     fused_floor = noise_floor.with_ort_fusions(bench, firsts) if firsts else {}
-    return Reference(groups, traits, floor, fused_floor, "; ".join(notes) or None)
+    return Reference(groups, traits, floor, fused_floor, "; ".join(notes) or None, bench.at_int8)
 
 
 def remeasured(

@@ -15,9 +15,11 @@ from fuseline_planner.decisions.decision import Decisions, choices
 from fuseline_planner.decisions.policy import Policy
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.independence.packing import Packing
+from fuseline_planner.loading.load import load_model
 from fuseline_planner.loading.weights import release_pages, save_model
 from fuseline_planner.lowering.lower import lower
 from fuseline_planner.partition.partitions import Call, Partition
+from fuseline_planner.probes.requests import RequestGenerator
 from fuseline_planner.probes.sizes import Sizer
 from fuseline_planner.rewriting.origins import source_of
 from fuseline_planner.rewriting.saturation import exact
@@ -55,6 +57,13 @@ class Workbench:
         upload = source_of(self.graph.model)
         return "uploaded" if self._exact(upload) is upload else "exact"
 
+    @property
+    def at_int8(self) -> bool:
+        return self.policy.options.precision == "int8"
+
+    def generator(self, model: Session) -> RequestGenerator:
+        return RequestGenerator(self.graph, self.sizer, model, is_lifelike=self.at_int8)
+
     def lower(self, chosen: Mapping[Call, Candidate], only: Partition | None = None) -> ir.Model:
         policy = self.policy
         return lower(self.graph, policy.backend, chosen, only, self.packing, policy.conversions)
@@ -65,7 +74,10 @@ class Workbench:
         if chosen or self.packing:
             self._save(self.lower(chosen), path)
         else:
-            self._save(source_of(self.graph.model), path)
+            self._save(self.source_model(), path)
+
+    def source_model(self) -> ir.Model:
+        return load_model(self.source) if self.upload else source_of(self.graph.model)
 
     def open(self, model: ir.Model, settings: SessionSettings) -> Session:
         with tempfile.TemporaryDirectory(prefix="fuseline-") as folder:

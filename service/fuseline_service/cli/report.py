@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from fuseline_planner.contract.comparison import BenchmarkCase, Comparison
+from fuseline_planner.contract.comparison import BenchmarkCase, Comparison, SideTiming
 from fuseline_planner.contract.plan import Placement, Plan, Shapes, Speedup, State, Verification
 from fuseline_service.api.schemas import ModelView
 from fuseline_service.cli.terminal import print_lines, print_table
@@ -39,11 +39,30 @@ def print_plan(plan: Plan) -> None:
     total = ("total", *(getattr(counts, state) for state in _STATES))
     print_table([("engine", *_STATES), *rows, total])
     verdict, speeds = _verdict(plan.verification), map(_speed, plan.speedup)
-    print_lines("", *_reasons(plan), verdict, *_batching(plan), *speeds)
+    print_lines("", *_reasons(plan), *_precisions(plan), verdict, *_batching(plan), *speeds)
     if any(timed.stock_form == "exact" for timed in plan.speedup):
         print_lines(_EXACT_STOCK)
     if plan.placement:
         print_lines(*_placement(plan.placement))
+    if plan.suggestion:
+        print_lines(f"Suggestion: {plan.suggestion}")
+
+
+def _precisions(plan: Plan) -> list[str]:
+    """How many layers have each type, where that is a choice of ours or the types differ."""
+    nodes: dict[str, list[str]] = defaultdict(list)
+    for part in plan.partitions:
+        if part.precision:
+            named = zip(part.nodes, part.operators, strict=False)
+            product = next((n for n, op in named if "MatMul" in op or "Gemm" in op), part.nodes[0])
+            nodes[part.precision].append(product)
+    if len(nodes) < (1 if plan.options.precision == "int8" else 2):
+        return []
+    kinds = sorted(nodes, key=lambda kind: len(nodes[kind]), reverse=True)
+    return [
+        f"Layers with weights: {', '.join(f'{len(nodes[kind])} in {kind}' for kind in kinds)}",
+        *(f"  In {kind}: {_first(nodes[kind], _NODES_SHOWN, ', ')}" for kind in kinds[1:]),
+    ]
 
 
 def _placement(placement: Placement) -> list[str]:
@@ -78,12 +97,9 @@ def print_comparison(comparison: Comparison) -> None:
     for case in comparison.cases:
         print_lines("", _shapes(case.shapes), f"  {_agreement(case, comparison.tolerance)}")
         if timing := case.timing:
-            sides = {"stock ONNX Runtime": timing.stock, "Fuseline": timing.planned}
-            rows = [
-                (f"  {name}", _figure(side.best_ms), _figure(side.median_ms), f"{side.noise:.0%}")
-                for name, side in sides.items()
-            ]
-            print_table([("", "best ms", "median ms", "noise"), *rows])
+            stock = _side("stock ONNX Runtime", timing.stock, case.stock_error)
+            ours = _side("Fuseline", timing.planned, case.relative_error)
+            print_table([("", "best ms", "median ms", "noise", "error"), stock, ours])
             verdict = {
                 "faster": "Fuseline is faster",
                 "slower": "Fuseline is slower",
@@ -92,6 +108,11 @@ def print_comparison(comparison: Comparison) -> None:
             print(
                 f"  {verdict}: {timing.speedup:.2f} times stock's speed, in {timing.rounds} rounds"
             )
+
+
+def _side(name: str, timed: SideTiming, error: float | None) -> tuple[str, ...]:
+    times = _figure(timed.best_ms), _figure(timed.median_ms)
+    return f"  {name}", *times, f"{timed.noise:.0%}", "-" if error is None else f"{error:.1e}"
 
 
 def print_models(views: Sequence[ModelView]) -> None:
@@ -175,7 +196,7 @@ def _agreement(case: BenchmarkCase, tolerance: float) -> str:
     text = {
         "agree": "The answers agree",
         "unsure": "The answers can't be judged",
-        "differ": "The answers DIFFER, so nothing was timed",
+        "differ": "The answers DIFFER" + ("" if case.timing else ", so nothing was timed"),
     }[case.answers]
     return _with_error(text, case.relative_error, tolerance, case.note)
 

@@ -9,7 +9,7 @@ import { calling } from "./plan/calling.js";
 import { Drawing } from "./plan/drawing.js";
 import { findings } from "./plan/findings.js";
 import { placement } from "./plan/placement.js";
-import { provenance, summary } from "./plan/summary.js";
+import { provenance, suggestion, summary } from "./plan/summary.js";
 import { stageList, statePill, warnings } from "./status.js";
 import { offerFiles } from "./upload.js";
 
@@ -56,6 +56,7 @@ export class ModelPage {
     replace(
       this.body,
       summary(plan),
+      suggestion(plan),
       findings(plan, reveal),
       placement(plan, reveal),
       drawing.element,

@@ -25,6 +25,9 @@ from fuseline_service.worker.tables import check_tables
 
 __all__ = ["Result", "Runner", "Stop"]
 
+# At int8 the source may be four times the size of the built model, so it stays only for a burst.
+_INT8_IDLE_SECONDS = 5
+
 
 class Result(NamedTuple):
     outputs: Outputs
@@ -49,7 +52,7 @@ class Runner:
         max_device_bytes: int = 0,
     ) -> None:
         """Without `our_kernels`, the source model serves every request."""
-        # A build leaves this where ONNX Runtime can't load the upload as it is.
+        # A build leaves this where ONNX Runtime can't run the upload as the plan means it.
         if (loadable := built / "source.onnx").exists():
             source = loadable.absolute
         plan = Plan.model_validate_json((built / "plan.json").read_bytes())
@@ -82,6 +85,8 @@ class Runner:
             self._session = Session(model, own, our_kernels=our_kernels)
         if max_device_bytes:  # a second copy of the weights would be outside the limit
             literal = replace(literal, provider="cpu")
+        if plan.options.precision == "int8":
+            idle_seconds = min(idle_seconds, _INT8_IDLE_SECONDS)
         self._source = None
         if our_kernels:
             kind = CardSession if literal.provider == "cuda" else Session

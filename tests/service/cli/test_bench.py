@@ -41,6 +41,7 @@ def test_each_shape_and_sample_is_a_case_and_other_inputs_follow(fuseline):
         assert case["shapes"] == {"input_ids": shape, "attention_mask": shape}
         assert case["answers"] == "agree"
         assert 0 < case["relative_error"] < found["tolerance"] == 1e-4
+        assert case["stock_error"] < 1e-4
         stock, planned = case["timing"]["stock"], case["timing"]["planned"]
         assert 0 < planned["best_ms"] <= planned["median_ms"]
         ratio = stock["best_ms"] / planned["best_ms"]
@@ -51,7 +52,18 @@ def test_each_shape_and_sample_is_a_case_and_other_inputs_follow(fuseline):
 def test_with_no_shapes_it_takes_a_small_and_a_large_one(fuseline):
     text = succeeded(fuseline("bench", "encoder.onnx", *QUICKLY))
     assert text.count("The answers agree") == text.count("times stock's speed") == 2
-    assert rows(text).count(["best", "ms", "median", "ms", "noise"]) == 2
+    assert rows(text).count(["best", "ms", "median", "ms", "noise", "error"]) == 2
+
+
+@pytest.mark.slow
+def test_at_int8_both_sides_are_held_to_the_files_weights_with_no_rounding(fuseline):
+    model, options = FIXTURES / "published/minilm.int8.onnx", UNTUNED | {"precision": "int8"}
+    flags = "--shape", "input_ids=2x30", "--options", json.dumps(options), "--json"
+    (case,) = json.loads(succeeded(fuseline("bench", str(model), *flags)))["cases"]
+    assert (case["answers"], case["note"]) == ("agree", None)
+    assert 1e-4 < case["relative_error"] < 8e-2
+    assert 1e-4 < case["stock_error"] < 1
+    assert case["timing"]["speedup"] > 0
 
 
 def test_a_model_that_answers_differently_is_not_timed_and_fails(fuseline, tmp_path, monkeypatch):

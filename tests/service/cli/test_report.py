@@ -40,6 +40,17 @@ def test_a_ratio_is_given_only_beyond_the_noise(plan, capsys, planned_ms, noise,
     assert last == f"Speed at x=2x9: {words}"
 
 
+def test_the_layers_types_and_a_suggestion_are_printed(plan, capsys):
+    print_plan(plan)
+    assert "Layers with weights" not in capsys.readouterr().out
+    *first, last = plan.partitions
+    rounded = [part.model_copy(update={"precision": part.precision and "int8"}) for part in first]
+    print_plan(plan.model_copy(update={"partitions": (*rounded, last), "suggestion": "try it"}))
+    printed = " ".join(capsys.readouterr().out.split())
+    assert f"Layers with weights: 3 in int8, 1 in fp32 In fp32: {last.nodes[0]} Verified" in printed
+    assert printed.endswith("Suggestion: try it")
+
+
 def test_the_reason_why_texts_of_different_lengths_run_apart_is_printed(tmp_path, capsys):
     net = Net()
     x = net.input("x", "batch", "seq", 8)

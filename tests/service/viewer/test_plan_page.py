@@ -57,6 +57,18 @@ def test_noise_is_not_shown_as_a_gain_and_a_failed_capture_rule_is_a_defect(page
     expect(first).to_contain_text("This is a defect in Fuseline")
 
 
+def test_each_layers_type_and_a_suggestion_are_shown(page, served):
+    plan = served.get("/models/layers/plan")
+    first, *others = (part for part in plan["partitions"] if part["precision"])
+    first["precision"], plan["suggestion"] = "int8", "try the option"
+    page.route("**/models/layers/plan*", lambda route: route.fulfill(json=plan))
+    page.goto("/#/models/layers")
+    expect(page.locator(".tile").nth(2)).to_contain_text(f"{len(others)} in fp32, 1 in int8.")
+    expect(page.locator(".suggestion")).to_have_text("Suggestion: try the option.")
+    page.locator(".box", has_text="MatMul").filter(has_text="applied").first.click()
+    expect(page.locator(".details .facts")).to_contain_text("Precisionint8")
+
+
 def test_the_batching_tile_says_why_texts_of_different_lengths_run_apart(page, served):
     plan = served.get("/models/layers/plan")
     page.route("**/models/layers/plan*", lambda route: route.fulfill(json=plan))

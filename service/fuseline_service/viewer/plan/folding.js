@@ -34,6 +34,7 @@ function blocksOf(parts) {
       part.engine,
       part.state,
       part.kernel,
+      part.precision,
       part.fallback?.code,
       part.engine === "portable" && part.operators,
     ].join(),

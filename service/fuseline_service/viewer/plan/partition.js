@@ -86,6 +86,7 @@ export function details({ part, row, layer }, places, { select, reveal }) {
     part.fallback && h("div.advice", h("h4", "What to do"), h("p", prose(part.fallback.advice))),
     facts({
       Kernel: part.kernel && h("span.mono", part.kernel),
+      Precision: part.precision,
       Reads: part.reads.length && h("span.sources", part.reads.map(source)),
       Saves: part.saved.length && h("span.mono", part.saved.join(", ")),
       Workspace: part.workspace_bytes && bytes(part.workspace_bytes),

@@ -31,7 +31,7 @@ export function summary(plan) {
     h("p", sentence(reason)),
     unshared && h("p", sentence(`texts of different lengths can't share a batch: ${unshared}`)),
   ]);
-  return h("div.tiles.card", work(plan), speed(plan), error(plan.verification), batching);
+  return h("div.tiles.card", work(plan), speed(plan), error(plan), batching);
 }
 
 function speed(plan) {
@@ -84,8 +84,23 @@ function work({ work_share: ours, partitions, counts }) {
   );
 }
 
-function error({ scope, relative_error: worst, tolerance, note }) {
-  const remark = note && h("p", sentence(note));
+/** How many layers have each type, where that is a choice of ours or the types differ. */
+function precisions({ partitions, options }) {
+  const layers = partitions.filter((part) => part.precision);
+  const types = [...Map.groupBy(layers, (part) => part.precision)];
+  if (types.length < (options.precision === "int8" ? 1 : 2)) return null;
+  types.sort(([, a], [, b]) => b.length - a.length);
+  const counts = types.map(([type, parts]) => `${parts.length} in ${type}`);
+  return h("p", `Layers with weights: ${counts.join(", ")}.`);
+}
+
+export function suggestion(plan) {
+  return plan.suggestion && h("p.suggestion", h("b", "Suggestion: "), `${plan.suggestion}.`);
+}
+
+function error(plan) {
+  const { scope, relative_error: worst, tolerance, note } = plan.verification;
+  const remark = [precisions(plan), note && h("p", sentence(note))];
   if (scope === "none") return tile("Verified error", "Not verified", null, remark);
   const what =
     scope === "model"
