@@ -124,8 +124,8 @@ template <int kRows>
     each<kRows>([&](int r, int v) {
       const Ints widened = dot_shorts(pairs[r][v], splat_bytes(run->factors + r));
       sums[r][v] = Ints(Bits(sums[r][v]) + Bits(widened));
-      asm volatile("" : "+m"(sums[r][v]));  // the registers are for the pairs
     });
+    asm volatile("" ::: "memory");  // the registers are for the pairs
   }
 }
 
