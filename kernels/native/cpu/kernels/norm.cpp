@@ -41,6 +41,7 @@ void normalise(const Norm norm, const float* x, const float* residual, float* su
       if (residual) store(sums + i, value += load(residual + i, count), count);
       total[chain] += value;
     });
+  const float* const input = x;
   if (residual) x = sums;
 
   // Where the mean dwarfs the deviations, its own rounding error matters. The deviations from it
@@ -56,9 +57,15 @@ void normalise(const Norm norm, const float* x, const float* residual, float* su
   const float variance = total_of(squares) / norm.width - error * error;
   const float factor = 1 / __builtin_sqrtf((variance < 0 ? 0 : variance) + norm.epsilon);
 
+  const auto prefetch_next = [&](const float* row, int64_t i) {
+    prefetch(reinterpret_cast<uintptr_t>(row + i) + 2 * norm.width * sizeof(float));
+  };
   each_vector(norm.width, [&](int64_t i, int64_t count, int) {
     const Vec unit = (load(x + i, count) - mean - error) * factor;
     const Vec shift = norm.bias ? load(norm.bias + i, count) : Vec{};
+    // Between two products, the rows are seldom in this core's cache.
+    prefetch_next(input, i), prefetch_next(out, i);
+    if (residual) prefetch_next(residual, i);
     store(out + i, unit * load(norm.scale + i, count) + shift, count);
   });
 }

@@ -81,25 +81,22 @@ void project(const Output& output, Activation activation, int32_t centre, int64_
   const bool gated = output.gate.strips;
   const bool plain =
       activation == kIdentity && !gated && !output.preactivation && columns % kStripColumns == 0;
+  const auto panel_of = [&](const Matrix& matrix) {
+    return Panel(matrix.strips + panel * kPanelStrips * strip_bytes(tiles.blocks),
+                 ceil_div(columns, kStripColumns), tiles.blocks, centre, matrix.grid, end - first);
+  };
+  const Panel weights = panel_of(output.matrix), gate = gated ? panel_of(output.gate) : weights;
   int64_t corner = tiles.first_row(first) * width + column;
   for (int64_t i = first; i < end; ++i) {
     RowTile& tile = tiles[i];
-    const auto product = [&](const Matrix& matrix, float* to, int64_t stride) {
-      const Panel weights{matrix.strips + panel * kPanelStrips * strip_bytes(tiles.blocks),
-                          ceil_div(columns, kStripColumns), centre, matrix.grid};
-      multiply(tile, weights, i - first, end - first, to, stride);
-    };
-    for (int row = 0; row < tile.rows; ++row)
-      for (int64_t at = 0; at < columns; at += kLineBytes / sizeof(float))
-        prefetch(reinterpret_cast<uintptr_t>(output.out + corner + row * width + at));
-
+    const OutRows out{output.out + corner, width};
     if (plain) {
-      product(output.matrix, output.out + corner, width);
+      multiply(tile, weights, i - first, out, out);
     } else {
       alignas(kLineBytes) float sums[kRowsPerTile * kPanelColumns];
       alignas(kLineBytes) float factors[kRowsPerTile * kPanelColumns];
-      product(output.matrix, sums, kPanelColumns);
-      if (gated) product(output.gate, factors, kPanelColumns);
+      multiply(tile, weights, i - first, {sums, kPanelColumns}, out);
+      if (gated) multiply(tile, gate, i - first, {factors, kPanelColumns}, {});
       if (output.preactivation)
         apply_epilogue(kIdentity, {tile.rows, columns, kPanelColumns, sums, nullptr,
                                    output.preactivation + corner, width});

@@ -4,16 +4,6 @@
 namespace fuseline::cpu::FUSELINE_ISA::bytes {
 namespace {
 
-FUSELINE_INLINE bool any(Ints mask) {
-#if defined(__AVX512F__)
-  return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
-#elif defined(__AVX2__)
-  return _mm256_movemask_epi8(__m256i(mask));
-#else
-  return mask[0] | mask[1] | mask[2] | mask[3];
-#endif
-}
-
 // Splits each block into the longest runs whose sums are sure to fit.
 class RunPlanner {
  public:

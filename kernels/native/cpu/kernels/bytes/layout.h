@@ -21,6 +21,17 @@ constexpr int kLargest = 127;     // of a row's bytes, and with kSumsPairs of it
 constexpr int kStripColumns = 16, kStepBytes = 4 * kStripColumns;
 constexpr int kRowsPerTile = 6;
 
+// Whether any bit is set.
+FUSELINE_INLINE bool any(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
+#elif defined(__AVX2__)
+  return !_mm256_testz_si256(__m256i(mask), __m256i(mask));
+#else
+  return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
 // A matrix is a sequence of strips. Each is this header, then the steps of its columns.
 struct StripHeader {
   float scales[kStripColumns], biases[kStripColumns];

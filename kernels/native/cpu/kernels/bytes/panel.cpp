@@ -1,5 +1,7 @@
 #include "cpu/kernels/bytes/panel.h"
 
+#include "cpu/kernels/tile.h"
+
 namespace fuseline::cpu::FUSELINE_ISA::bytes {
 namespace {
 
@@ -41,7 +43,12 @@ struct Columns {
     return load_ints(at(sizeof(StripHeader) + step * kStepBytes, v));
   }
   FUSELINE_INLINE void advance(int steps) {
-    for (const char*& strip : strips) strip += steps * kStepBytes;
+#pragma GCC unroll 3
+    for (int i = 0; i < kStrips; ++i) {
+      const char* strip = strips[i] + steps * kStepBytes;
+      pin(strip);
+      strips[i] = strip;
+    }
   }
 };
 
@@ -56,7 +63,21 @@ struct Stream {
 #pragma GCC unroll 12
       for (int line = 1; line < kUnroll * kColumns * 4 / kLineBytes; ++line)
         prefetch(next + line * kLineBytes);
-    next += pace;
+    pin(next += pace);
+  }
+};
+
+// The rows that the tile will end in. Fetching them all at once stalled MiniLM for 3% of its time
+// on Skylake, so each run or block fetches one.
+struct Destination {
+  uintptr_t next, end;
+  int64_t stride;
+
+  FUSELINE_INLINE void fetch() {
+    if (next >= end) return;
+#pragma GCC unroll 3
+    for (int at = 0; at < kColumns * 4; at += kLineBytes) prefetch(next + at);
+    next += stride;
   }
 };
 
@@ -78,7 +99,7 @@ FUSELINE_INLINE void accumulate(Sums<kRows>& sums, const char*& rows, Columns& c
       for (int v = 0; v < kVectors; ++v) add_step(sums[r][v], weights[v], x);
     }
   }
-  rows += 4 * kCount;
+  pin(rows += 4 * kCount);
   columns.advance(kCount);
 }
 
@@ -92,9 +113,11 @@ FUSELINE_INLINE void each(Body body) {
 }
 
 template <int kRows>
-FUSELINE_INLINE void add_blocks(Sums<kRows>& sums, RowTile& tile, Columns columns, Stream stream) {
+FUSELINE_INLINE void add_blocks(Sums<kRows>& sums, RowTile& tile, Columns columns, Stream stream,
+                                Destination destination) {
   for (int block = 0; block < tile.blocks; ++block) {
     const char* rows = tile.bytes(block);
+    destination.fetch();
 #pragma GCC unroll 1
     for (int step = 0; step < kSteps; step += kUnroll) {
       accumulate<kRows, kUnroll>(sums, rows, columns);
@@ -105,11 +128,16 @@ FUSELINE_INLINE void add_blocks(Sums<kRows>& sums, RowTile& tile, Columns column
 
 // Not inline, so that nothing else competes for the registers.
 template <int kRows>
-[[gnu::noinline]] void add_runs(Sums<kRows>& sums, RowTile& tile, Columns columns, Stream stream) {
+[[gnu::noinline]] void add_runs(Sums<kRows>& sums, RowTile& tile, const Columns& start,
+                                Stream stream, const Destination& first_row) {
+  Columns columns = start;
+  Destination destination = first_row;
   const char* const bytes = tile.bytes();
   for (const Run *run = tile.runs(), *end = run + tile.run_count; run < end; ++run) {
     Sums<kRows> pairs;
-    each<kRows>([&](int r, int v) { pairs[r][v] = splat_bytes(run->starts + r); });
+    each<kRows>([&](int r, int v)
+                    __attribute__((always_inline)) { pairs[r][v] = splat_bytes(run->starts + r); });
+    destination.fetch();
     const char* rows = bytes + run->offset;
     const char* const last = rows + 4 * run->steps;
     if (__builtin_expect(run->steps >= kUnroll, true)) {
@@ -121,9 +149,10 @@ template <int kRows>
       do accumulate<kRows, 1>(pairs, rows, columns);
       while (rows < last);
     }
-    each<kRows>([&](int r, int v) {
-      const Ints widened = dot_shorts(pairs[r][v], splat_bytes(run->factors + r));
-      sums[r][v] = Ints(Bits(sums[r][v]) + Bits(widened));
+    Ints factors{};
+    each<kRows>([&](int r, int v) __attribute__((always_inline)) {
+      if (v == 0) factors = splat_bytes(run->factors + r);
+      sums[r][v] = Ints(Bits(sums[r][v]) + Bits(dot_shorts(pairs[r][v], factors)));
     });
     asm volatile("" ::: "memory");  // the registers are for the pairs
   }
@@ -151,67 +180,81 @@ FUSELINE_INLINE void finish(const Sums<kRows>& sums, const RowTile& tile, const 
     const auto header = [&](size_t offset) { return load_ints(columns.at(offset, v)); };
     const Vec scales = Vec(header(offsetof(StripHeader, scales)));
     const Vec biases = panel.grid ? Vec{} : Vec(header(offsetof(StripHeader, biases)));
-    const Bits offsets = Bits(panel.centre - header(offsetof(StripHeader, zero_points)));
-    const Bits shifted = Bits(header(offsetof(StripHeader, sums))) * uint32_t(tile.shift);
+    const Ints offsets = panel.centre - header(offsetof(StripHeader, zero_points));
+    Bits totals[kRows];
 #pragma GCC unroll 6
-    for (int r = 0; r < kRows; ++r) {
-      Bits total = Bits(sums[r][v]) + offsets * uint32_t(tile.sums[r]);
-      if constexpr (!kSumsPairs) total += shifted;
+    for (int r = 0; r < kRows; ++r) totals[r] = Bits(sums[r][v]);
+    if (__builtin_expect(any(offsets), false))
+#pragma GCC unroll 6
+      for (int r = 0; r < kRows; ++r) totals[r] += Bits(offsets) * uint32_t(tile.sums[r]);
+    const Bits shifted =
+        kSumsPairs ? Bits{} : Bits(header(offsetof(StripHeader, sums))) * uint32_t(tile.shift);
+#pragma GCC unroll 6
+    for (int r = 0; r < kRows; ++r)
       store(out + r * out_stride + v * kLanes,
-            __builtin_convertvector(Ints(total), Vec) * (scales * tile.scales[r]) + biases);
-    }
+            __builtin_convertvector(Ints(totals[r] + shifted), Vec) * (scales * tile.scales[r]) +
+                biases);
   }
 }
 
 template <int kRows>
-void multiply_rows(RowTile& tile, const Panel& panel, Stream stream, float* out,
-                   int64_t out_stride) {
+void multiply_rows(RowTile& tile, const Panel& panel, Stream stream, OutRows out, OutRows last) {
   const int64_t stride = strip_bytes(tile.blocks), width = panel.strips * kStripColumns;
   for (int64_t first = 0; first < width; first += kColumns) {
     Columns columns;
     for (int i = 0; i < kStrips; ++i)  // past the last strip, that one is read again
       columns.strips[i] = panel.weights + first % kStripColumns * 4 +
                           least(first / kStripColumns + i, panel.strips - 1) * stride;
+    const uintptr_t corner = reinterpret_cast<uintptr_t>(last.data) + 4 * first;
+    const Destination destination{corner, corner + 4 * kRows * last.stride, 4 * last.stride};
     Sums<kRows> sums;
-    each<kRows>([&](int r, int v) { sums[r][v] = tile.starts[r] + Ints{}; });
+    each<kRows>([&](int r, int v)
+                    __attribute__((always_inline)) { sums[r][v] = tile.starts[r] + Ints{}; });
     if constexpr (kSumsPairs) {
-      add_runs<kRows>(sums, tile, columns, stream);
+      add_runs<kRows>(sums, tile, columns, stream, destination);
       add_outliers(sums, tile, columns);
     } else {
-      add_blocks<kRows>(sums, tile, columns, stream);
+      add_blocks<kRows>(sums, tile, columns, stream, destination);
     }
-    finish<kRows>(sums, tile, panel, columns, (width - first) / kLanes, out + first, out_stride);
+    finish<kRows>(sums, tile, panel, columns, (width - first) / kLanes, out.data + first,
+                  out.stride);
     stream.next += stream.pace * (stride / (kUnroll * kStepBytes));
   }
 }
 
-void round_and_add_bias(const RowTile& tile, const Panel& panel, float* out, int64_t out_stride) {
+void round_and_add_bias(const RowTile& tile, const Panel& panel, OutRows out) {
   const Grid grid = panel.grid;
   for (int64_t column = 0; column < panel.strips * kStripColumns; column += kLanes) {
     const char* strip = panel.weights + column / kStripColumns * strip_bytes(tile.blocks);
     const Vec biases =
         Vec(load_ints(strip + offsetof(StripHeader, biases) + column % kStripColumns * 4));
     for (int64_t row = 0, rows = tile.rows; row < rows; ++row) {
-      float* at = out + row * out_stride + column;
+      float* at = out.data + row * out.stride + column;
       store(at, grid.rounded(load(at)) + biases);
     }
   }
 }
 
-constexpr void (*kByRows[kRowsPerTile])(RowTile&, const Panel&, Stream, float*, int64_t) = {
+constexpr void (*kByRows[kRowsPerTile])(RowTile&, const Panel&, Stream, OutRows, OutRows) = {
     multiply_rows<1>, multiply_rows<2>, multiply_rows<3>,
     multiply_rows<4>, multiply_rows<5>, multiply_rows<6>};
 
 }  // namespace
 
-void multiply(RowTile& tile, const Panel& panel, int64_t turn, int64_t tiles, float* out,
-              int64_t out_stride) {
-  const uint32_t bytes = panel.strips * strip_bytes(tile.blocks), count = tiles;
-  const int64_t lead = count == 1 && kStrips == 1 ? kNearLead : bytes + turn * (bytes / count);
-  const Stream stream{reinterpret_cast<uintptr_t>(panel.weights) + lead,
-                      (kUnroll * kColumns * 4 + count - 1) / count};
-  kByRows[tile.rows - 1](tile, panel, stream, out, out_stride);
-  if (panel.grid) round_and_add_bias(tile, panel, out, out_stride);
+Panel::Panel(const char* weights, int64_t strips, int64_t blocks, int32_t centre, Grid grid,
+             int64_t tiles)
+    : weights(weights), strips(strips), centre(centre), grid(grid) {
+  const uint32_t bytes = strips * strip_bytes(blocks), count = tiles;
+  lead = count == 1 && kStrips == 1 ? kNearLead : bytes;
+  share = bytes / count;
+  pace = (kUnroll * kColumns * 4 + count - 1) / count;
+}
+
+void multiply(RowTile& tile, const Panel& panel, int64_t turn, OutRows out, OutRows last) {
+  const Stream stream{reinterpret_cast<uintptr_t>(panel.weights) + panel.lead + turn * panel.share,
+                      panel.pace};
+  kByRows[tile.rows - 1](tile, panel, stream, out, last);
+  if (panel.grid) round_and_add_bias(tile, panel, out);
 }
 
 }  // namespace fuseline::cpu::FUSELINE_ISA::bytes

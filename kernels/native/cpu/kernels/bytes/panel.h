@@ -9,16 +9,24 @@ namespace fuseline::cpu::FUSELINE_ISA::bytes {
 // Three AVX-512 vectors; it divides the usual widths of transformers.
 constexpr int kPanelStrips = 3, kPanelColumns = kPanelStrips * kStripColumns;
 
+// It meets `tiles` tiles in turn, each of which fetches its share of the next panel into the cache.
 struct Panel {
+  Panel(const char* weights, int64_t strips, int64_t blocks, int32_t centre, Grid grid,
+        int64_t tiles);
+
   const char* weights;
   int64_t strips;  // at most kPanelStrips
   int32_t centre;
-  Grid grid;  // what the products are rounded to before the bias, if anything
+  Grid grid;                  // what the products are rounded to before the bias, if anything
+  int64_t lead, share, pace;  // of the fetching, in bytes
 };
 
-// Writes whole strips of rows to `out`. A panel meets `tiles` tiles in turn, of which this is
-// number `turn`; each fetches its share of the next panel into the cache.
-void multiply(RowTile& tile, const Panel& panel, int64_t turn, int64_t tiles, float* out,
-              int64_t out_stride);
+struct OutRows {
+  float* data;
+  int64_t stride;
+};
+
+// Writes whole strips of rows to `out`. `last` is where they end up, and is fetched meanwhile.
+void multiply(RowTile& tile, const Panel& panel, int64_t turn, OutRows out, OutRows last);
 
 }  // namespace fuseline::cpu::FUSELINE_ISA::bytes
