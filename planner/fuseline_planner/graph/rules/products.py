@@ -5,17 +5,13 @@ from typing import Any
 from fuseline_kernels.extents import Extent, Shape, product
 from fuseline_planner.graph.rules.site import Rule, Site, need
 from fuseline_planner.graph.symbols import Unreadable
-from fuseline_planner.graph.values import Value
+from fuseline_planner.graph.values import Value, made_by
 
 
 def _matmul(site: Site, a: Value, b: Value, *addend: Value, **attributes: Any) -> Value:
-    last = a.root.producer
-    if b.root.quantised and last and "rounding" not in attributes:
-        # The kernel rounds as it reads, and a second rounding to one grid changes nothing.
-        if last.kind in ("dequantise", "to_grid") and last.attributes["grid"]:
-            attributes["rounding"] = last.attributes["grid"]
-        if last.kind == "to_grid" and a.whole:
-            a = last.inputs[0].reshaped(a.shape) or a
+    last = made_by(a, "to_grid") if b.root.quantised and "rounding" not in attributes else None
+    if last and (rows := last.inputs[0].reshaped(a.shape)):  # the kernel rounds as it reads
+        a, attributes["rounding"] = rows, last.attributes["grid"]
     batch = site.symbols.broadcast(a.shape[:-2], b.shape[:-2])
     if a.shape[-1] != b.shape[-2]:
         site.symbols.assume(a.shape[-1], "==", b.shape[-2])
