@@ -1,6 +1,7 @@
 """Checks every applied partition on the activations that a real request gives it."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
 import onnx_ir as ir
 
@@ -17,6 +18,7 @@ from fuseline_planner.verification.partitions import verify_partition
 from fuseline_planner.verification.workbench import Workbench
 
 _HELD_BYTES = 256 << 20  # of activations at a time; for more, the model runs again
+_FAILURES = (SessionFailure, OutOfMemory, Terminated)
 
 
 class ActivationCheck:
@@ -29,21 +31,19 @@ class ActivationCheck:
 
     def run(self, decisions: Decisions, requests: Sequence[TimedRun]) -> Decisions:
         """The decisions, with a fallback for each partition that disagrees."""
-        result = dict(decisions)
-        for request in requests:
-            if request not in self._used:
-                self._used.add(request)
-                result |= self._check(applied(result), request.feeds)
-        return result
+        fresh = [request.feeds for request in requests if request not in self._used]
+        self._used.update(requests)
+        return decisions | (self._check(applied(decisions), fresh) if fresh else {})
 
-    def _check(self, decisions: Decisions, feeds: Feeds) -> Decisions:
+    def _check(self, decisions: Decisions, requests: Sequence[Feeds]) -> Decisions:
+        """Opening a partition costs more than running it, so each sees all the requests at once."""
         bench, result = self._bench, {}
         inputs = {
             part: PartitionVerifier(bench, part).input_names(decision.candidates)
             for part, decision in decisions.items()
         }
-        for batch in self._batches(inputs, feeds):
-            activations = self._record({name for part in batch for name in inputs[part]}, feeds)
+        for batch in self._batches(inputs, requests):
+            activations = self._record({name for part in batch for name in inputs[part]}, requests)
             for part in batch:
                 verifier = PartitionVerifier(bench, part, activations)
                 result[part] = verify_partition(verifier, decisions[part])
@@ -52,15 +52,20 @@ class ActivationCheck:
         return result
 
     def _batches(
-        self, inputs: dict[Partition, set[str]], feeds: Feeds
+        self, inputs: dict[Partition, set[str]], requests: Sequence[Feeds]
     ) -> Iterator[list[Partition]]:
         """Partitions whose inputs fit in memory together."""
-        graph, sizes = self._bench.graph, self._bench.sizer.read(shapes_of(feeds))
+        graph = self._bench.graph
+        each_sizes = [self._bench.sizer.read(shapes_of(feeds)) for feeds in requests]
         batch: list[Partition] = []
         held = 0
         for part, names in inputs.items():
             tensors = filter(None, (graph.tensor(self._bench.values[name]) for name in names))
-            size = sum(evaluate(product(t.shape), sizes) * t.dtype.itemsize for t in tensors)
+            size = sum(
+                evaluate(product(t.shape), sizes) * t.dtype.itemsize
+                for t in tensors
+                for sizes in each_sizes
+            )
             if batch and held + size > _HELD_BYTES:
                 yield batch
                 batch, held = [], 0
@@ -69,18 +74,20 @@ class ActivationCheck:
         if batch:
             yield batch
 
-    def _record(self, names: Iterable[str], feeds: Feeds) -> Feeds:
-        """The named tensors in a run without our kernels; none if that run fails."""
+    def _record(self, names: Iterable[str], requests: Sequence[Feeds]) -> list[Feeds]:
+        """The named tensors in each run without our kernels, but for runs that fail."""
         model = self._bench.graph.model.clone()
         graph = model.graph
         values = ir.convenience.create_value_mapping(graph)
-        inner = [values[name] for name in sorted(names) if name not in feeds]
+        inner = [values[name] for name in sorted(names) if any(name not in one for one in requests)]
         if not inner:
-            return feeds
+            return list(requests)
         graph.outputs.clear()
         graph.outputs.extend(value for value in inner if value.graph is graph)
-        try:
+        recorded: list[Feeds] = []
+        with suppress(*_FAILURES):
             session = self._bench.open(model, self._bench.settings.literal())
-            return {**feeds, **timed_run(session, feeds).outputs}
-        except (SessionFailure, OutOfMemory, Terminated):
-            return {}
+            for feeds in requests:
+                with suppress(*_FAILURES):
+                    recorded.append({**feeds, **timed_run(session, feeds).outputs})
+        return recorded

@@ -1,7 +1,7 @@
 """Runs one partition's kernels beside its own source nodes."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 
@@ -47,9 +47,9 @@ _REDRAW_SHARE = 1 / 16  # how far a redraw moves each input: several ulps, even 
 
 class PartitionVerifier:
     def __init__(
-        self, bench: Workbench, partition: Partition, activations: Feeds | None = None
+        self, bench: Workbench, partition: Partition, activations: Sequence[Feeds] | None = None
     ) -> None:
-        """Given the `activations` of a real run, it uses those in place of generated inputs."""
+        """Given the `activations` of real runs, it uses those in place of generated inputs."""
         self.bench, self.partition = bench, partition
         self.has_compared = False  # whether any input has led to a verdict
         self._activations = activations
@@ -143,9 +143,9 @@ class PartitionVerifier:
 
     def _covering(self, candidates: Candidates) -> list[Example]:
         if (recorded := self._activations) is not None:
-            names, is_whole = sorted(self._names), self._names <= recorded.keys()
-            real = self._nodes.answer({}, {n: recorded[n] for n in names}) if is_whole else None
-            return [real] if real else []
+            names, whole = sorted(self._names), (r for r in recorded if self._names <= r.keys())
+            real = (self._nodes.answer({}, {name: run[name] for name in names}) for run in whole)
+            return list(filter(None, real))
         examples = [example for example in map(self.example, _SCALES) if example]
         for program in self.programs(candidates):
             for bucket in range(len(program.buckets)):

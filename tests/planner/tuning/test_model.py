@@ -10,6 +10,8 @@ import pytest
 from fuseline_kernels.targets import select
 from fuseline_planner.decisions.decision import applied
 from fuseline_planner.pipeline import settle
+from fuseline_planner.rewriting import saturation
+from fuseline_planner.runtime import sessions
 from fuseline_planner.runtime.sessions import Session
 from fuseline_planner.tuning import model, partitions
 from fuseline_planner.tuning.timing import PairedTimes, Times
@@ -173,3 +175,29 @@ def test_group_query_attention_goes_back_to_onnx_runtime_if_a_sample_is_faster_s
     served = {node.op_type for node in onnx.load(shop.output / "model.onnx").graph.node}
     assert ("GroupQueryAttention" in served) == (outcome == "slower")
     assert shop.error(step) < 1e-5
+
+
+def test_a_stock_that_saturates_is_timed_and_served_in_its_exact_form(
+    tmp_path, monkeypatch, fix_times
+):
+    source = parse(
+        """(uint8[n, 64] a) => (float[n, 16] y) {
+            sums = MatMulInteger(a, b)  floats = Cast<to = 1>(sums)
+            twice = Add(floats, floats)  y = Sub(twice, floats)
+        }""",
+        b=np.full((64, 16), 127, np.int8),
+    )
+    feeds, answers = {"a": np.full((4, 64), 255, np.uint8)}, []
+    fix_times(lambda stock: answers.append(stock.run(feeds)["y"]) or 0.5)
+    shop = Workshop(tmp_path, source)
+    for saturates, form in ((False, "uploaded"), (True, "exact")):
+        monkeypatch.setattr(saturation, "saturates", lambda saturates=saturates: saturates)
+        answers.clear()
+        plan = shop.build(tuning="measure").plan
+        assert {one.stock_form for one in plan.speedup} == {form}
+    assert "slower" in outcomes(plan) and not plan.counts.applied
+    # This session has none of our settings or kernels, as when someone runs the written file.
+    written = sessions.ort.InferenceSession(
+        shop.output / "model.onnx", providers=["CPUExecutionProvider"]
+    )
+    assert np.unique([*answers, *written.run(None, feeds)]).tolist() == [255 * 127 * 64]

@@ -8,7 +8,7 @@ import pytest
 from fuseline_kernels.cpu.backend import CpuBackend
 from fuseline_kernels.problems.quantisation import Grid
 from fuseline_planner.verification.partition_verifier import PartitionVerifier
-from tests.planner.building import Workshop, normal, outcomes, parse
+from tests.planner.building import FIXTURES, Workshop, normal, outcomes, parse
 
 DEPTH, WIDTH = 128, 48
 PORTS = f"(float[batch, seq, {DEPTH}] x) => (float[batch, seq, {WIDTH}] y)"
@@ -58,8 +58,9 @@ class Changed(CpuBackend):
         self.array, self.change = name, change
 
     def pack(self, problem, candidate, weights):
-        changed = {**weights, self.array: self.change(weights[self.array].copy())}
-        return super().pack(problem, candidate, changed)
+        if self.array in weights:
+            weights = {**weights, self.array: self.change(weights[self.array].copy())}
+        return super().pack(problem, candidate, weights)
 
 
 def one_more_in_a_column(array):
@@ -161,3 +162,16 @@ def test_at_precision_int8_a_large_loss_that_rounding_explains_is_no_defect(tmp_
     assert plan.counts.unexpected_fallback == 0
     assert plan.verification.relative_error < plan.verification.tolerance
     assert product(plan).note
+
+
+@pytest.mark.slow
+def test_the_plan_gives_the_noise_of_a_quantiser_that_one_ulp_does_not_turn(tmp_path):
+    plan = (
+        Workshop(tmp_path, FIXTURES / "published/minilm.static.onnx")
+        .build(backend=Changed("scale0", lambda scales: scales * np.float32(1 + 2**-19)))
+        .plan
+    )
+    assert plan.counts.fallback == 0 and plan.batching.enabled
+    assert plan.verification.noise_floor > 1e-3
+    assert "it quantises activations" in plan.verification.note
+    assert "each kernel was checked alone" in plan.verification.note
