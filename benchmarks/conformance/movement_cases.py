@@ -70,7 +70,9 @@ def scan():
 def _integers():
     steps = [("mul", 0, 0), ("sub", 3, 1), ("int32", 4), ("less", 0, 1), ("where", 6, 3, 1)]
     steps += [("uint8", 0), ("bool", 0), ("float32", 0), ("float16", 2), ("int64", 2)]
+    steps += [("int8", 0), ("float32", 13)]
     types = {4: I64, 5: I32, 6: BOOL, 7: I64, 8: U8, 9: BOOL, 10: np.dtype("f"), 11: F16, 12: I64}
+    types |= {13: np.dtype(np.int8), 14: np.dtype("f")}
     return Elementwise(
         inputs=(Tensor(I64, (N, M)), floats(M, N)),
         outputs=tuple(Tensor(dtype, (N, M)) for dtype in types.values()),

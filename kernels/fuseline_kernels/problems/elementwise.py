@@ -13,7 +13,10 @@ from fuseline_kernels.tensors import Array, Sizes, View
 # Steps that convert to a type, under that type's name.
 CASTS = {
     np.dtype(kind).name: np.dtype(kind)
-    for kind in (bool, np.uint8, np.int32, np.int64, np.float16, ml_dtypes.bfloat16, np.float32)
+    for kind in (
+        *(bool, np.int8, np.uint8, np.int32, np.int64),
+        *(np.float16, ml_dtypes.bfloat16, np.float32),
+    )
 }
 # The functions that take integers too.
 ON_INTEGERS = frozenset(
@@ -53,21 +56,16 @@ class Ramp:
 class Lookup:
     """A step that reads `table`, moved on by `stride` times the integer in register `index`.
 
-    It gives 0, and reads nothing, where that integer is not in range(rows). With `nibbles`, each
-    byte of the table holds two 4-bit integers, the low one first, which are signed if the bytes
-    are. The view and `stride` then count those.
+    It gives 0, and reads nothing, where that integer is not in range(rows).
     """
 
     table: View
     index: int
     stride: Extent
     rows: Extent
-    nibbles: bool = False
 
     def read(self, inputs: list[Array], index: Array, shape: Shape, sizes: Sizes) -> Array:
         table = inputs[self.table.slot].reshape(-1)
-        if self.nibbles:
-            table = np.stack([table << 4 >> 4, table >> 4], axis=-1).reshape(-1)
         first = Ramp(self.table.strides, self.table.offset).elements(shape, sizes)
         inside = (index >= 0) & (index < evaluate(self.rows, sizes))
         found = np.zeros(first.shape, table.dtype)

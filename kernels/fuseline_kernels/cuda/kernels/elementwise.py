@@ -31,13 +31,7 @@ def _read(operand: tl.tuple, tile: tl.tuple, moved: tl.tensor, wanted: tl.tensor
         x = at + operand.start
     else:
         at, wanted = tl.broadcast(at, wanted)
-        if operand.NIBBLES:
-            at += operand.first_nibble
-            pair = tl.load(operand.start + (at >> 1), wanted, 0)
-            x = tl.where(at & 1 == 0, pair << 4, pair) >> 4
-        else:
-            x = tl.load(operand.start + at, wanted, 0)
-        x = _held(x, operand.BOOLEAN)
+        x = _held(tl.load(operand.start + at, wanted, 0), operand.BOOLEAN)
     return x
 
 
@@ -51,6 +45,8 @@ def _look_up(lookup: tl.tuple, index: tl.tensor, tile: tl.tuple, in_rows: tl.ten
 def _unary(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
     if FUNCTION == "bool":
         x = tl.where(x == 0, 0.0, 1.0)
+    elif FUNCTION == "int8":
+        x = x.to(tl.int64).to(tl.int8).to(tl.int64)
     elif FUNCTION == "uint8":
         x = x.to(tl.int64) & 255
     elif FUNCTION == "int32":

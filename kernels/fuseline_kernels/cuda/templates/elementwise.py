@@ -91,7 +91,7 @@ class Spelled:
             "operands": tuple(map(self._operand, self._operands)),
             "lookups": tuple(
                 {
-                    "table": self._operand(x.table, nibbles=x.nibbles),
+                    "table": self._operand(x.table),
                     "stride": offset(x.stride),
                     "rows": Offset(x.rows),
                 }
@@ -105,15 +105,13 @@ class Spelled:
     def _strides(self, view: View | Ramp) -> tuple[TritonArgument, ...]:
         return self._axes.strides(View(0, view.strides)) or (0,)
 
-    def _operand(self, view: View | Ramp, *, nibbles: bool = False) -> TritonArgument:
-        stored = isinstance(view, View) and self._address(view.slot, 0 if nibbles else view.offset)
+    def _operand(self, view: View | Ramp) -> TritonArgument:
+        stored = isinstance(view, View) and self._address(view.slot, view.offset)
         *batch, column = self._strides(view)
         return {
             "start": stored or offset(view.offset),
             "batch": tuple(batch),
             "column": column,
-            "first_nibble": offset(view.offset) if nibbles else 0,
-            "NIBBLES": nibbles,
             "VARIES": column != 0,
             "RAMP": not stored,
             "BOOLEAN": bool(stored and stored.dtype.kind == "b"),
