@@ -70,23 +70,29 @@ def trials(backend: Backend, precisions: Sequence[Precision]) -> Iterator[Trial]
                 offered = backend.candidates(problem, precision)
                 if not (default := next((each for each in offered if each.kernel == name), None)):
                     continue  # it is for other architectures or precisions
-                # The tiles for the most rows are those that use the card's newest instructions.
-                largest = replace(default, configs=default.configs[-1:] * len(default.configs))
+                allowed = _ALLOWED[default.precision]
                 yield Trial(
-                    f"{name}.{precision}", backend, problem, largest, _ALLOWED[largest.precision]
+                    f"{name}.{precision}", backend, problem, _for_most_rows(default), allowed
                 )
-    if backend.kind == "cpu":
-        yield from _integer_trials(backend)
+    yield from _integer_trials(backend)
+
+
+def _for_most_rows(default: Candidate) -> Candidate:
+    """The tiles for the most rows are those that use the card's newest instructions."""
+    return replace(default, configs=default.configs[-1:] * len(default.configs))
 
 
 def _integer_trials(backend: Backend) -> Iterator[Trial]:
     def trial(name: str, problem: Problem, precision: Precision, allowed: float) -> Trial:
-        candidate = backend.candidates(problem, precision)[0]
+        candidate = _for_most_rows(backend.candidates(problem, precision)[0])
         return Trial(f"{candidate.kernel}.{name}", backend, problem, candidate, allowed)
 
     yield trial("int8", PROBLEMS["linear"], "int8", _ALLOWED_AT_INT8)
     for name, problem in QUANTISED:
-        yield trial(name, problem, "auto", _ALLOWED["fp32"])
+        if backend.kind == "cpu" or problem.row_rounding not in (None, "by_block"):
+            yield trial(name, problem, "auto", _ALLOWED["fp32"])
+        elif problem.row_rounding is None:  # a card widens these to TF32, and never rounds by block
+            yield trial(name, problem, "auto", _ALLOWED["auto"])
 
 
 def _weights(problem: Problem, random: np.random.Generator) -> Weights:

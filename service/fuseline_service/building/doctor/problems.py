@@ -153,7 +153,7 @@ def _quantised(integers: IntegerFormat, rounding: RowRounding) -> Linear:
     return replace(linear, integers=integers, row_rounding=rounding)
 
 
-# The products of quantised files. On a CPU these have kernels of their own.
+# The products of quantised files.
 QUANTISED = (
     ("dynamic", _quantised(IntegerFormat(8, _WIDTH, "integer"), "by_tensor")),
     ("static", _quantised(IntegerFormat(8, _WIDTH), Grid(0.021, -101, 154))),

@@ -81,7 +81,8 @@ def test_without_the_provider_every_cuda_kernel_is_checked_staged():
     assert (ok, checks["provider"]["status"]) == (False, "missing")
     assert "sm_90" in checks["card"]["detail"]
     staged = {name for name in having("ok", checks) if "staged" in checks[name]["detail"]}
-    assert staged == kernels("cuda", "auto", "fp32", "fp16", "bf16")
+    integers = {f"cuda_linear.{kind}" for kind in ("int8", "dynamic", "static", "q4", "q8")}
+    assert staged == kernels("cuda", "auto", "fp32", "fp16", "bf16") | integers
 
 
 @pytest.mark.slow
