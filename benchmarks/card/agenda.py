@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from functools import partial
-from itertools import chain, zip_longest
+from itertools import chain, product, zip_longest
 
 from benchmarks.card import checks, hosted, served, timing
 from benchmarks.card.jobs import Phase
 from benchmarks.card.machine import Machine
 from benchmarks.card.models import MODELS
-from benchmarks.card.rows import ROWS
-from benchmarks.conformance.exports import FIXTURES, VARIED, WHOLLY_OURS
+from benchmarks.card.rows import AT_INT8, ROWS
+from benchmarks.conformance.cuda_cases import INT8_CASES
+from benchmarks.conformance.exports import FIXTURES, QUANTISED, VARIED, WHOLLY_OURS
 
 
 def _cases_in_turn() -> list[str]:
@@ -22,11 +23,16 @@ def _cases_in_turn() -> list[str]:
 
 def agenda(machine: Machine) -> list[Phase]:
     """A phase that takes times follows one that checks the same kernels, and so compiles them."""
-    rows = [(name, precision) for precision in ("fp16", "auto") for name in ROWS]
+    rows = [
+        (name, precision) for precision in ("fp16", "auto") for name in ROWS if name not in AT_INT8
+    ]
+    rows += [(name, "int8") for name in AT_INT8]
     exports = [(path.stem, "auto") for path in sorted(FIXTURES.glob("*.onnx"))]
     exports += [(f"{name}.dynamo", p) for p in ("fp16", "bf16", "fp32") for name in VARIED]
     if machine.ort_kernel_problem and not machine.provider_problem:  # the rest would be refused
         exports = [(name, p) for name, p in exports if name.partition(".")[0] in WHOLLY_OURS]
+    exports[:0] = [(name, "auto") for name in QUANTISED]
+    exports += [(f"{name}.dynamo", "int8") for name in ("minilm", "smollm")]
     servable = () if machine.provider_problem else MODELS
 
     models = {f"model/{model}": partial(hosted.check, machine, model) for model in MODELS}
@@ -34,11 +40,9 @@ def agenda(machine: Machine) -> list[Phase]:
     under_host = {f"hosted/{model}": partial(hosted.race, machine, model) for model in MODELS}
     tiles = {f"tiles/{n}/{p}": partial(checks.tiles, machine, n, p) for n, p in rows}
     times = {f"time/{n}/{p}": partial(timing.measure, machine, n, p) for n, p in rows}
-    kernels = {
-        f"kernel/{name}/{precision}": partial(checks.kernel, machine, name, precision)
-        for name in _cases_in_turn()
-        for precision in ("auto", "fp32", "fp16", "bf16")
-    }
+    cases = [(name, "int8") for name in INT8_CASES]
+    cases += product(_cases_in_turn(), ("auto", "fp32", "fp16", "bf16"))
+    kernels = {f"kernel/{n}/{p}": partial(checks.kernel, machine, n, p) for n, p in cases}
     fixtures = {f"fixture/{n}/{p}": partial(checks.fixture, machine, n, p) for n, p in exports}
     tuned = {f"tuned/{m}": partial(served.race, machine, m, tuned=True) for m in servable[:1]}
     return [

@@ -13,9 +13,9 @@ from benchmarks.card.rows import ROWS
 from benchmarks.conformance.cases import Case
 from benchmarks.conformance.cuda_accuracy import check, everywhere, load_in_ort
 from benchmarks.conformance.cuda_attention_cases import SPLIT_CASES
-from benchmarks.conformance.cuda_cases import CASES
+from benchmarks.conformance.cuda_cases import CASES, INT8_CASES
 from benchmarks.conformance.cuda_host import Node
-from benchmarks.conformance.exports import FIXTURES, feeds_for
+from benchmarks.conformance.exports import FIXTURES, exact_outputs, feeds_for
 from fuseline_kernels.backend import Backend, Candidate, Precision
 from fuseline_kernels.program import Program
 from fuseline_kernels.tensors import Array
@@ -24,6 +24,7 @@ from fuseline_planner.contract.plan import Plan
 from fuseline_planner.pipeline.build import build
 from fuseline_planner.runtime.sessions import Session, SessionSettings
 from fuseline_planner.verification.compare import output_errors
+from fuseline_planner.verification.tolerance import bound
 
 ALL_CASES = CASES | {f"attention-split-{name}": case for name, case in SPLIT_CASES.items()}
 
@@ -38,7 +39,7 @@ def _under_test_host(machine: Machine, case: Case, candidate: Candidate) -> None
 
 
 def kernel(machine: Machine, name: str, precision: Precision) -> Result:
-    backend, case = machine.backend(), ALL_CASES[name]
+    backend, case = machine.backend(), (INT8_CASES if precision == "int8" else ALL_CASES)[name]
     default = backend.candidates(case.problem, precision)[0]
     load = load_in_ort
     if backend.mode == "direct":
@@ -84,9 +85,8 @@ def fixture(machine: Machine, name: str, precision: Precision) -> Result:
         plan = build_without_defect(machine.backend(), source, Path(folder), options)
         settings = SessionSettings.of(plan, threads=1, device=machine.device)
         actual = Session(Path(folder, "model.onnx"), settings, our_kernels=True).run(feeds)
-    expected = Session(source, SessionSettings(threads=1).literal()).run(feeds)
-    error = max(output_errors(actual, expected).values())
-    tolerance = plan.verification.tolerance
+    error = max(output_errors(actual, exact_outputs(source.read_bytes(), feeds)).values())
+    tolerance = bound(plan.verification.tolerance, plan.verification.noise_floor or 0)
     assert error <= tolerance, f"{error:.1e} from its source, and {tolerance:.1e} is allowed"
     return {
         "error": error,

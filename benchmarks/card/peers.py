@@ -24,7 +24,7 @@ def operation(
     """`padding` is false at the keys that attention does not see."""
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
     torch.backends.cudnn.benchmark = True
-    dtype = {"auto": torch.float32, "fp16": torch.float16}[precision]
+    dtype = {"auto": torch.float32, "fp16": torch.float16, "int8": torch.float16}[precision]
 
     def random(*shape: Extent) -> torch.Tensor:
         return torch.randn([evaluate(each, sizes) for each in shape], dtype=dtype, device=device)

@@ -86,6 +86,11 @@ ROWS = {
     "linear-rotated": Row(REAL_SIZED["rotated-qkv"], {"b": 32, "n": 256}, "cuBLAS", 0.9),
     "linear-few-rows": Row(cases.linear(3072, 768, has_bias=True), {"n": 16}, "cuBLAS", 0.9),
     "linear-1025-rows": Row(cases.linear(768, 768, has_bias=True), {"n": 1025}, "cuBLAS", 0.9),
+    # Their peer multiplies floats.
+    "linear-int8": Row(REAL_SIZED["gelu"], {"n": 8192}, "cuBLAS"),
+    "linear-dynamic-int8": Row(REAL_SIZED["dynamic-int8"], {"n": 8192}, "cuBLAS"),
+    "linear-4-bit": Row(REAL_SIZED["4-bit"], {"n": 4096}, "cuBLAS"),
+    "linear-4-bit-one-row": Row(REAL_SIZED["4-bit"], {"n": 1}, "cuBLAS"),
     "attention-one-query": Row(
         cases.attention(128, _CAUSAL, groups=4), {"b": 4, "n": 1, "m": 4096}, "SDPA", 1.0
     ),
@@ -107,3 +112,4 @@ ROWS = {
     "rotary": Row(REAL_SIZED["rotary"], {"b": 128, "n": 1024}, "copy"),
     "preprocess": Row(REAL_SIZED["preprocess"], {"b": 256, "n": 256, "m": 256}, "copy"),
 }
+AT_INT8 = ("linear-int8",)  # the other rows are timed in fp16 and at the precision auto

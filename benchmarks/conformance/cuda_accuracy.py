@@ -8,12 +8,14 @@ import ml_dtypes
 import numpy as np
 
 from benchmarks.conformance import accuracy, harness
+from fuseline_kernels.hadamard import BLOCK, rotated_columns, rotation
 from fuseline_kernels.problems.attention import Attention
 from fuseline_kernels.problems.experts import Experts
 from fuseline_kernels.problems.linear import Linear
 
 # The type whose precision the operands of a product have. TF32's significand is fp16's.
 OPERANDS = {"fp32": np.float32, "auto": np.float16, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
+OPERANDS["int8"] = np.float32  # `_on_int8_grid` does that rounding
 
 
 def everywhere(candidate, bucket=-1):
@@ -28,6 +30,14 @@ def _representable(array, precision):
     with np.errstate(over="ignore"):
         rounded = array.astype(OPERANDS[precision]).astype(array.dtype)
     return np.where(np.isfinite(rounded), rounded, array)
+
+
+def _on_int8_grid(columns):
+    """Moved to where the precision int8 loses nothing of them. Their depth is in whole blocks."""
+    rotated = rotated_columns(columns)
+    scale = np.abs(rotated).max(0, initial=0) / 127
+    blocks = (np.rint(rotated / scale) * scale).reshape(len(rotated) // BLOCK, BLOCK, len(scale))
+    return (rotation() @ blocks).reshape(columns.shape)
 
 
 def _widens_inexactly(problem):
@@ -84,12 +94,17 @@ def check(backend, case, precision, candidate=None, load=load_in_ort):
     problem = case.problem
     candidate = candidate or backend.candidates(problem, precision)[0]
     weights = {name: _representable(each, precision) for name, each in case.weights().items()}
+    if precision == "int8":
+        weights |= {name: _on_int8_grid(w) for name, w in weights.items() if "weight" in name}
     program = backend.build(problem, candidate)
     run = load(program, backend.pack(problem, candidate, weights))
     if isinstance(problem, Linear) and problem.row_rounding == "by_block":
         problem = replace(problem, row_rounding=None)  # it is permitted, and a card does without
     for sizes in case.sizes:
         inputs = [_representable(each, precision) for each in case.inputs(sizes)]
+        if precision == "int8":
+            rows = inputs[0].reshape(-1, problem.depth)
+            inputs[0] = _on_int8_grid(rows.T).T.reshape(inputs[0].shape)
         fed = [
             np.array(
                 each.transpose(0, 2, 3, 1) if tensor.channels_last else each,

@@ -99,3 +99,12 @@ _ALL = (
     *_own(),
 )
 CASES = {case.name: case for case in _ALL}
+
+# For the precision int8. The last is too deep for a block to hold a row.
+_AT_INT8 = (
+    Case("bias", linear(64, 40, 9, has_bias=True, activation="gelu"), rows(0, 1, 37)),
+    Case("gated", linear(1152, 21, 21, gated=True, activation="silu"), rows(3)),
+    Case("rotated", rotated_qkv(192, 3, 1, 16, 8), ({"b": 2, "n": 9},)),
+    Case("deep", linear(4160, 8), rows(2)),
+)
+INT8_CASES = {f"linear-int8-{case.name}": case for case in _AT_INT8}

@@ -11,7 +11,7 @@ from fuseline_kernels.problems.quantisation import Grid
 from fuseline_kernels.problems.weight_formats import IntegerFormat
 from fuseline_kernels.tensors import Tensor, View
 
-GRID = Grid(0.021, -100, 155)
+GRID = Grid(float(np.float32(0.021)), -100, 155)  # a file's scales are fp32
 
 
 def quantised(depth, *widths, bits=8, block=None, zero_points="none", **options):
@@ -30,6 +30,7 @@ def _products():
     yield "columns", quantised(70, 37, zero_points="integer", has_bias=True)
     yield "nibbles", quantised(96, 40, 24, bits=4, block=32)
     yield "nibbles-deep", quantised(601, 21, 21, bits=4, block=128, zero_points="integer", **gated)
+    yield "bytes-by-block", quantised(192, 40, block=64, zero_points="integer", has_bias=True)
     yield "odd-blocks", quantised(50, 37, block=12, zero_points="float")
 
 

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import pathlib
 import signal
 import sys
 from typing import Any
@@ -73,7 +74,7 @@ def _mend_stages(
 
 def _installation() -> str:
     """Stands for Triton in its cache's keys. Its own way is to hash 400 MB in each process."""
-    library = os.stat(libtriton.__file__)
+    library = pathlib.Path(libtriton.__file__).stat()
     return f"{triton.__version__}-{library.st_size}-{library.st_mtime_ns}"
 
 

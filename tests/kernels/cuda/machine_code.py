@@ -65,7 +65,7 @@ def wgmma_races(code):
         seen.add(state)
         at, groups = state  # the last group is not yet committed
         guard, name, operands = code[at]
-        if name.startswith("HGMMA"):
+        if name.startswith(("HGMMA", "IGMMA")):
             groups = (*groups[:-1], groups[-1] | _registers(operands[1], 4))
             groups = (*groups[-16:], frozenset()) if operands[-1] == "gsb0" else groups
         elif name.startswith("WARPGROUP.DEPBAR"):

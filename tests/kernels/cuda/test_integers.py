@@ -8,14 +8,16 @@ import pytest
 from benchmarks.conformance import cases
 from benchmarks.conformance.cases import N, floats
 from benchmarks.conformance.cuda_accuracy import check, everywhere, load_in_ort
-from benchmarks.conformance.cuda_cases import rotated_qkv
+from benchmarks.conformance.cuda_cases import CASES, INT8_CASES, rotated_qkv
 from benchmarks.conformance.cuda_quantised_cases import GRID, quantised
 from fuseline_kernels import hadamard, targets
+from fuseline_kernels.extents import evaluate, product
 from fuseline_kernels.problems.elementwise import Elementwise, Lookup, Step
 from fuseline_kernels.problems.quantisation import Grid
 from fuseline_kernels.problems.weight_formats import IntegerFormat
 from fuseline_kernels.tensors import Tensor, View
 from tests.kernels.cuda.machine_code import configured
+from tests.kernels.cuda.standin import CAPABILITIES
 
 slow = pytest.mark.slow
 
@@ -40,6 +42,7 @@ def unit_weights(*matrices, zero_point=None):
     [
         (8, 64, "by_tensor", 0),
         pytest.param(8, 1100, "by_tensor", -255, marks=slow),
+        pytest.param(8, 1100, Grid(1.0, 0, 255), 0, marks=slow),
         pytest.param(8, 1100, Grid(1.0, -128, 127), -128, marks=slow),
         pytest.param(4, 67, Grid(1.0, 0, 255), 0, marks=slow),
     ],
@@ -114,6 +117,37 @@ def test_the_persistent_form_multiplies_integers(backend):
     check(backend, cases.Case("wide", problem, cases.rows(150)), "auto", candidate)
 
 
+@slow
+@pytest.mark.parametrize("name", ["nibbles-deep", "bytes-by-block"])
+def test_few_rows_take_deep_steps_that_may_reach_past_the_weights(backend, name):
+    """The stand-in refuses a load past the end, which TMA would have hidden."""
+    case = CASES[f"linear-card-{name}"]
+    candidate = everywhere(backend.candidates(case.problem, "auto")[0], 0)
+    assert dict(candidate.configs[0])["block_k"] == 128
+    check(backend, case, "auto", candidate)
+    older = targets.select(f"cuda:{CAPABILITIES.index(80)}", staged=True)
+    check(older, case, "auto", everywhere(older.candidates(case.problem, "auto")[0], 0))
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+@pytest.mark.parametrize(("depth", "width"), [(4096, 4096), (1536, 576), (576, 3072)])
+def test_few_rows_keep_enough_narrow_weights_in_flight(rows, depth, width):
+    backend = targets.select("sm_90")
+    problem = quantised(depth, width, bits=4, block=32)
+    candidate = backend.candidates(problem, "auto")[0]
+    (call,) = backend.template(problem, candidate).schedules(candidate)[0].calls
+    blocks = evaluate(product(call.grid), {"n": rows})
+    assert blocks >= backend.limits.multiprocessors // 2
+    assert call.arguments["tile"]["K"] // 2 >= 32  # bytes of each column: no sector is half read
+
+
+@slow
+@pytest.mark.parametrize("name", INT8_CASES)
+def test_int8_loses_nothing_of_operands_that_are_on_its_grid(backend, name):
+    case = INT8_CASES[name]
+    check(backend, case, "int8", everywhere(backend.candidates(case.problem, "int8")[0]))
+
+
 def rounded_to_127(matrix, axis):
     scale = np.abs(matrix).max(axis, keepdims=True) / 127
     return np.rint(matrix / scale) * scale
@@ -133,9 +167,13 @@ def test_int8_rotates_and_gives_each_row_and_column_a_scale(backend, problem):
     def distance(a, b):
         return np.linalg.norm(a - b, axis=1) / np.linalg.norm(b, axis=1)
 
+    # Rounding adds noise of a step over the root of 12 to each element of either side.
+    row_steps, column_steps = np.abs(rows).max(1) / 127, np.abs(columns).max(0) / 127
+    norm = np.linalg.norm
+    noise = np.hypot(row_steps * norm(columns), norm(rows, axis=1) * norm(column_steps)) / 12**0.5
+    assert all(norm(out - x @ matrix, axis=1) < 2 * noise)
     # An element beside a half may round the other way, which is far less than all the rounding.
     rounding = distance(out, x @ matrix)
-    assert rounding.max() < 2 / 127
     assert all(distance(out, rounded_to_127(rows, 1) @ rounded_to_127(columns, 0)) < rounding / 10)
 
     x[0], x[2, 3], x[3, 5] = 0, np.nan, np.inf

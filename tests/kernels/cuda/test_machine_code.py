@@ -11,6 +11,7 @@ from fuseline_kernels import targets
 from fuseline_kernels.cuda.compiler import Compiler
 from fuseline_kernels.cuda.limits import ARCHITECTURES
 from fuseline_kernels.cuda.specialization import read_cubins
+from fuseline_kernels.problems.linear import Linear
 from tests.kernels.cuda.machine_code import (
     configured,
     instructions,
@@ -28,27 +29,30 @@ MATRIX_KERNELS = {"linear", "persistent_linear", "attention", "convolution", "ex
 
 def tile_of(launch):
     (cubin,) = read_cubins(launch.code.cubin)
-    return cubin.source.bind(lambda path, value: value)["tile"]
+    return cubin.source.bind(lambda path, value: value).get("tile")
 
 
 def has(code, prefix):
     return any(instruction.startswith(prefix) for instruction in code)
 
 
-@pytest.mark.parametrize(
-    ("capability", "precision"),
-    [
-        pytest.param(sm, precision, marks=SLOW if (sm, precision) == (90, "auto") else EXHAUSTIVE)
-        for sm in ARCHITECTURES
-        for precision in ("auto", HALVES[sm], "fp32")
-    ],
-)
-def test_every_candidate_compiles_fits_and_has_no_spills(capability, precision):
+def real_sized(precision):
+    """The precision int8 changes only the products with float weights."""
+    if precision != "int8":
+        return REAL_SIZED
+    linear = {name: each for name, each in REAL_SIZED.items() if isinstance(each, Linear)}
+    return {name: each for name, each in linear.items() if not each.integers}
+
+
+def assert_fit_without_spills(capability, precision, problems, most_candidates=None):
     backend = targets.select(f"sm_{capability}")
-    offered = {problem: backend.candidates(problem, precision) for problem in REAL_SIZED.values()}
+    offered = {
+        problem: backend.candidates(problem, precision)[:most_candidates]
+        for problem in problems.values()
+    }
     backend.prepare((problem, one) for problem, each in offered.items() for one in each)
     spilling = []
-    for name, problem in REAL_SIZED.items():
+    for name, problem in problems.items():
         for launch in launches(backend, problem, offered[problem]):
             assert launch.code.shared_bytes <= ARCHITECTURES[capability].shared_bytes
             used = resources(launch)
@@ -56,8 +60,59 @@ def test_every_candidate_compiles_fits_and_has_no_spills(capability, precision):
             if capability == 90 and precision != "fp32" and launch.entry in MATRIX_KERNELS:
                 assert not wgmma_races(listing(launch)), (name, tile_of(launch))
             if used["STACK"] or used["LOCAL"]:
-                spilling.append((name, used["STACK"], tile_of(launch)))
+                spilling.append((name, launch.entry, used["STACK"], tile_of(launch)))
     assert not spilling
+
+
+@EXHAUSTIVE
+@pytest.mark.parametrize(
+    ("capability", "precision"),
+    [(sm, precision) for sm in ARCHITECTURES for precision in ("auto", HALVES[sm], "fp32", "int8")],
+)
+def test_every_candidate_compiles_fits_and_has_no_spills(capability, precision):
+    assert_fit_without_spills(capability, precision, real_sized(precision))
+
+
+@SLOW
+def test_the_defaults_for_sm_90_compile_fit_and_have_no_spills():
+    """A problem's other candidates are mostly the defaults of its other buckets."""
+    assert_fit_without_spills(90, "auto", REAL_SIZED, most_candidates=1)
+
+
+@pytest.mark.parametrize(
+    ("capability", "name", "precision"),
+    [
+        pytest.param(sm, *case, marks=SLOW if sm == 90 or (sm, i) == (80, 0) else EXHAUSTIVE)
+        for sm in ARCHITECTURES
+        for i, case in enumerate(
+            [("dynamic-int8", "auto"), ("static-int8", "auto"), ("gated", "int8")]
+        )
+    ],
+)
+def test_bytes_meet_on_the_integer_tensor_cores(capability, name, precision):
+    backend, problem = targets.select(f"sm_{capability}"), REAL_SIZED[name]
+    default = backend.candidates(problem, precision)[0]
+    for bucket in (0, -1):
+        *rounding, product = launches(backend, problem, [everywhere(default, bucket)])
+        code = instructions(product)
+        # Warpgroups and tensor memory take tiles of 64 rows or more.
+        large = {90: "IGMMA", 100: ("UTCIMMA", "IMMA")}.get(capability, "IMMA")
+        assert has(code, large if tile_of(product).M >= 64 else "IMMA")
+        assert not has(code, ("HMMA", "HGMMA", "UTCHMMA", "IDP"))
+        assert has(code, "UTMALDG") == (capability >= 90)
+        assert not any(resources(launch)["STACK"] for launch in (*rounding, product))
+
+
+@pytest.mark.slow
+def test_4_bit_weights_are_widened_for_the_tensor_cores_with_no_conversion_instruction():
+    backend, problem = targets.select("sm_90"), REAL_SIZED["4-bit"]
+    for launch in launches(backend, problem, backend.candidates(problem, "auto")[:1]):
+        code = listing(launch).values()
+        assert has(instructions(launch), "HGMMA" if tile_of(launch).M >= 64 else "HMMA")
+        assert not any(waits(launch))  # the next step overwrites the one widened tile
+        tile = tile_of(launch)
+        for_each_thread = tile.N * tile.K // launch.code.block
+        assert sum(name.startswith("I2F") for _, name, _ in code) < for_each_thread
 
 
 @pytest.mark.parametrize(
