@@ -1,5 +1,7 @@
 """Real exports through HTTP, on a card where none of ORT's own kernels can run."""
 
+from contextlib import ExitStack
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -8,7 +10,13 @@ import onnx
 import pytest
 
 from benchmarks.conformance.exports import FIXTURES, WHOLLY_OURS, feeds_for
-from tests.service.cuda.deployment import FEW, H100, Deployment
+from tests.service.cuda.deployment import (
+    FEW,
+    H100,
+    RUNS_BEFORE_A_REPLAY,
+    Deployment,
+    assert_only_inputs_and_outputs_cross,
+)
 from tests.service.harness import ended, eventually, refused
 from tests.service.served import Served
 
@@ -33,7 +41,6 @@ LAUNCHES = {
 FAMILIES = [f"{name}.dynamo" for name in WHOLLY_OURS]
 ENCODERS = ("minilm", "vit")
 TOKENS = 16  # a worker pads no text of this length
-RUNS_BEFORE_A_REPLAY = 3  # a shape is noted, then captured, then verified
 
 
 class Case(NamedTuple):
@@ -41,6 +48,9 @@ class Case(NamedTuple):
     precision: str = "auto"
     tuning: str = "off"
     multiprocessors: int = FEW
+
+    def __str__(self):
+        return "-".join(map(str, self)).replace("/", "-")
 
     @property
     def launches(self):
@@ -70,7 +80,7 @@ def for_all_cases(*, sampled):
     cases = [
         pytest.param(
             case,
-            id="-".join(map(str, case)),
+            id=str(case),
             marks=() if case in sampled else pytest.mark.exhaustive,
         )
         for case in CASES
@@ -78,14 +88,20 @@ def for_all_cases(*, sampled):
     return pytest.mark.parametrize("export", cases, indirect=True)
 
 
-class Export(Deployment):
-    """Serves one export, under the name "it"."""
+class Export:
+    """One export, served under the name of its case."""
 
-    def __init__(self, folder, case):
-        super().__init__(folder, case.multiprocessors)
-        self.case, path = case, FIXTURES / f"{case.file}.onnx"
+    def __init__(self, deployment, case):
+        self.deployment, self.card = deployment, deployment.card
+        self.case, self.name, path = case, str(case), FIXTURES / f"{case.file}.onnx"
         self.model, self._feeds = path.read_bytes(), feeds_for(path)
         self.options = {"precision": case.precision, "tuning": case.tuning}
+        deployment.ignore_present_workers()
+        self.served = Served(self.service, self.name, self.model, **self.options)
+
+    @property
+    def service(self):
+        return self.deployment.service
 
     def feeds(self, rows, seed=0):
         """Each seed gives other values. Every second text ends in padding."""
@@ -98,14 +114,34 @@ class Export(Deployment):
         return feeds
 
     def request(self, feeds):
-        return self.ask("it", self.model, feeds)
+        return self.deployment.ask(self.name, self.model, feeds)
 
 
 @pytest.fixture(scope="module")
-def export(request, tmp_path_factory):
-    with Export(tmp_path_factory.mktemp("export"), request.param) as export:
-        export.served = Served(export.service, "it", export.model, **export.options)
-        yield export
+def deployment_with(tmp_path_factory):
+    """By the card's multiprocessors. A server is as dear to start as a build, so it is shared."""
+    with ExitStack() as stack:
+        yield cache(
+            lambda count: stack.enter_context(Deployment(tmp_path_factory.mktemp("card"), count))
+        )
+
+
+@pytest.fixture(scope="module")
+def staying():
+    """The exports that stay in the store after their own tests, for the one restart."""
+    return {}
+
+
+@pytest.fixture(scope="module")
+def export(request, deployment_with, staying):
+    case, deployment = request.param, deployment_with(request.param.multiprocessors)
+    if staying.pop(case, None):
+        deployment.remove(str(case))
+    yield (export := Export(deployment, case))
+    if case in EACH_FAMILY:
+        staying[case] = export
+    else:
+        deployment.remove(export.name)
 
 
 def fine_tuned(model):
@@ -117,18 +153,9 @@ def fine_tuned(model):
     return proto.SerializeToString()
 
 
-def assert_only_inputs_and_outputs_cross(activity, feeds):
-    """Inputs may go in one block, each of them aligned. Every export has one output."""
-    assert not activity.refusals and not activity.on_device
-    assert 1 <= len(activity.to_device) <= len(feeds) and len(activity.to_host) == 1
-    padding = sum(copy.size for copy in activity.to_device) - sum(a.nbytes for a in feeds.values())
-    assert 0 <= padding <= 256 * len(feeds)
-    assert all(copy.pinned for copy in activity.to_device + activity.to_host)
-
-
 @for_all_cases(sampled=EACH_EXPORT)
 def test_it_is_verified_and_wholly_on_the_card(export):
-    plan = export.service.get("/models/it/plan")
+    plan = export.service.get(f"/models/{export.name}/plan")
     assert plan["counts"]["fallback"] == 0
     assert plan["verification"]["scope"] == "model"
     assert plan["placement"] == {"host_nodes": [], "copies": 0, "cuda_graphs": True, "reason": None}
@@ -160,33 +187,39 @@ def test_requests_that_wait_together_run_as_one_batch(export):
     before = served.runs()
     with served.busy(one) as pool:
         (waiting,) = served.queue(pool, shorter)
-    export.check("it", export.model, shorter, waiting.result())
+    export.deployment.check(export.name, export.model, shorter, waiting.result())
     assert list(served.runs() - before) == [2, 1 + 2]
 
 
 @for_all_cases(sampled=EACH_FAMILY)
-def test_it_serves_on_after_a_new_version_a_sticky_error_and_a_restart(export):
+def test_it_serves_on_after_a_new_version_and_a_sticky_error(export):
     feeds, first = export.feeds(1), export.served.worker
     export.model = fine_tuned(export.model)
-    about = export.service.serve("it", export.model, options=export.options)
+    about = export.service.serve(export.name, export.model, options=export.options)
     assert (about["version"], about["plan_cached"]) == (2, True)
     (second,) = export.request(feeds).pids
     eventually(lambda: ended(first))
-    assert export.card.held().keys() == {second}
+    assert export.card.held().keys() - export.deployment.bystanders == {second}
 
     export.card.fault(second)
-    refused(export.service.infer("it", feeds), 503, "worker_lost")
+    refused(export.service.infer(export.name, feeds), 503, "worker_lost")
     assert second not in export.request(feeds).pids
     assert export.served.metric("worker_restarts_total") == 1
-
-    export.restart()
-    export.request(feeds)
-    assert export.service.metric("fuseline_build_seconds_count") == 0
 
 
 @pytest.mark.exhaustive
 def test_a_bf16_export_which_ort_can_not_run_replays_and_agrees_with_its_fp32_twin(tmp_path):
-    with Export(tmp_path, Case("published/minilm.optimum")) as twin:
-        twin.service.serve("it", (FIXTURES / "published/minilm.bf16.onnx").read_bytes())
+    with Deployment(tmp_path) as deployment:
+        twin = Export(deployment, Case("published/minilm.optimum"))
+        twin.service.serve(twin.name, (FIXTURES / "published/minilm.bf16.onnx").read_bytes())
         *_, replay = (twin.request(twin.feeds(2, seed)) for seed in range(RUNS_BEFORE_A_REPLAY + 1))
     assert len(replay.graphs) == 1 and not replay.launches
+
+
+def test_each_family_serves_after_a_restart_with_no_new_build(deployment_with, staying):
+    deployment = deployment_with(FEW)
+    exports = [staying.get(case) or Export(deployment, case) for case in EACH_FAMILY]
+    deployment.restart()
+    for export in exports:
+        assert export.request(export.feeds(1)).kernels
+    assert deployment.service.metric("fuseline_build_seconds_count") == 0

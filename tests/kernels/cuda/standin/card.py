@@ -64,14 +64,16 @@ class Card:
             "TRITON_CACHE_DIR": os.environ.get("TRITON_CACHE_DIR", str(BUILD / "triton")),
         }
 
-    def activity(self):
-        """Since this was last called."""
+    def activity(self, ignoring=()):
+        """Since this was last called, of all processes but those with these ids."""
         with (self.folder / "log").open("a+b") as log:
             log.seek(self._read)
             lines = log.read().rpartition(b"\n")[0].splitlines()
         self._read += sum(len(line) + 1 for line in lines)
         activity = Activity()
         for pid, kind, value in map(json.loads, lines):
+            if pid in ignoring:
+                continue
             getattr(activity, kind).append(Copy(*value) if isinstance(value, list) else value)
             activity.pids.add(pid)
         return activity
