@@ -11,7 +11,7 @@ from fuseline_kernels.tensors import Array
 from fuseline_planner.partition.partitions import Call, Partition
 from fuseline_planner.probes.contents import is_float
 
-_SPAN = (-1.0, 3.0)  # lopsided, so that the zero point is no tie and is not the type's middle
+_LOPSIDED = 3  # rows from -1 to this have a zero point that is neither a tie nor the middle
 
 
 def rows_input(call: Call, feeds: Mapping[str, Array]) -> str | None:
@@ -57,7 +57,7 @@ def at_extremes(
         if isinstance(rounding, Grid):
             rows = _ends(shape, rounding.lowest, rounding.highest, rng) * rounding.scale
         elif rounding:
-            rows = _ends(shape, *(_SPAN if rounding == "by_tensor" else (-1, 1)), rng)
+            rows = _ends(shape, -1, _LOPSIDED if rounding == "by_tensor" else 1, rng)
         elif rotates:
             rows = _ends_once_rotated(shape, rng)
         else:

@@ -89,8 +89,8 @@ def saturates() -> bool:
 
 
 def _suspects(model: ir.Model) -> list[tuple[ir.Node, _Operand]]:
-    owners = (model.graph, *model.functions.values())
-    nodes = [node for owner in owners for node in owner.all_nodes()]
+    nodes = [*model.graph.all_nodes()]
+    nodes += [node for function in model.functions.values() for node in function.all_nodes()]
     may_fuse = any(node.op_type in _FLOAT_PRODUCTS for node in nodes)
     table = _SIGNED_OPERANDS | _DEQUANTISED if may_fuse else _SIGNED_OPERANDS
     return [(node, operand) for node in nodes for operand in table.get(node.op_type, ())]
@@ -104,10 +104,11 @@ def _has_weights_to_round(node: ir.Node) -> bool:
 
 
 def _is_dequantised(value: ir.Value | None) -> bool:
-    node = value and value.producer()
-    while node is not None and node.op_type in _CROSSED:
-        node = (value := _input(node, 0)) and value.producer()
-    return node is not None and node.op_type == "DequantizeLinear"
+    while value is not None and (node := value.producer()) is not None:
+        if node.op_type not in _CROSSED:
+            return node.op_type == "DequantizeLinear"
+        value = _input(node, 0)
+    return False
 
 
 def _input(node: ir.Node, index: int | None) -> ir.Value | None:
@@ -215,7 +216,8 @@ class _Shifter:
         return self._after(sizes, "ConstantOfShape", sizes, value=fill).outputs[0]
 
     def _initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
-        value = ir.val(self._names.new("unsigned"), tensor.dtype, tensor.shape, const_value=tensor)
+        name, shape = self._names.new("unsigned"), tensor.shape.numpy()
+        value = ir.val(name, tensor.dtype, shape, const_value=tensor)
         self._model.graph.register_initializer(value)
         return value
 
