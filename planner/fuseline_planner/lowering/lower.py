@@ -276,12 +276,23 @@ class _Lowering:
                 node.domain,
                 op_type,
                 operands,
-                list(attributes),
+                [self._with_own_bodies(attribute) for attribute in attributes],
                 overload=node.overload,
                 outputs=outputs,
                 name=node.name,
             )
         )
+
+    def _with_own_bodies(self, attribute: ir.Attr) -> ir.Attr:
+        """A body that still read the source's values would leave a model that can't be cloned."""
+        if attribute.type != ir.AttributeType.GRAPH:
+            return attribute
+        body = attribute.as_graph().clone(allow_outer_scope_values=True)
+        for node in body.all_nodes():
+            for place, value in enumerate(node.inputs):
+                if value is not None and value in self.written:
+                    node.replace_input_with(place, self.written[value])
+        return ir.AttrGraph(attribute.name, body)
 
     def _derive(self, recipe: Derived, key: Wanted, name: str | None) -> Task:
         operands = []

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from fuseline_planner.contract.engines import ENGINE_NAMES
-from tests.planner.building import FIXTURES, MemoryCache, Workshop, normal, outcomes
+from tests.planner.building import FIXTURES, MemoryCache, Workshop, normal, outcomes, parse
 from tests.planner.nets import Net
 from tests.service.harness import tokens
 
@@ -124,6 +124,30 @@ def test_a_quantised_file_with_no_kernel_applied_still_keeps_its_rows_apart(tmp_
     assert (plan.counts.applied, plan.batching.enabled) == (0, True)
     built = onnx.load(shop.output / "model.onnx")
     assert "DynamicQuantizeLinear" not in {node.op_type for node in built.graph.node}
+
+
+@pytest.mark.slow
+def test_the_rounding_inside_both_branches_of_an_if_is_replaced(tmp_path):
+    def body(weight):
+        return f"""{weight}_branch () => (float[n, 128] {weight}_y) {{
+            {weight}_q, {weight}_s, {weight}_z = DynamicQuantizeLinear(x)
+            {weight}_i = MatMulInteger({weight}_q, {weight}, {weight}_z)
+            {weight}_f = Cast<to = 1>({weight}_i)
+            {weight}_m = Mul({weight}_s, scale)
+            {weight}_y = Mul({weight}_f, {weight}_m)
+        }}"""
+
+    a, b = np.random.default_rng(0).integers(-127, 128, (2, WIDTH, WIDTH), np.int8)
+    ports = "(bool flag, float[n, 128] x) => (float[n, 128] y)"
+    text = f"{ports} {{ y = If(flag) <then_branch = {body('a')}, else_branch = {body('b')}> }}"
+    shop = Workshop(tmp_path, parse(text, a=a, b=b, scale=np.float32(0.01)))
+    plan = shop.build(precision="int8").plan
+    assert (types(plan), plan.counts.fallback) == (["int8"] * 2, 0)
+    x = normal(2, WIDTH) * np.float32([[1], [1000]])  # one scale for both would lose the first row
+    for runner, allowed in ((shop.runner(), 8e-2), (shop.runner(our_kernels=False), 1e-5)):
+        for flag, weight in ((True, a), (False, b)):
+            y = runner.run({"flag": np.array(flag), "x": x}).outputs["y"]
+            assert distance(y[0], x[0] @ weight * 0.01) < allowed
 
 
 def test_the_layer_that_loses_most_moves_and_the_cache_does_not_pass_that_on(tmp_path):
