@@ -18,10 +18,11 @@ def int8_errors(
     Nobody reads a masked token's result, and under left padding it may lose ten times as much. And
     the last layer of a cache loses twice as much as the logits do, which are what it is there for.
     """
+    cache = [name for name, result in expected.items() if _extends_an_input(result, feeds)]
     if padding and padding.mask and not padding.skipped:
         actual, expected = (_at_real_tokens(side, feeds, padding) for side in (actual, expected))
     errors = output_errors(actual, expected)
-    if cache := [name for name, result in expected.items() if _extends_an_input(result, feeds)]:
+    if cache:
         mean_square = sum(errors[name] ** 2 for name in cache) / len(cache)
         errors |= dict.fromkeys(cache, math.sqrt(mean_square))
     return errors
