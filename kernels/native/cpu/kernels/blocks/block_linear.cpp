@@ -3,6 +3,7 @@
 // A run of the weights is unpacked into registers, and the rows pass by it; their sums wait in L1.
 // So one loop serves any number of rows, and it reads the weights once, in the order they lie in.
 #include "cpu/kernels/blocks/outputs.h"
+#include "cpu/kernels/blocks/rows.h"
 #include "cpu/kernels/tasks.h"
 
 namespace fuseline::cpu::FUSELINE_ISA {
@@ -10,61 +11,6 @@ namespace blocks {
 namespace {
 
 constexpr int64_t kTaskRows = 64;  // their sums take 12 KB
-constexpr float kLargest = 127;
-
-// One run of one row. The workspace has the first run of every row, then the second, and so on.
-struct RowRun {
-  int8_t terms[kLongRun];
-  float scale, sum;
-  int32_t start;  // what the integer sums start from, to undo the move of the weights
-};
-static_assert(sizeof(RowRun) == 44, "cpu/block_linear.py sizes the workspace");
-
-int32_t start_of(int32_t sum, int64_t bits) {
-  // The first of a lane's two shorts takes it all. Its true sum is then at most 32 * 8 * 127.
-  if (kSumsPairs) return uint16_t(-8 * sum);
-  return bits == 4 ? -8 * sum : kDotIsSigned ? 0 : -128 * sum;
-}
-
-// NaN counts as the largest.
-FUSELINE_INLINE float largest_magnitude(const float* x, int64_t count) {
-  const auto larger = [](Vec a, Vec b) { return Vec(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); };
-  Vec largest{};
-  for (int64_t i = 0; i < count; i += kLanes)
-    largest = larger(largest, abs(load(x + i, count - i)));
-  return reduce(largest, larger);
-}
-
-// `rounded_rows` of problems/quantisation.py, for one block. Returns the place of the next run.
-FUSELINE_INLINE RowRun* round_block(const float* x, int64_t count, int64_t bits, RowRun* run,
-                                    int64_t rows) {
-  using Bytes [[gnu::vector_size(kLanes)]] = int8_t;
-  const float largest = largest_magnitude(x, count);
-  const float inverse = largest > 0x1p-120f ? kLargest / largest : 0;  // it must be finite
-  const float scale = largest < kInfinity ? largest / kLargest : __builtin_nanf("");
-  for (int64_t first = 0; first < count; first += kLongRun, run += rows) {
-    Vec total{};
-#pragma GCC unroll 8
-    for (int i = 0; i < kLongRun; i += kLanes) {
-      const int64_t left = largest < kInfinity ? count - first - i : 0;
-      const Vec integers = left > 0 ? round(load(x + first + i, left) * inverse) : Vec{};
-      const Bytes bytes = __builtin_convertvector(__builtin_convertvector(integers, Ints), Bytes);
-      __builtin_memcpy(run->terms + i, &bytes, sizeof bytes);
-      total += integers;
-    }
-    run->scale = scale, run->sum = sum(total);
-    run->start = start_of(int32_t(run->sum), bits);
-  }
-  return run;
-}
-
-void round_row(const float* x, const Layout& layout, RowRun* run, int64_t rows) {
-  for (int64_t first = 0; first < layout.depth; first += layout.block) {
-    const int64_t count = least(layout.block, layout.depth - first);
-    run = count == kLongRun ? round_block(x + first, kLongRun, layout.bits, run, rows)
-                            : round_block(x + first, count, layout.bits, run, rows);
-  }
-}
 
 // `sums` plus four terms. With kSumsPairs a lane is two shorts, so the weights must be nibbles.
 FUSELINE_INLINE void add_terms(Ints& sums, Ints weights, Ints x) {
@@ -138,6 +84,7 @@ void accumulate(const Layout& layout, RoundedRows x, const Task& task, float* to
   const RowRun* first = x.runs + task.first_row;
   // A burst of fetches would stall the rows, so they go between them: 7% at 8 rows, on Skylake.
   uintptr_t fetched = reinterpret_cast<uintptr_t>(task.strip.data) + kLeadBytes;
+  DestinationFetcher destination(task, layout.depth, kRun);
   const auto fetch = [&] {
     prefetch(fetched), prefetch(fetched + kLineBytes);
     fetched += 2 * kLineBytes;
@@ -145,13 +92,14 @@ void accumulate(const Layout& layout, RoundedRows x, const Task& task, float* to
   for (SpanReader<kBits> reader(layout, task.strip); !reader.done(); first += x.rows) {
     uintptr_t target = reinterpret_cast<uintptr_t>(reader.position()) + kLeadBytes;
     const Span span = reader.next(kRun);
+    destination.fetch_some();
     for (int64_t column = 0; column < columns; column += kColumns) {
       target += kLines * 4 * kColumns;
       const RunWeights<kBits, kRun, kVectors> weights(span.steps + 4 * column, line_bytes);
       const char* const scales = span.scales + 4 * column;
       float* total = totals + column;
-      for (const RowRun* row = first; row < first + rows; ++row, total += kStripColumns) {
-        if (fetched < target) fetch();
+      const RowRun *row = first, *const end = first + rows;
+      const auto add_row = [&]() __attribute__((always_inline)) {
         Ints sums[kVectors];
         weights.multiply(*row, sums);
 #pragma GCC unroll 3
@@ -159,11 +107,14 @@ void accumulate(const Layout& layout, RoundedRows x, const Task& task, float* to
           const char* const scale = scales + v * sizeof(Vec);
           Vec product = __builtin_convertvector(sums[v], Vec);
           if constexpr (kZeroPoints) product -= Vec(load_ints(scale + line_bytes)) * row->sum;
-          product *= Vec(load_ints(scale));
-          store(total + v * kLanes, load(total + v * kLanes) + product * row->scale);
+          const Vec factor = Vec(load_ints(scale)) * row->scale;
+          store(total + v * kLanes, load(total + v * kLanes) + product * factor);
         }
-      }
+        ++row, total += kStripColumns;
+      };
+      while (row < end && fetched < target) fetch(), add_row();
       while (fetched < target) fetch();
+      while (row < end) add_row();
     }
   }
 }
@@ -174,7 +125,7 @@ void multiply_strip(const Layout& layout, RoundedRows x, const Task& task) {
 #if defined(__AVX512F__) || defined(__aarch64__)
   constexpr int kVectors = RunWeights<kBits, kRun, 1>::kSplit ? 1 : 3;
 #else
-  constexpr int kVectors = 1;
+  constexpr int kVectors = kBits == 4 ? 2 : 1;
 #endif
   alignas(kLineBytes) float totals[kTaskRows * kStripColumns];
   for (int64_t i = 0; i < task.rows * kStripColumns; i += kLanes) store(totals + i, Vec{});

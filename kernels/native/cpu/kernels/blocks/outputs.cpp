@@ -60,7 +60,8 @@ void Outputs::project(const Output& output, int64_t column, int64_t first_row, i
   const auto product = [&](const Matrix& matrix, float* out, int64_t stride) {
     const Strip strip{matrix.strips + column * column_bytes_, padded};
     const auto* bias = reinterpret_cast<const float*>(strip.data);
-    const Task task{first_row, rows, strip, matrix.grid ? nullptr : bias, out, stride};
+    const Task task{first_row,           rows, strip, matrix.grid ? nullptr : bias, out, stride,
+                    output.out + corner, width};
     multiply(state, task);
     if (matrix.grid) round_and_add_bias(task, matrix.grid, bias);
   };

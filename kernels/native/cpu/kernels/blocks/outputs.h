@@ -16,6 +16,28 @@ struct Task {
   const float* bias;  // or null
   float* out;
   int64_t out_stride;
+  const float* destination;  // the rows that the result will end in, after the epilogue
+  int64_t destination_stride;
+};
+
+// Fetches a task's destination into the cache, a few rows for each part of the depth.
+class DestinationFetcher {
+ public:
+  DestinationFetcher(const Task& task, int64_t depth, int64_t part)
+      : next_(reinterpret_cast<uintptr_t>(task.destination)),
+        stride_(4 * task.destination_stride),
+        left_(task.rows),
+        pace_(ceil_div(task.rows * part, most(depth, 1))) {}
+
+  FUSELINE_INLINE void fetch_some() {
+    for (int64_t i = least(pace_, left_); i > 0; --i, --left_, next_ += stride_)
+#pragma GCC unroll 3
+      for (int byte = 0; byte < 4 * kStripColumns; byte += kLineBytes) prefetch(next_ + byte);
+  }
+
+ private:
+  uintptr_t next_;
+  int64_t stride_, left_, pace_;
 };
 
 class Outputs {

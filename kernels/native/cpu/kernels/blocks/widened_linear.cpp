@@ -89,8 +89,9 @@ void multiply_panels(const Layout& layout, FloatRows x, const Task& task) {
       }
       if (reader.done()) {
         product.bias = task.bias ? task.bias + column : nullptr;
-        product.destination = product.c = task.out + column;
-        product.destination_stride = product.c_stride = task.out_stride;
+        product.c = task.out + column, product.c_stride = task.out_stride;
+        product.destination = task.destination + column;
+        product.destination_stride = task.destination_stride;
       }
       multiply(product);
       first += count;
