@@ -80,7 +80,7 @@ def test_widening_gives_the_bits_of_an_fp32_copy(backend, bits, zero_points):
     weights = case.weights()
     narrow = start(backend, case.problem, weights)
     wide = start(backend, plain, weights | {"weight0": case.problem.matrix(weights, 0)})
-    for count in (1, 2, 5, 40):
+    for count in (1, 2, 3, 4, 5, 40):
         inputs = case.inputs({"n": count})
         np.testing.assert_array_equal(narrow(*inputs), wide(*inputs))
 

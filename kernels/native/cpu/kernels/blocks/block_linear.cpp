@@ -121,7 +121,8 @@ void accumulate(const Layout& layout, RoundedRows x, const Task& task, float* to
 
 template <int kBits, int kRun, bool kZeroPoints>
 void multiply_strip(const Layout& layout, RoundedRows x, const Task& task) {
-  // A vector of columns takes 8 registers, or 16 if its bytes are split.
+  // A vector of columns takes 8 registers, or 16 if its bytes are split. AVX2 spills some of two,
+  // but shares the rows' broadcasts: that gained 14% at 128 rows on Skylake, and 27% at 8.
 #if defined(__AVX512F__) || defined(__aarch64__)
   constexpr int kVectors = RunWeights<kBits, kRun, 1>::kSplit ? 1 : 3;
 #else

@@ -10,6 +10,7 @@ namespace {
 
 // The weights in a panel. With few rows it has to stay in L1, since each weight is used so little.
 constexpr int64_t kPanelWeights = 384 * kStrip, kSmallPanelWeights = 96 * kStrip, kFewRows = 32;
+// A task's rows should stay in L2, but with fewer than 128 the widening takes over 3% of its time.
 constexpr int64_t kTaskFloats = 100'000, kMinTaskRows = 128;
 constexpr int kVectors = 3;  // of columns, that are widened side by side
 
@@ -56,9 +57,11 @@ FUSELINE_INLINE void widen(Span span, int64_t line_bytes, int64_t column, Use us
   }
 }
 
-// Widens each panel once, for the fp32 product.
+// Widens each panel once, for the fp32 product. Only the widening fetches weights ahead: they are
+// so few that the product's own fetching cost more than it saved, by 5% on Skylake.
 template <int kBits, bool kZeroPoints>
 void multiply_panels(const Layout& layout, FloatRows x, const Task& task) {
+  // Steps are taken whole, so a panel may run over by two.
   alignas(kLineBytes) float panel[kPanelWeights + 16 * kStrip], sums[kMaxTaskRows * kBestStrip];
   const int64_t longest = (task.rows <= kFewRows ? kSmallPanelWeights : kPanelWeights) / kBestStrip;
   const int64_t depth = layout.depth, limit = ceil_div(depth, most(1, ceil_div(depth, longest)));
@@ -68,7 +71,6 @@ void multiply_panels(const Layout& layout, FloatRows x, const Task& task) {
     SpanReader<kBits> reader(layout, task.strip);
     int64_t first = 0;
     do {
-      const char* const start = reader.position();
       int64_t count = 0;
       while (count < limit && !reader.done()) {
         const Span span = reader.next(round_up(limit - count, 8));
@@ -80,13 +82,9 @@ void multiply_panels(const Layout& layout, FloatRows x, const Task& task) {
         }
         count += span.terms;
       }
-      Product product{task.rows, count, columns,    x.data + first,         x.stride,
-                      1,         panel, kBestStrip, first ? sums : nullptr, sums,
-                      kBestStrip};
-      if (task.rows > kFewRows) {
-        product.upcoming = reinterpret_cast<uintptr_t>(reader.position());
-        product.upcoming_bytes = reader.position() - start;
-      }
+      const float *const a = x.data + first, *const start = first ? sums : nullptr;
+      Product product{task.rows, count,      columns, a,    x.stride,  1,
+                      panel,     kBestStrip, start,   sums, kBestStrip};
       if (reader.done()) {
         product.bias = task.bias ? task.bias + column : nullptr;
         product.c = task.out + column, product.c_stride = task.out_stride;
@@ -131,6 +129,10 @@ void multiply_strip(const Layout& layout, FloatRows x, const Task& task) {
       task.strip.columns == kStripColumns && layout.block % 8 == 0 && layout.depth % 8 == 0;
   if (whole && task.rows == 1) return multiply_few<kBits, kZeroPoints, 1>(layout, x, task);
   if (whole && task.rows == 2) return multiply_few<kBits, kZeroPoints, 2>(layout, x, task);
+  if constexpr (kLanes == 16) {  // the others have too few registers
+    if (whole && task.rows == 3) return multiply_few<kBits, kZeroPoints, 3>(layout, x, task);
+    if (whole && task.rows == 4) return multiply_few<kBits, kZeroPoints, 4>(layout, x, task);
+  }
   multiply_panels<kBits, kZeroPoints>(layout, x, task);
 }
 
