@@ -1,7 +1,7 @@
 """Products of 8-bit rows and weights: those of quantised files, and of `precision: int8`."""
 
 from enum import IntEnum
-from itertools import accumulate, chain
+from itertools import accumulate
 
 import numpy as np
 
@@ -14,25 +14,22 @@ from fuseline_kernels.cpu.byte_packing import (
     tile_bytes,
 )
 from fuseline_kernels.cpu.grids import grid_arguments
+from fuseline_kernels.cpu.integer_outputs import launches_for_outputs
 from fuseline_kernels.cpu.kernel import (
     FLOAT_BYTES,
     CpuKernel,
-    activation_number,
     require_at_most,
-    require_dense_rows,
-    require_type,
     view_arguments,
 )
 from fuseline_kernels.extents import ceil_div
 from fuseline_kernels.problems.linear import Linear
 from fuseline_kernels.problems.problem import Weights
 from fuseline_kernels.problems.quantisation import Grid
-from fuseline_kernels.program import Argument, Bucket, Launch, Pointer
+from fuseline_kernels.program import Bucket, Pointer
 from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import Array
 
 MAX_DEPTH = 32768
-MAX_OUTPUTS = 16
 TILE_ROWS = 6
 SUMS_PAIRS = ("avx2", "avx512")  # `kSumsPairs` of native/cpu/kernels/dot.h
 
@@ -64,27 +61,8 @@ class ByteLinearKernel(CpuKernel[Linear]):
         sizes = (matrix_bytes(depth, width) for width in self.problem.widths)
         return list(accumulate(sizes, initial=limits_bytes(depth)))
 
-    def _outputs(self) -> list[tuple[Argument, ...]]:
-        problem = self.problem
-        grids = problem.product_grids or (None,) * len(problem.widths)
-        matrices = [
-            (Pointer("weight", 0, offset), *grid_arguments(grid))
-            for offset, grid in zip(self._offsets()[:-1], grids, strict=True)
-        ]
-        saved = Pointer("output", 1) if problem.saves_preactivation else None
-        if problem.gated:
-            return [(problem.widths[0], *matrices[0], *matrices[1], Pointer("output", 0), saved)]
-        return [
-            (width, *matrices[slot], None, Pointer("output", slot), saved)
-            for slot, width in enumerate(problem.widths)
-        ]
-
     def launches(self) -> Bucket:
         problem = self.problem
-        if problem.rotations:
-            raise Unavailable("the CPU's linear kernel has no rotary embedding")
-        require_type(problem.outputs, "float32")
-        require_dense_rows(problem.x, problem.depth)
         require_at_most(problem.depth, MAX_DEPTH, "terms in a sum of 8-bit products")
         rounding = rounding_of(problem, self.precision)
         if rounding is None:
@@ -98,13 +76,10 @@ class ByteLinearKernel(CpuKernel[Linear]):
             *grid_arguments(grid),
             Pointer("weight", 0),
             Pointer("workspace", 0),
-            activation_number(problem.activation),
         )
-        outputs = self._outputs()
-        groups = [outputs[i : i + MAX_OUTPUTS] for i in range(0, len(outputs), MAX_OUTPUTS)]
         tiles = ceil_div(problem.rows, TILE_ROWS)
         return Bucket(
-            tuple(Launch("byte_linear", (*shared, len(group), *chain(*group))) for group in groups),
+            launches_for_outputs("byte_linear", shared, problem, self._offsets()[:-1]),
             workspace=(tiles * tile_bytes(problem.depth),),
         )
 

@@ -54,6 +54,7 @@ def test_each_epilogue_agrees_with_the_reference(backend, case, rounding):
 @pytest.mark.parametrize(
     ("depth", "block", "zero_points"),
     [
+        (0, 32, "none"),
         (9, 1, "none"),
         (50, 12, "float"),
         (100, 40, "integer"),
