@@ -11,7 +11,7 @@ from fuseline_planner.contract.errors import InvalidOptions
 from fuseline_planner.loading.load import load_model
 from fuseline_planner.lowering.lower import lower
 from fuseline_planner.pipeline.recognition import recognise
-from tests.planner.building import FIXTURES, save
+from tests.planner.building import FIXTURES, Workshop, outcomes, save
 from tests.planner.nets import Net
 from tests.planner.quantising import (
     FLOAT,
@@ -161,11 +161,12 @@ def test_a_product_of_integers_is_read_and_can_be_put_back(operator):
     assert declined(plan) == ["QuantizeLinear", operator, "DequantizeLinear"]
 
 
-def test_rows_that_come_as_integers_are_multiplied_as_integers():
+def test_rows_that_come_as_integers_are_multiplied_as_integers(tmp_path):
     net = Net()
     x = net.input("x", "batch", DEPTH, dtype=np.uint8)
     rows = net.DequantizeLinear(x, *grid(0.03125, dtype=np.uint8))
     plan = checked(net, rows @ weight(net, DEPTH, WIDTH))
+    assert outcomes(Workshop(tmp_path, plan.path).build().plan) == ["applied"]
     assert plan.problem("linear_epilogue").row_rounding == Grid(0.03125, -131, 124)
 
 

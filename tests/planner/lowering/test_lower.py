@@ -87,7 +87,7 @@ def test_a_local_function_is_fused_like_its_body():
             ),
             "already fused",
         ),
-        (20, lambda net, x: net.DequantizeLinear(net.QuantizeLinear(x, 0.1), 0.1), "quantised"),
+        (20, lambda net, x: net.QuantizeLinear(x, 0.1).cast(np.float32), "quantised"),
     ],
 )
 def test_the_plan_says_what_serves_unchanged(opset, spell, note):

@@ -17,7 +17,6 @@ from fuseline_planner.graph.symbols import Unreadable
 from fuseline_planner.graph.values import FLOATS, Value
 from fuseline_planner.rewriting.quantised.patterns import (
     dynamic_product_behind,
-    grid_of,
     pair_behind,
 )
 from fuseline_planner.rewriting.quantised.unrounding import dequantised_parts
@@ -136,8 +135,7 @@ def dequantize_linear(site: Site) -> Value:
     if _loader(x) or x.dtype not in (np.int8, np.uint8) or scale.size != 1:
         raise Unreadable
     numbers = {"scale": need(scale.scalar), "zero": need(zero_point.scalar) if zero_point else 0.0}
-    grid = grid_of(site.node) if zero_point or x.dtype == np.uint8 else None
-    return site.operation("dequantise", [x], scale.dtype, x.shape, grid=grid, **numbers)
+    return site.operation("dequantise", [x], scale.dtype, x.shape, **numbers)
 
 
 def mul(site: Site) -> Value:

@@ -10,6 +10,8 @@ from fuseline_planner.rewriting.quantised.patterns import (
     VIEWS,
     Pair,
     constant,
+    follows_convolution,
+    grid_of,
     is_read_once,
     is_weight,
     maker,
@@ -28,6 +30,8 @@ def move_roundings(model: ir.Model, scalar_of: Callable[[ir.Value], float | None
             _drop_repeat(editor, pair)
         elif maker(node.outputs[0], "Gather") is not None:
             _look_up_first(editor, node)
+        elif maker(node.outputs[0], "Gemm", "MatMul") is not None and is_weight(node.inputs[1]):
+            _round_again(editor, node)
     for node in list(model.graph):
         if (pair := pair_behind(node.outputs[0])) and not _is_projected(pair):
             _round_before_views(editor, pair, scalar_of)
@@ -58,6 +62,17 @@ def _drop_repeat(editor: Editor, pair: Pair) -> None:
         editor.replace(pair.result, pair.x)
     elif all(map(is_read_once, between)):
         editor.replace(earlier.result, earlier.x)
+
+
+def _round_again(editor: Editor, product: ir.Node) -> None:
+    """Rows that come as integers get a pair too, from which the kernel knows their grid."""
+    rows = operand(product)
+    last = maker(rows, "DequantizeLinear")
+    if last is None or pair_behind(rows) or is_weight(rows) or follows_convolution(last):
+        return
+    if grid_of(last) and optional(last, 2):
+        integers = editor.add(product, "QuantizeLinear", rows, *last.inputs[1:], stands_for=last)
+        product.replace_input_with(0, editor.again(product, last, integers))
 
 
 def _round_before_views(
