@@ -6,6 +6,7 @@ import pytest
 from benchmarks.conformance.accuracy import check, start
 from benchmarks.conformance.cases import CASES, Case, linear
 from fuseline_kernels import targets
+from fuseline_kernels.hadamard import BLOCK, rotation
 from fuseline_kernels.problems.linear import Linear
 from fuseline_kernels.problems.quantisation import Grid
 from fuseline_kernels.problems.weight_formats import IntegerFormat
@@ -130,6 +131,16 @@ def test_int8_suits_rows_of_any_size_and_shape_wherever_it_was_planned(backend, 
     foreign.hardware = planned_on
     (actual,) = start(foreign, case.problem, weights, "int8")(x)
     assert relative_errors(actual, x.astype(float) @ weights["weight0"]).max() < 0.02
+
+
+@pytest.mark.parametrize("depth", [64, 9 * 64, 32768])
+def test_int8_sums_fit_where_each_run_meets_its_bound(backend, depth):
+    """After the rotation all terms have one size, and each row is parallel to a column."""
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (2, depth // BLOCK, BLOCK))
+    signs[0] = 1
+    x = (signs @ rotation().T).reshape(2, depth).astype(np.float32)
+    (actual,) = start(backend, linear(depth, 2), {"weight0": x.T}, "int8")(x)
+    np.testing.assert_allclose(actual.diagonal(), depth, rtol=1 / 27)  # half a step on each side
 
 
 @pytest.mark.parametrize("rounding", [None, S8], ids=["int8", "static"])

@@ -152,7 +152,7 @@ FUSELINE_INLINE void round_by_halves(const Block* rotated, const float* inverse_
   }
 
   const float total = sum(totals);
-  const bool usable = total > 0x1p-20f;  // not if the row is all but zero, or not finite
+  const bool usable = total > 0x1p-8f;  // not if the row is below kLeastPeak, or not finite
   const float units = usable ? (INT16_MAX - kMaxHalves - 8) / total : 0;
   tile.scales[row] = usable ? peak / units : total * 0;
   float multipliers[kMaxHalves];
