@@ -3,12 +3,17 @@
 #
 #   asan   under AddressSanitizer and UndefinedBehaviorSanitizer; needs GCC
 #   neon   for Arm, under QEMU; on x86-64 Linux, with micromamba to fetch the tools and an Arm Python
+#   vnni   the integer kernels, with VNNI's dot product as plain arithmetic; needs GCC and AVX2
+#
+# Further arguments go to pytest, in place of the tests that the build usually runs.
 set -euo pipefail
 cd "$(dirname "$0")/../../.."
 export ORT_DISABLE_TELEMETRY=1
-kind=${1:?usage: other_build.sh asan|neon}
+kind=${1:?usage: other_build.sh asan|neon|vnni [PYTEST-ARGUMENTS]}
 python=$(command -v "${PYTHON:-$PWD/.venv/bin/python}")
 work=$PWD/build/$kind
+sources=kernels
+tests=(tests/kernels/test_operator.py tests/kernels/cpu)
 mkdir -p "$work"
 
 conda_environment() {
@@ -30,7 +35,7 @@ neon)
     packages=$work/packages
     [ -d "$packages" ] || "$python" -m pip install --quiet --no-compile --target "$packages" \
         --python-version 3.12 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-        --only-binary :all: --constraint constraints.txt numpy onnx onnxruntime pytest
+        --only-binary :all: --constraint constraints.txt ml_dtypes numpy onnx onnxruntime pytest
     triple=aarch64-conda-linux-gnu
     options=(-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64
         "-DCMAKE_CXX_COMPILER=$work/tools/bin/$triple-g++")
@@ -38,13 +43,26 @@ neon)
         -L "$work/tools/$triple/sysroot"
         "$work/arm/bin/python3.12" -S)
     ;;
+vnni)
+    sources=$work/kernels
+    mkdir -p "$sources"
+    cp -Rp kernels/native kernels/fuseline_kernels "$sources"
+    # The manifest's tables are paragraphs. The kernels that VNNI does not change are left out.
+    awk -v RS= -v ORS='\n\n' '!/^\[kernels\./ || /integer_products = true/' kernels/build.toml |
+        sed -E 's/"-mavx(512)?vnni"/"-DPLAIN_AVX\1VNNI"/' >"$sources/build.toml"
+    options=(-DCMAKE_CXX_COMPILER=g++ -DCMAKE_BUILD_TYPE=None
+        "-DCMAKE_CXX_FLAGS=-O1 -include $PWD/tests/kernels/cpu/plain_vnni.h")
+    runner=("$python" -S)
+    packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+    tests=(tests/kernels/cpu/test_{byte,block}_linear.py -k "[avx2_vnni or [avx512_vnni")
+    ;;
 *)
     echo "There is no build named $kind." >&2
     exit 2
     ;;
 esac
 
-cmake -S kernels/native -B "$work/native" -DFUSELINE_IN_TREE=OFF "-DPython_EXECUTABLE=$python" \
+cmake -S "$sources/native" -B "$work/native" -DFUSELINE_IN_TREE=OFF "-DPython_EXECUTABLE=$python" \
     --log-level=WARNING "${options[@]}"
 cmake --build "$work/native" --parallel "$(nproc)"
 
@@ -52,5 +70,6 @@ cmake --build "$work/native" --parallel "$(nproc)"
 rm -rf "$work/fuseline_kernels"
 cp -R kernels/fuseline_kernels "$work"
 cp kernels/build.toml "$work/native/libfuseline.so" "$work/fuseline_kernels"
+[ $# -eq 1 ] || tests=("${@:2}")
 PYTHONPATH=$work:$packages "${runner[@]}" -m pytest -q --capture=sys -p no:cacheprovider \
-    --confcutdir tests/kernels tests/kernels/test_operator.py tests/kernels/cpu
+    --confcutdir tests/kernels "${tests[@]}"
