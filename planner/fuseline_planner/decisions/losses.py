@@ -23,15 +23,16 @@ class _Group(Generic[Layer]):
 
 
 def layers_to_move(
-    work: Mapping[Layer, int], error_with: Callable[[Sequence[Layer]], float]
+    work: Mapping[Layer, int], error_with: Callable[[Sequence[Layer]], float], accepted: float = 1
 ) -> list[Layer] | None:
     """Those that must leave int8, for an error of at most 1; None if even all are not enough.
 
     `work` has each layer's arithmetic, with similar layers next to each other. `error_with` runs
-    the model with the given layers in int8, and the others in floats.
+    the model with the given layers in int8, and the others in floats. None moves if the error
+    with all of them in int8 is at most `accepted`.
     """
     layers = list(work)
-    if (whole := error_with(layers)) <= 1:
+    if (whole := error_with(layers)) <= accepted:
         return []
     if not layers or (least := error_with([])) > 1:
         return None

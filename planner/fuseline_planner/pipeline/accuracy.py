@@ -19,7 +19,9 @@ from fuseline_planner.verification.reference import Reference
 from fuseline_planner.verification.tolerance import bound
 from fuseline_planner.verification.workbench import Workbench
 
-_AIM = 0.85  # of the tolerance, which leaves room for requests that lose more than those measured
+# Shares of the tolerance. Verification runs with ONNX Runtime's fusions, which move the error a
+# little. Where layers must move anyway, room is left for requests that lose more than these.
+_ACCEPTED, _AIM = 0.95, 0.85
 _REASON = "the model is near or past its tolerance, and this layer is among those that lose most"
 
 
@@ -36,7 +38,7 @@ def within_tolerance(bench: Workbench, decisions: Decisions, reference: Referenc
         return decisions
     work = {part: multiply_adds(part, bench.policy.sizes) for part in layers}
     try:
-        moved = layers_to_move(work, trials.error_with)
+        moved = layers_to_move(work, trials.error_with, _ACCEPTED / _AIM)
     except (SessionFailure, OutOfMemory):
         return decisions
     if moved is None and tables:

@@ -37,6 +37,12 @@ def test_a_few_bad_layers_among_many_are_found_in_few_runs(bad):
     assert model.runs <= 18
 
 
+def test_no_search_starts_for_an_error_that_is_accepted():
+    model = Model([0.1] * 110)
+    assert layers_to_move(dict.fromkeys(range(110), 1), model.error_with, accepted=1.1) == []
+    assert model.runs == 1
+
+
 def test_where_all_lose_alike_no_more_move_than_must():
     model = Model([0.11] * 100)
     assert len(model.moved()) == 100 - int(1 / 0.11**2)
