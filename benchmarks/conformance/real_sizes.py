@@ -13,17 +13,19 @@ from fuseline_kernels.tensors import Tensor, View
 _KEYS, _SQUARE = View(3, (M, 0, 0, 0, 1)), View(3, (N * M, 0, 0, M, 1))
 _PACKED = (Tensor(BOOL, (B, M)), Tensor(I64, (33,)))
 _SHAPE = (B, N, 768)
+_SILU_GATE = {"gated": True, "activation": "silu"}
 
 REAL_SIZED = {
     "qkv": linear(4096, 4096, 1024, 1024, has_bias=True),
     "gelu": linear(768, 3072, has_bias=True, activation="gelu"),
-    "gated": linear(576, 1536, 1536, gated=True, activation="silu"),
+    "gated": linear(576, 1536, 1536, **_SILU_GATE),
     "rotated-qkv": rotated_qkv(576, 9, 3, 64, 32),
     "dynamic-int8": quantised(
         768, 3072, zero_points="integer", row_rounding="by_tensor", has_bias=True, activation="gelu"
     ),
     "static-int8": quantised(384, 384, 384, 384, row_rounding=GRID, product_grids=(GRID,) * 3),
     "4-bit": quantised(4096, 4096, bits=4, block=32, zero_points="integer"),
+    "8-bit-gated": quantised(576, 1536, 1536, block=16, zero_points="float", **_SILU_GATE),
     "norm-384": cases.norm(384, residual=(B, N), has_bias=True),
     "norm-16384": cases.norm(16384, centred=False, residual=(B, N), saves_sum=True),
     "attention-32": cases.attention(32, Bias(_KEYS), extra=(floats(B, M),)),

@@ -11,6 +11,7 @@ import numpy as np
 from fuseline_kernels import hadamard
 from fuseline_kernels.backend import Precision
 from fuseline_kernels.cuda.calls import Address, Count, TritonArgument
+from fuseline_kernels.cuda.limits import DEPTH_STEP
 from fuseline_kernels.cuda.templates.rounding import RoundedRows, Rule
 from fuseline_kernels.cuda.templates.template import FP32, INT8, INT32
 from fuseline_kernels.problems.linear import Linear
@@ -19,6 +20,7 @@ from fuseline_kernels.problems.weight_formats import IntegerFormat
 from fuseline_kernels.tensors import Array, Tensor
 
 _DEEPEST_EXACT_SUM = (2**31 - 1) // 255**2  # a deeper one might not fit an int32
+_SHORTEST_RUN = 16  # the least block of MatMulNBits; DequantizeLinear allows any
 
 
 def _quantised(matrix: Array) -> dict[str, Array]:
@@ -90,6 +92,11 @@ class IntegerProduct:
     def run(self, block_k: int) -> int:
         """How many neighbouring weights of a tile are sure to share a scale."""
         return block_k if self.blocks == 1 else math.gcd(block_k, self.stored.block)
+
+    @property
+    def has_short_runs(self) -> bool:
+        """Whether a tile's scales would take as much shared memory as its weights, or more."""
+        return self.run(DEPTH_STEP) < _SHORTEST_RUN
 
     def widening(self, packed: Mapping[str, Address], columns: int, block_k: int) -> TritonArgument:
         """For the kernel's `widened`. A scale for the whole column waits for the epilogue."""

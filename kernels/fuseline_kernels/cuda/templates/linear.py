@@ -66,6 +66,7 @@ class LinearTemplate(KernelTemplate[Linear]):
         self.nibbles = self.integers is not None and self.integers.stored.bits == 4
         self.rounds_rows = self.integers is not None and self.integers.rule is not None
         self.widens = self.integers is not None and not self.integers.in_int8
+        self.short_runs = self.integers is not None and self.integers.has_short_runs
         self.operand_type = self.dtype if self.integers is None or self.widens else INT8
         self.mode = self.arithmetic(self.operand_type)
         stored = INT8 if self.integers else self.dtype
@@ -98,7 +99,7 @@ class LinearTemplate(KernelTemplate[Linear]):
     def _largest_tile(self) -> int:
         problem = self.problem
         x_is_aligned = aligned(self.dtype, problem.x.offset, problem.x.strides[0], problem.depth)
-        if not (x_is_aligned or self.rounds_rows):
+        if self.short_runs or not (x_is_aligned or self.rounds_rows):
             return products.TILE_OF_SCALAR_LOADS
         extras = self.rotations or problem.saves_preactivation or any(problem.product_grids)
         if extras or self.integers or not self._x_suits_tma:
@@ -117,7 +118,8 @@ class LinearTemplate(KernelTemplate[Linear]):
             most_k=self.pitch & -self.pitch,
             most_results=self._largest_tile(),
         )
-        if self.widens and self.mode != "exact" and tiles[0]["block_m"] < 64:
+        streams = self.widens and self.mode != "exact" and not self.short_runs
+        if streams and tiles[0]["block_m"] < 64:
             tiles.insert(0, products.streaming(tiles[0], self.problem.depth))
         forms = [self._forms(tile) for tile in tiles]
         return [*forms[0], *(each[0] for each in forms[1:])][:_MOST_CONFIGS]
