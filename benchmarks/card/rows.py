@@ -108,6 +108,7 @@ ROWS = {
     "mean-of-pixels": Row(REAL_SIZED["global-pooling"], {"b": 1024, "n": 7, "m": 7}, "copy"),
     "concat": Row(REAL_SIZED["appended"], {"b": 256, "n": 196, "m": 1}, "copy", 0.8),
     "cast": Row(_CAST, {"n": 1 << 26}, "copy", 0.8),
+    "scan": Row(REAL_SIZED["scan"], {"b": 4096, "n": 2048}, "copy"),
     "routing": Row(REAL_SIZED["routing"], {"n": 16384}, "copy"),
     "rotary": Row(REAL_SIZED["rotary"], {"b": 128, "n": 1024}, "copy"),
     "preprocess": Row(REAL_SIZED["preprocess"], {"b": 256, "n": 256, "m": 256}, "copy"),
