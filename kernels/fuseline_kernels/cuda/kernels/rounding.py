@@ -133,6 +133,6 @@ def round_rows(
         sums += steps.to(tl.int32)
     tl.store(out.scales + row, scale, row < x.rows)
     if out.shifts is not None:
-        tl.store(out.shifts + row, shift.to(tl.int32), row < x.rows)
+        tl.store(out.shifts + row, tl.cast(shift, tl.int32), row < x.rows)
     if out.sums is not None:
         tl.store(out.sums + row, tl.sum(sums, 1), row < x.rows)

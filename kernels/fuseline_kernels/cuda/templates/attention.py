@@ -214,9 +214,10 @@ class AttentionTemplate(KernelTemplate[Attention]):
         early = all(isinstance(mask, Hide) and mask.fill <= _ABSORBING for mask in problem.masks)
         return {
             "scale": Real(problem.scale * (math.log2(math.e) if early else 1)),
-            "score_grid": problem.score_grid and grid_argument(problem.score_grid),
-            "probability_grid": problem.probability_grid
-            and grid_argument(problem.probability_grid),
+            "score_grid": grid_argument(problem.score_grid) if problem.score_grid else None,
+            "probability_grid": (
+                grid_argument(problem.probability_grid) if problem.probability_grid else None
+            ),
             "TO_BASE_2": 1.0 if early else math.log2(math.e),
             "ZEROES_NAN": problem.zeroes_nan,
         }

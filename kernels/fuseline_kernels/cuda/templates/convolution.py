@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fuseline_kernels.cuda.calls import Count, Descriptor, TritonArgument, TritonCall, aligned
+from fuseline_kernels.cuda.limits import DEPTH_STEP
 from fuseline_kernels.cuda.templates import products
 from fuseline_kernels.cuda.templates.template import (
     FP32,
@@ -62,7 +63,7 @@ class ConvolutionTemplate(KernelTemplate[Convolution]):
             self.problem.filters,
             fewest_rows=self.fewest_rows(rows),
             split_over=self.depth,
-            most_k=max(math.gcd(self.padded, products.DEPTH_STEP), _CHANNEL_STEP),
+            most_k=max(math.gcd(self.padded, DEPTH_STEP), _CHANNEL_STEP),
             most_results=products.TILE_BESIDE_EPILOGUE
             if vectors
             else products.TILE_OF_SCALAR_LOADS,

@@ -114,9 +114,9 @@ class IntegerProduct:
     def scaling(self, packed: Mapping[str, Address], rows: RoundedRows | None) -> TritonArgument:
         """For the kernel's `rescaled`."""
         return {
-            "row_scales": rows and rows.scales,
-            "row_shifts": rows and rows.shifts,
-            "row_sums": rows and rows.sums,
+            "row_scales": rows.scales if rows else None,
+            "row_shifts": rows.shifts if rows else None,
+            "row_sums": rows.sums if rows else None,
             "column_scales": packed["scale"] if self.blocks == 1 else None,
             "column_sums": packed.get("sum"),
             "zero_points": packed["zero_point"] if self.needs_row_sums else None,

@@ -34,6 +34,7 @@ from fuseline_kernels.problems.problem import Weights
 from fuseline_kernels.tensors import Array, Tensor
 
 _MOST_CONFIGS = 5  # each may cost a compilation
+_STEP_OF_SHORT_RUNS = 32  # with a scale and a zero point for each weight, such tiles take 80 KB
 
 
 def _paired_columns(rotation: Rotation) -> Array:
@@ -115,7 +116,7 @@ class LinearTemplate(KernelTemplate[Linear]):
             *self.spans,
             fewest_rows=self.fewest_rows(rows),
             split_over=self.problem.depth,
-            most_k=self.pitch & -self.pitch,
+            most_k=_STEP_OF_SHORT_RUNS if self.short_runs else self.pitch & -self.pitch,
             most_results=self._largest_tile(),
         )
         streams = self.widens and self.mode != "exact" and not self.short_runs
@@ -226,7 +227,7 @@ class LinearTemplate(KernelTemplate[Linear]):
             "column_tiles": Count(firsts[-1]),
             "depth": Count(depth, aligned=True),
             "epilogue": {
-                "scaling": integers and integers.scaling(packed, rounded),
+                "scaling": integers.scaling(packed, rounded) if integers else None,
                 "grids": tuple(map(grid_argument, grids)) if any(grids) else None,
                 "bias": packed.get("bias"),
                 "columns": Count(self.columns, aligned=True),
@@ -248,7 +249,9 @@ class LinearTemplate(KernelTemplate[Linear]):
             sums = INT32 if self.mode == "int8" else FP32
             splits, splitting = products.split_depth(tiles, config, schedule, self.limits, sums)
             arguments |= {
-                "widening": integers and integers.widening(packed, self.columns, config["block_k"]),
+                "widening": (
+                    integers.widening(packed, self.columns, config["block_k"]) if integers else None
+                ),
                 "RAGGED": depth % config["block_k"] != 0,
                 "splitting": splitting,
             }
