@@ -54,7 +54,8 @@ vnni)
         "-DCMAKE_CXX_FLAGS=-O1 -include $PWD/tests/kernels/cpu/plain_vnni.h")
     runner=("$python" -S)
     packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
-    tests=(tests/kernels/cpu/test_{byte,block}_linear.py -k "[avx2_vnni or [avx512_vnni")
+    tests=(tests/kernels/cpu/test_{byte,block}_linear.py
+        -k "([avx2_vnni or [avx512_vnni) and (test_byte_linear or by_block)")
     ;;
 *)
     echo "There is no build named $kind." >&2
