@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from fuseline_planner.runtime.card_session import CardSession
 from fuseline_planner.runtime.cuda_graphs import CAPTURE_LOCK
 from fuseline_planner.runtime.sessions import Feeds, Session
+from fuseline_service.worker.heap import trim_heap
 
 
 class Standby:
@@ -38,6 +39,7 @@ class Standby:
         with CAPTURE_LOCK, self._lock:
             self._cancel_timer()
             self._session = None
+        trim_heap()
 
     def _cancel_timer(self) -> None:
         if self._timer is not None:

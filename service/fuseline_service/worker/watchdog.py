@@ -1,6 +1,5 @@
 """A worker's own watch on its runs and its memory. It polls, so that no run pays for it."""
 
-import ctypes
 import os
 import threading
 import time
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from fuseline_service.worker.abandoned import AbandonedRuns
+from fuseline_service.worker.heap import trim_heap
 from fuseline_service.worker.messages import Exit, Run
 
 if TYPE_CHECKING:
@@ -81,8 +81,7 @@ class Watchdog:
         assert self._release
         with suppress(Exception):  # the worker must go on, and the limit still holds
             self._release()
-        if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps some too
-            malloc_trim(0)
+        trim_heap()
         self._settled = self._resident()
 
     def _resident(self) -> int:
