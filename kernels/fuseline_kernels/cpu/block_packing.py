@@ -59,7 +59,7 @@ class BlockLayout:
         terms += 1 << self.integers.bits - 1
         if self.integers.bits == 4:
             halves = terms.reshape(len(terms), terms.shape[1] // 8, 2, 4, width)
-            quads = halves[:, :, 0] | halves[:, :, 1] << 4
+            quads: Array = halves[:, :, 0] | halves[:, :, 1] << 4
         else:
             quads = terms.reshape(len(terms), terms.shape[1] // 4, 4, width)
         return np.stack([quads[:, :, i] for i in range(4)], -1).view(np.uint32)[..., 0]
