@@ -59,6 +59,8 @@ def openvino(path: str, threads: int, family: str) -> Run:
     import openvino as ov
 
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    # By default it rounds activations to 8 bits beside narrow weights, which the file does not ask.
+    settings["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 0
     request = ov.Core().compile_model(path, "CPU", settings).create_infer_request()
     return lambda feeds: request.infer(feeds, share_inputs=True, share_outputs=True)[0]
 
