@@ -189,6 +189,16 @@ def test_static_attention_rounds_its_scores_and_probabilities():
     assert (problem.score_grid.lowest, problem.probability_grid.highest) == (-131, 255)
 
 
+def test_a_query_that_sees_no_key_gets_zeros_once_its_probabilities_are_rounded():
+    net = Net()
+    plan = Unverified(net.model(static_attention(net)))
+    bias = np.zeros((2, 1, 1, 11), FLOAT)
+    bias[1] = -np.inf
+    assert plan.agrees({"bias": bias}).engines["attention"] == 1
+    (result,) = plan.planned.run(plan.feeds() | {"bias": bias}).values()
+    np.testing.assert_array_equal(result[1], 0)
+
+
 def test_scores_that_are_rounded_after_their_mask_are_a_near_miss():
     net = Net()
     plan = checked(net, static_attention(net, lambda scores: rounded(net, scores, 0.05)))

@@ -178,7 +178,11 @@ def read(claims: Claims, second: Operation) -> Block | None:
     if grid is None:  # or else the factors of Q and K count before the rounding
         (q, q_factor), (k, k_factor) = (_unscaled(claims, x, operations) for x in (q, k))
         scale = scale * q_factor * k_factor
-    guarded = any(operation.kind == "isnan" for operation in operations)
+    probability_grid = rounding.attributes["grid"] if rounding else None
+    # ORT's QuantizeLinear takes NaN to its lowest value, which for probabilities is mostly 0.
+    guarded = any(operation.kind == "isnan" for operation in operations) or (
+        probability_grid is not None and probability_grid.lowest == 0
+    )
     return Block(
         operations,
         q,
@@ -189,5 +193,5 @@ def read(claims: Claims, second: Operation) -> Block | None:
         scores.masks,
         guarded,
         score_grid=grid,
-        probability_grid=rounding.attributes["grid"] if rounding else None,
+        probability_grid=probability_grid,
     )
