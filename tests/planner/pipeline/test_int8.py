@@ -7,6 +7,7 @@ import pytest
 from fuseline_planner.contract.engines import ENGINE_NAMES
 from tests.planner.building import FIXTURES, MemoryCache, Workshop, normal, outcomes, parse
 from tests.planner.nets import Net
+from tests.planner.quantising import grid, stored
 from tests.service.harness import tokens
 
 ENCODER_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
@@ -221,3 +222,26 @@ def test_the_option_is_suggested_for_a_file_with_coarser_scales(tmp_path, form, 
     plan = published(tmp_path, f"minilm.{form}").build().plan
     assert words in plan.suggestion
     assert set(types(plan)) == {"int8"}
+
+
+def test_rows_that_come_as_integers_need_no_fallback(tmp_path):
+    net = Net()
+    x = net.input("x", "batch", WIDTH, dtype=np.uint8)
+    rows = net.DequantizeLinear(x, *grid(0.004, dtype=np.uint8))
+    shop = Workshop(tmp_path, net.model(rows @ net.DequantizeLinear(*stored(net, WIDTH, 32))))
+    plan = shop.build(precision="int8").plan
+    assert (set(outcomes(plan)), types(plan)) == ({"applied"}, ["int8"])
+    assert shop.error({"x": net.rng.integers(0, 256, (5, WIDTH), np.uint8)}) < 8e-2
+
+
+def test_a_rounding_is_taken_out_across_views_of_its_integers(tmp_path):
+    net, narrow = Net(), grid(0.004, dtype=np.uint8)  # it clips at about a half
+    integers = net.QuantizeLinear(net.input("x", "batch", 4, WIDTH // 4), *narrow)
+    rows = net.DequantizeLinear(integers.transpose(0, 2, 1).reshape(0, WIDTH), *narrow)
+    matrix = net.rng.integers(-64, 64, (WIDTH, 32), np.int8)
+    shop = Workshop(tmp_path, net.model(rows @ net.DequantizeLinear(matrix, *grid(0.01, 0))))
+    plan = shop.build(precision="int8").plan
+    assert (set(outcomes(plan)), types(plan)) == ({"applied"}, ["int8"])
+    x = normal(5, 4, WIDTH // 4)
+    (y,) = shop.runner().run({"x": x}).outputs.values()
+    assert distance(y, x.transpose(0, 2, 1).reshape(5, WIDTH) @ matrix * 0.01) < 8e-2

@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from fuseline_planner.rewriting.quantised.editing import Editor
 from fuseline_planner.rewriting.quantised.patterns import (
-    VIEWS,
     Pair,
+    behind_views,
     constant,
     follows_convolution,
     grid_of,
@@ -20,29 +20,22 @@ from fuseline_planner.rewriting.quantised.patterns import (
     pair_behind,
     readers,
 )
+from fuseline_planner.rewriting.quantised.unrounding import is_unrounded
 
 
 def move_roundings(model: ir.Model, scalar_of: Callable[[ir.Value], float | None]) -> None:
     """Changes the model in place."""
-    editor = Editor(model)
+    editor, keeps_grids = Editor(model), not is_unrounded(model)
     for node in list(model.graph):
         if pair := pair_behind(node.outputs[0]):
             _drop_repeat(editor, pair)
         elif maker(node.outputs[0], "Gather") is not None:
             _look_up_first(editor, node)
-        elif maker(node.outputs[0], "Gemm", "MatMul") is not None and is_weight(node.inputs[1]):
+        elif keeps_grids and maker(node.outputs[0], "Gemm", "MatMul") and is_weight(node.inputs[1]):
             _round_again(editor, node)
     for node in list(model.graph):
         if (pair := pair_behind(node.outputs[0])) and not _is_projected(pair):
             _round_before_views(editor, pair, scalar_of)
-
-
-def _behind_views(value: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
-    views: list[ir.Node] = []
-    while (node := maker(value, *VIEWS)) is not None:
-        views.insert(0, node)
-        value = operand(node)
-    return value, views
 
 
 def _is_projected(pair: Pair) -> bool:
@@ -53,7 +46,7 @@ def _is_projected(pair: Pair) -> bool:
 
 def _drop_repeat(editor: Editor, pair: Pair) -> None:
     """Of two equal roundings with only views between them, one will do."""
-    source, views = _behind_views(pair.x)
+    source, views = behind_views(pair.x)
     earlier = pair_behind(source)
     if earlier is None or earlier.grid != pair.grid:
         return
@@ -84,7 +77,7 @@ def _round_before_views(
         x, factor = operand(scaling), scalar_of(operand(scaling, 1))
         if factor is None:
             return
-    source, views = _behind_views(x)
+    source, views = behind_views(x)
     if not any(view.op_type == "Transpose" for view in views):
         return
     last = pair.dequantise

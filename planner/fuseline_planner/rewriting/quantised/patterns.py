@@ -61,6 +61,14 @@ def maker(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     return node if node is not None and not node.domain and node.op_type in op_types else None
 
 
+def behind_views(value: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
+    views: list[ir.Node] = []
+    while (node := maker(value, *VIEWS)) is not None:
+        views.insert(0, node)
+        value = operand(node)
+    return value, views
+
+
 def readers(value: ir.Value) -> list[ir.Node]:
     """The nodes that read its elements."""
     return [node for node in value.consumers() if node.op_type != "Shape"]
@@ -116,8 +124,21 @@ def follows_convolution(node: ir.Node) -> bool:
 def pair_behind(value: ir.Value | None) -> Pair | None:
     """The pair that gives the value, if it has one scale and 8 bits, and ORT does not need it."""
     last = maker(value, "DequantizeLinear")
-    first = None if last is None else maker(last.inputs[0], "QuantizeLinear")
-    if first is None or last is None or is_weight(first.inputs[0]):
+    return None if last is None else _pair(operand(last), last)
+
+
+def pair_around_views(value: ir.Value) -> tuple[Pair, list[ir.Node]] | None:
+    """As `pair_behind`, with any views of the integers, as a file in operator form has them."""
+    if (last := maker(value, "DequantizeLinear")) is None:
+        return None
+    integers, views = behind_views(operand(last))
+    pair = _pair(integers, last)
+    return pair and (pair, views)
+
+
+def _pair(integers: ir.Value, last: ir.Node) -> Pair | None:
+    first = maker(integers, "QuantizeLinear")
+    if first is None or is_weight(first.inputs[0]):
         return None
     grid = grid_of(first)
     if grid is None or grid != grid_of(last) or follows_convolution(first):

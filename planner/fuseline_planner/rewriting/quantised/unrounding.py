@@ -8,7 +8,7 @@ from fuseline_planner.rewriting.quantised.patterns import (
     DynamicProduct,
     constant,
     dynamic_product_behind,
-    pair_behind,
+    pair_around_views,
 )
 
 _UNROUNDED, _PARTS = "fuseline.unrounded", "fuseline.parts"
@@ -19,8 +19,12 @@ def unround(model: ir.Model) -> None:
     """Changes the model in place, and with it the meaning. The weights stay as they are."""
     editor = Editor(model)
     for node in list(model.graph):
-        if pair := pair_behind(node.outputs[0]):
-            editor.replace(pair.result, pair.x)
+        if rounding := pair_around_views(node.outputs[0]):
+            pair, views = rounding
+            x = pair.x
+            for view in views:
+                x = editor.again(node, view, x)
+            editor.replace(pair.result, x)
         elif found := dynamic_product_behind(node.outputs[0]):
             weight = _dequantised(editor, found, model.opset_imports[""])
             product = editor.add(node, "MatMul", found.x, weight, stands_for=found.nodes[0])
