@@ -15,6 +15,7 @@ from fuseline_planner.graph.rules import pointwise
 from fuseline_planner.graph.rules.site import is_small
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.values import Operation, Value
+from fuseline_planner.rewriting.quantised.domains import is_microsofts_rounding
 
 Labels = Sequence[Hashable | None]
 
@@ -233,7 +234,8 @@ def _opaque(graph: SemanticGraph, operation: Operation) -> AxisMap | None:
     inputs = [graph.values[value] if value else None for value in node.inputs]
     if node.domain == "com.microsoft" and node.op_type.startswith("QLinear") and results:
         return _on_integers(node, inputs, results[0])
-    if node.domain not in ("", "ai.onnx.ml") or not (inputs and inputs[0] and results):
+    is_known = node.domain in ("", "ai.onnx.ml") or is_microsofts_rounding(node)
+    if not (is_known and inputs and inputs[0] and results):
         return None
     x, *rest = filter(None, inputs)
     if node.op_type == "ArrayFeatureExtractor":

@@ -13,6 +13,7 @@ from fuseline_planner.partition.partitioner import partition
 from fuseline_planner.partition.partitions import NearMiss, Partitioning
 from fuseline_planner.rewriting.expanding import expand, fused_nodes
 from fuseline_planner.rewriting.origins import copy_to_rewrite, expansion_of
+from fuseline_planner.rewriting.quantised.domains import use_standard_domain
 from fuseline_planner.rewriting.quantised.moving import move_roundings
 from fuseline_planner.rewriting.quantised.unrounding import unround
 from fuseline_planner.rewriting.tied_tables import round_tied_tables, tied_tables
@@ -61,6 +62,7 @@ def _rewritten(
     if not (widens or is_tied or fused_nodes(model) or _has(model, *_QUANTISED)):
         return model, []
     copy = copy_to_rewrite(model)
+    use_standard_domain(copy)
     if is_tied:
         round_tied_tables(copy)
     if widens:

@@ -129,6 +129,16 @@ def test_a_static_product_rounds_its_rows_and_its_result(dtype):
     assert problem.product_grids == (Grid(0.03125, -121, 134),)
 
 
+@pytest.mark.parametrize("dtype", [np.int8, INT4])
+def test_microsofts_own_roundings_are_read_as_the_standard_ones(dtype):
+    net = Net(17)
+    x = net.DequantizeLinear(net.QuantizeLinear(tokens(net), *grid(0.25), **MS), *grid(0.25), **MS)
+    b = net.DequantizeLinear(*stored(net, DEPTH, WIDTH, dtype=dtype, scales=(WIDTH,)), **MS)
+    problem = one_product(net, x @ b)
+    assert problem.row_rounding == Grid(0.25, -131, 124)
+    assert problem.integers == IntegerFormat(4 if dtype == INT4 else 8, DEPTH, "integer")
+
+
 def test_a_static_gemm_may_have_a_transposed_weight_and_an_integer_bias():
     net = Net()
     b = net.DequantizeLinear(*stored(net, WIDTH, DEPTH, scales=(WIDTH,)), axis=0)
@@ -281,6 +291,16 @@ def test_a_format_that_no_kernel_has_is_a_near_miss(reason):
     plan = checked(net, NEAR_MISSES[reason](net, tokens(net)))
     assert reason in plan.misses("linear_epilogue")
     assert not any(getattr(c.problem, "integers", None) for p in plan.applied for c in p.calls)
+
+
+@pytest.mark.parametrize(("opset", "domain"), [(21, {}), (17, MS)])
+def test_activations_of_16_bits_are_a_near_miss_and_cost_nothing_else(opset, domain):
+    net, fine = Net(opset), grid(1 / 4096, dtype=np.int16)
+    x = net.DequantizeLinear(net.QuantizeLinear(tokens(net), *fine, **domain), *fine, **domain)
+    plan = checked(net, x @ weight(net, DEPTH, WIDTH))
+    assert "no kernel has activations of the type int16" in plan.misses("linear_epilogue")
+    assert plan.engines == {"linear_epilogue": 1}
+    assert plan.independence.batching.enabled
 
 
 def ids(net):

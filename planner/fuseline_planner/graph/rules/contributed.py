@@ -29,6 +29,10 @@ def results(site: Site) -> list[Value] | None:
         ] if site.attribute("gather_axis", 0) in (0, -2) and site.attribute("bits", 4) in (2, 4, 8):
             in_one = 8 // site.attribute("bits", 4) if table.dtype == np.uint8 else 1
             return [Value(None, scale.dtype, Layout.dense((*indices.shape, width * in_one)))]
+        case "QuantizeLinear", [Value() as x, _, Value() as zero_point]:
+            return [Value(None, zero_point.dtype, Layout.dense(x.shape))]
+        case "DequantizeLinear", [Value() as x, Value() as scale, *_]:
+            return [Value(None, scale.dtype, Layout.dense(x.shape))]
         # Shape inference gives these three the shape of their operand.
         case "QLinearGlobalAveragePool" | "QLinearAveragePool" | "QLinearReduceMean", [
             Value() as x,

@@ -132,6 +132,8 @@ def dequantize_linear(site: Site) -> Value:
             scale.dtype,
             x.shape,
         )
+    if not _loader(x) and x.dtype in (np.int16, np.uint16):
+        raise UnknownFormat(f"no kernel has activations of the type {x.dtype.name}")
     if _loader(x) or x.dtype not in (np.int8, np.uint8) or scale.size != 1:
         raise Unreadable
     numbers = {"scale": need(scale.scalar), "zero": need(zero_point.scalar) if zero_point else 0.0}
@@ -222,5 +224,6 @@ RULES: dict[str, Rule] = {
     "MatMulInteger": matmul_integer,
     "Mul": mul,
     "QuantizeLinear": quantize_linear,
+    "com.microsoft.DequantizeLinear": dequantize_linear,
     "com.microsoft.MatMulNBits": matmul_nbits,
 }

@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from fuseline_planner.rewriting.fused.node import FusedNode, FusedOperator, Results, require
+from fuseline_planner.rewriting.quantised.patterns import AXIS_SINCE
 
 _FLOAT = int(ir.DataType.FLOAT)
-_AXIS_SINCE = 13  # the opset from which DequantizeLinear takes a scale for each column
 
 
 def integer_product(
@@ -39,7 +39,7 @@ def _dequantised(node: FusedNode, name: str, axis: int | None = None) -> ir.Valu
     if node.tensor(scale).shape in ((), (1,)):
         return node.apply("DequantizeLinear", *operands)
     require(axis is not None and node.rank(scale) == 1, f"no kernel has its kind of {scale}")
-    node.require_opset(_AXIS_SINCE)
+    node.require_opset(AXIS_SINCE)
     return node.apply("DequantizeLinear", *operands, axis=axis)
 
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from fuseline_kernels.problems.quantisation import Grid
 from fuseline_kernels.tensors import Array
 
+AXIS_SINCE = 13  # the opset from which DequantizeLinear takes a scale for each column
 VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 # ORT runs these on integers if it finds them between a DequantizeLinear and a QuantizeLinear.
 _LEFT_TO_ORT = ("AveragePool", "Conv", "ConvTranspose", "GlobalAveragePool", "MaxPool")
@@ -85,7 +86,8 @@ def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
 
 
 def is_weight(value: ir.Value | None) -> bool:
-    while (node := maker(value, *VIEWS, "Cast", "DequantizeLinear", "QuantizeLinear")) is not None:
+    steps = (*VIEWS, "Cast", "DequantizeLinear", "QuantizeLinear")  # or com.microsoft's last two
+    while value is not None and (node := value.producer()) is not None and node.op_type in steps:
         value = node.inputs[0]
     return constant(value) is not None
 

@@ -5,6 +5,7 @@ import onnx_ir as ir
 from fuseline_planner.rewriting.origins import expansion_of
 from fuseline_planner.rewriting.quantised.editing import Editor
 from fuseline_planner.rewriting.quantised.patterns import (
+    AXIS_SINCE,
     DynamicProduct,
     constant,
     dynamic_product_behind,
@@ -12,7 +13,6 @@ from fuseline_planner.rewriting.quantised.patterns import (
 )
 
 _UNROUNDED, _PARTS = "fuseline.unrounded", "fuseline.parts"
-_AXIS_SINCE = 13  # the opset from which DequantizeLinear takes a scale for each column
 
 
 def unround(model: ir.Model) -> None:
@@ -45,7 +45,7 @@ def _dequantised(editor: Editor, product: DynamicProduct, opset: int) -> ir.Valu
     zero_point, stored = product.zero_point, constant(scale)
     if stored is not None and stored.size == 1 and _size(zero_point) in (None, 1):
         return editor.add(last, "DequantizeLinear", weight, scale, zero_point)
-    if opset >= _AXIS_SINCE and stored is not None and _size(zero_point) in (None, stored.size):
+    if opset >= AXIS_SINCE and stored is not None and _size(zero_point) in (None, stored.size):
         return editor.add(last, "DequantizeLinear", weight, scale, zero_point, axis=-1)
     floats = editor.add(last, "Cast", weight, to=int(ir.DataType.FLOAT))
     if zero_point is not None:
