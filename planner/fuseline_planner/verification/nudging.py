@@ -68,13 +68,17 @@ class NudgedModel:
         ]
         copy.inputs.extend(self._controls)
         values = {value.name: value for node in copy for value in node.outputs}
+        values |= {value.name: value for value in copy.inputs}
         for original, count in steps.items():
             value = values.get(original.name)
-            if value and (node := value.producer()) and _holds_floats(graph, original):
+            if value and _holds_floats(graph, original):
                 readers = list(value.uses())
                 dtype = ir.DataType.from_numpy(graph.values[original].dtype)
                 moved = self._moved(value, dtype, count)
-                copy.insert_after(node, self._writer.nodes)
+                if node := value.producer():
+                    copy.insert_after(node, self._writer.nodes)
+                else:
+                    copy.insert_before(copy[0], self._writer.nodes)
                 self._writer.nodes.clear()
                 for reader, index in readers:
                     reader.replace_input_with(index, moved)

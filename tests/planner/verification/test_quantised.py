@@ -8,7 +8,9 @@ import pytest
 from fuseline_kernels.cpu.backend import CpuBackend
 from fuseline_kernels.problems.quantisation import Grid
 from fuseline_planner.verification.partition_verifier import PartitionVerifier
+from tests.planner import quantising
 from tests.planner.building import FIXTURES, Workshop, normal, outcomes, parse
+from tests.planner.nets import Net
 
 DEPTH, WIDTH = 128, 48
 PORTS = f"(float[batch, seq, {DEPTH}] x) => (float[batch, seq, {WIDTH}] y)"
@@ -175,3 +177,13 @@ def test_the_plan_gives_the_noise_of_a_quantiser_that_one_ulp_does_not_turn(tmp_
     assert plan.verification.noise_floor > 1e-3
     assert "it quantises activations" in plan.verification.note
     assert "each kernel was checked alone" in plan.verification.note
+
+
+def test_a_models_own_input_may_be_rounded_by_block_where_ort_leaves_it_in_floats(tmp_path):
+    net = Net()
+    x = net.input("x", "batch", "seq", DEPTH)
+    # ORT ignores the accuracy level if the zero points are floats.
+    y = quantising.by_block(net, x, DEPTH, WIDTH, zeros="float", accuracy_level=4)
+    shop = Workshop(tmp_path, net.model(y))
+    assert outcomes(shop.build().plan) == ["applied"]
+    assert 0 < shop.error({"x": normal(2, 9, DEPTH)}) < 1 / 127
