@@ -135,7 +135,7 @@ def pair_around_views(value: ir.Value) -> tuple[Pair, list[ir.Node]] | None:
         return None
     integers, views = behind_views(operand(last))
     pair = _pair(integers, last)
-    return pair and (pair, views)
+    return None if pair is None else (pair, views)
 
 
 def _pair(integers: ir.Value, last: ir.Node) -> Pair | None:
