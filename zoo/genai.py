@@ -20,7 +20,8 @@ from architectures import DECODER, SMOLLM, load
 
 # ONNX Runtime's GroupQueryAttention wants heads of 16, and the builder's blocks are 32 deep.
 TINY = DECODER | {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
-TINY |= {"max_position_embeddings": 256}
+# The builder takes the first product that is as wide as the vocabulary for the head.
+TINY |= {"max_position_embeddings": 256, "vocab_size": 80}
 
 
 def build(source: list[str], folder: Path) -> None:

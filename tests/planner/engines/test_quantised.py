@@ -374,6 +374,13 @@ def test_a_published_file_is_fused_whole(name, target):
     assert all(getattr(call.problem, "integers", True) for call in calls)
 
 
+def test_both_layers_of_the_genai_file_lead_to_its_logits():
+    graph, found = recognise(load_model(published("smollm.genai")))
+    head = graph.model.graph.outputs[0].producer()
+    assert "final_norm" in head.inputs[0].name
+    assert [part.engine for part in found.partitions].count("attention") == 2
+
+
 @pytest.mark.parametrize("name", ["minilm.int8", "minilm.O2_int8"])
 def test_one_scale_for_all_rows_rules_out_batching(name):
     batching = Unverified(published(name)).independence.batching

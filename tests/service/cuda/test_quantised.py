@@ -28,7 +28,7 @@ CASES = [
     Case("published/minilm.static", "auto", 34, "round_rows"),
     Case("published/minilm.q4", "auto", 16, None),
     Case("published/smollm.int8", "auto", 46, "round_rows"),
-    Case("published/smollm.genai", "auto", 33, None),
+    Case("published/smollm.genai", "auto", 40, None),
     Case("minilm.dynamo", "int8", 24, "rotate_rows"),
     Case("smollm.dynamo", "int8", 29, "rotate_rows"),
 ]
