@@ -39,6 +39,12 @@ class InvalidOptions(ModelError):
     code = "invalid_options"
 
 
+class InvalidCompanion(ModelError):
+    """A file that came with the model, such as its tokenizer, is damaged or is another model's."""
+
+    code = "invalid_file"
+
+
 class InvalidSample(ModelError):
     code = "invalid_sample"
 

@@ -44,7 +44,8 @@ class Options(BaseModel):
     allow_recompute: bool = Field(True, strict=True)
     disabled_engines: tuple[str, ...] = ()
     batching: Literal["auto", "off"] = "auto"
-    padding: Literal["keep", "skip"] = "keep"
+    padding: Literal["keep", "skip", "auto"] = "keep"
+    pooling: Literal["mean", "cls", "last", "max"] | None = None
 
     @classmethod
     def parse(cls, given: str | bytes | Mapping[str, Any] | None) -> Self:
@@ -63,6 +64,10 @@ class Options(BaseModel):
     def given(self) -> dict[str, Any]:
         """The options that the client named, as JSON values. A store keeps only these."""
         return self.model_dump(mode="json", exclude_unset=True)
+
+    def for_upload(self, *, has_companions: bool) -> Self:
+        """With companion files, `padding` is "auto" unless the client named it."""
+        return self.parse({"padding": "auto"} | self.given()) if has_companions else self
 
     def canonical(self) -> str:
         """The text to hash: equal for equal options, whichever release reads them."""

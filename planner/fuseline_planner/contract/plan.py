@@ -10,6 +10,7 @@ from fuseline_planner.contract.advice import fallback_advice, near_miss_advice
 from fuseline_planner.contract.batching import Batching, Padding
 from fuseline_planner.contract.options import Options
 from fuseline_planner.contract.record import Record
+from fuseline_planner.contract.text import TextPlan
 
 State: TypeAlias = Literal["analyzed", "applied", "inherited", "fallback"]
 FallbackCode: TypeAlias = Literal[
@@ -198,6 +199,7 @@ class Plan(Record):
     runtime: Runtime = Runtime()
     placement: Placement | None = None  # only if the model has been loaded on a card
     suggestion: str | None = None  # an option that would serve this model better
+    text: TextPlan | None = None  # only if the upload has companion files
 
     @computed_field  # type: ignore[prop-decorator]
     @property

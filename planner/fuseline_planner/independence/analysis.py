@@ -43,6 +43,11 @@ class Independence:
 
 def analyse(graph: SemanticGraph, found: Partitioning, options: Options) -> Independence:
     """Raises `InvalidOptions` if padding is to be skipped, and that can't be shown to be safe."""
+    if options.padding == "auto":
+        with suppress(InvalidOptions):
+            skipping = analyse(graph, found, options.model_copy(update={"padding": "skip"}))
+            if skipping.padding and skipping.padding.extensible:
+                return skipping
     skip = options.padding == "skip"
     reason = "each row of the outputs depends on its own row of the inputs alone"
     batching = Batching(enabled=True, reason=reason)

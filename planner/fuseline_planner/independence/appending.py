@@ -61,15 +61,15 @@ class AppendedPadding(TokenTracker):
             self.varying = symbols(self.axis)
             self._keys = _CachedKeys(rows, mask, {})
             self._keys.mixed, self._keys.varying = self.mixed, self.varying
-        self._past = mask.shape[1] - self.axis
+        self.past = mask.shape[1] - self.axis
 
     def past_port(self) -> tuple[str, int] | None:
         """An input and its axis that give the length of the cache. Raises `NotIndependent`."""
         if self._keys is self:
             return None
         for name, value in required_inputs(self.graph).items():
-            if self._past in value.shape:
-                return name, value.shape.index(self._past)
+            if self.past in value.shape:
+                return name, value.shape.index(self.past)
         raise NotIndependent("the mask is not as long as the cache and the new tokens together")
 
     def run(self) -> None:
@@ -87,6 +87,8 @@ class AppendedPadding(TokenTracker):
     def step(self, operation: Operation) -> None:
         if operation in self.blocks or operation in self.interior:
             super().step(operation)
+        elif self._casts_new_tokens_of_mask(operation):
+            self.strides[operation.result] = 1
         elif any(map(self._is_cached, operation.inputs)):
             if any(operand.root in self.strides for operand in operation.inputs):
                 raise NotIndependent(f"{describe(operation)} works across the tokens")
@@ -128,7 +130,7 @@ class AppendedPadding(TokenTracker):
 
     def _check_assumptions(self) -> None:
         """A request that the plan does not provide for must not pass once it is longer."""
-        if self.varying & symbols(self._past):
+        if self.varying & symbols(self.past):
             raise NotIndependent("the mask does not have one entry for each token")
         longer = {name: symbol(name) + 1 for name in self.varying}
         for guard in self.graph.assumptions:
@@ -145,6 +147,17 @@ class AppendedPadding(TokenTracker):
 
     def _is_cached(self, value: Value) -> bool:
         return self._keys is not self and value.root in self._keys.strides
+
+    def _casts_new_tokens_of_mask(self, operation: Operation) -> bool:
+        """As pooling does, to leave out the entries of the past."""
+        if (
+            self._keys is self
+            or operation.kind != "cast"
+            or operation.inputs[0].root is not self.mask
+        ):
+            return False
+        rows, length = self.mask.shape
+        return operation.inputs[0].layout == Layout.of((rows, self.axis), [length, 1], self.past)
 
     def _is_appended(self, parts: Sequence[Value], axis: int, operation: Operation) -> bool:
         """Whether the last part holds the new tokens along that axis, and the rest the past."""
@@ -234,7 +247,7 @@ class AppendedPadding(TokenTracker):
         own_key = not (sees_first and all(map(never_negative, offsets)))
         if own_key:
             # As under a sliding window. A masked query may see no key, and then weighs all alike.
-            reaches = all(never_negative(offset - self._past) for offset in offsets)
+            reaches = all(never_negative(offset - self.past) for offset in offsets)
             is_self_attention = block.q.shape[1] == self.axis
             if not (is_self_attention and reaches and self.shows_real_key(block, own_key=True)):
                 raise NotIndependent(f"a mask of {where} may hide every key from a real token")

@@ -34,6 +34,7 @@ class TokenTracker(AxisTracker):
         self.rows, self.mask, self.blocks = rows, mask, blocks
         self.fixed_reads: set[int] = set()
         self.uses_mask = False
+        self.past: Extent = 0  # entries of the mask that are for a key-value cache
         self.masked: set[Value] = set()  # roots whose values at hidden tokens are what hides them
         self.interior = {part for block in blocks.values() for part in block.operations[1:]}
 
@@ -95,7 +96,8 @@ class TokenTracker(AxisTracker):
         stride = self.stride_in(x, operation)
         if stride is None or all(x.shape[number] != self.axis for number in axes):
             return False
-        padding = MaskEvaluator(self.mask, stride, 0, evaluated=self.masked).number(x)
+        evaluator = MaskEvaluator(self.mask, stride, 0, past=self.past, evaluated=self.masked)
+        padding = evaluator.number(x)
         if padding is None or not (
             padding == 0 if operation.kind == "sum_over" else padding <= self.hidden
         ):

@@ -17,10 +17,10 @@ def describe(value: ir.Value, tensor: Tensor) -> ir.Value:
 
 
 class Writer:
-    def __init__(self, taken: Container[str]) -> None:
+    def __init__(self, taken: Container[str], prefix: str = "fuseline_") -> None:
         self.nodes: list[ir.Node] = []
         self.initializers: list[ir.Value] = []
-        self._names = (name for n in count() if (name := f"fuseline_{n}") not in taken)
+        self._names = (name for n in count() if (name := f"{prefix}{n}") not in taken)
 
     def name(self) -> str:
         return next(self._names)

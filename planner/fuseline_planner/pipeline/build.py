@@ -2,7 +2,7 @@
 
 import hashlib
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from fuseline_planner.pipeline.stages import Planned, Target, analysed, planned
 from fuseline_planner.probes.model_inputs import Sample, typed_sample
 from fuseline_planner.rewriting.source import REPAIRED, Source, runnable
 from fuseline_planner.runtime.sessions import Feeds
+from fuseline_planner.text.tasks import text_model
 from fuseline_planner.verification.placement import missing_kernels
 from fuseline_planner.verification.session_settings import settings_for
 
@@ -45,28 +46,35 @@ def build(
     options: Options,
     threads: int,
     samples: Sequence[Sample] = (),
+    files: Mapping[str, Path] | None = None,
     cache: Cache | None = None,
     journal: Path | None = None,
     progress: Callable[[str], None] | None = None,
     limits: Limits = UNLIMITED,
     write_graph: bool = False,
 ) -> Built:
-    """Write model.onnx with its data, plan.json and kernels/*.cubin; or raise a `ModelError`."""
+    """Write model.onnx with its data, plan.json and kernels/*.cubin; or raise a `ModelError`.
+
+    `files` are the companion files, by their paths in the exporter's folder.
+    """
     options.check_target(backend.kind)
     if output.resolve() == model.absolute().parent.resolve():
         raise InvalidOptions("the output folder holds the model, which could be overwritten")
     settings = settings_for(backend, options, threads)
     say = progress or (lambda stage: None)
-    target = Target(backend, options, settings, limits, cache, Journal(journal), say)
     with tempfile.TemporaryDirectory(prefix="fuseline-") as scratch:
         say("loading")
         upload = Source(model, spilled(load_model(model, limits), model, Path(scratch)))
         signature = signature_of(upload.model)
         feeds = [typed_sample(upload.model, sample, n) for n, sample in enumerate(samples, 1)]
+        text = text_model(upload, files or {}, options, Path(scratch))
+        if options.padding == "auto" and not text.format:  # only pooled results make it unseen
+            options = options.model_copy(update={"padding": "keep"})
+        target = Target(backend, options, settings, limits, cache, Journal(journal), say)
         path = output / "model.onnx"
-        result = _planned_with_a_sound_reference(upload, feeds, path, target)
+        result = _planned_with_a_sound_reference(text.source, feeds, path, target)
+        plan = result.plan.model_copy(update={"text": text.deliver(upload, result.bounds, output)})
 
-    plan = result.plan
     if settings.provider == "cuda" and not target.offline:
         placement = placement_of(path, replace(settings, **plan.runtime.model_dump()))
         plan = plan.model_copy(update={"placement": placement})

@@ -14,6 +14,9 @@ class Names:
         results = (value for node in nodes for value in node.outputs)
         self._taken = {node.name for node in nodes} | {value.name for value in (*ports, *results)}
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._taken
+
     def new(self, stem: str) -> str:
         """The stem, with a number after it if the model has that name already."""
         numbered = (f"{stem}_{number}" if number else stem for number in count())

@@ -32,6 +32,7 @@ from fuseline_planner.runtime.card_session import open_as_served
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.padding import zeroed
 from fuseline_planner.runtime.sessions import Feeds, Session, SessionSettings
+from fuseline_planner.text.tasks import text_model
 from fuseline_planner.tuning.model import Served, open_stock, small_and_large, time_pair
 from fuseline_planner.tuning.scales import LARGE
 from fuseline_planner.tuning.timing import PairedTimes, Times
@@ -62,14 +63,22 @@ def _workbench(
 class Benchmark:
     """Raises a `ClientError` that names what is wrong with the model or with a case."""
 
-    def __init__(self, model: Path, backend: Backend, options: Options, threads: int) -> None:
+    def __init__(
+        self,
+        model: Path,
+        backend: Backend,
+        options: Options,
+        threads: int,
+        files: Mapping[str, Path] | None = None,
+    ) -> None:
         options.check_target(backend.kind)
         upload = Source(model, load_model(model))
         self._ports = signature_of(upload.model).input_named
         settings = settings_for(backend, options, threads)
         folder = Path(tempfile.mkdtemp(prefix="fuseline-"))  # for a repaired copy of the upload
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        source = runnable(upload, settings, folder, offline=False)
+        pooled = text_model(upload, files or {}, options, folder).source
+        source = runnable(pooled, settings, folder, offline=False)
         self._bench = _workbench(source, backend, options, settings)
 
     def prepare(self, shapes: Sequence[GivenShapes], samples: Sequence[Sample]) -> list[Reference]:

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from fuseline_kernels.tensors import Array
+from fuseline_planner.bounds.checking import PastTheTable, check_tables
 from fuseline_planner.bounds.explain import explain_sizes
 from fuseline_planner.contract.batching import Padding
 from fuseline_planner.contract.bounds import Bounds
 from fuseline_planner.runtime.sessions import Feeds, Outputs
-from fuseline_service.worker.tables import PastTheTable, check_tables
 
 # Past these, padding is likely to cost more work than a graph saves in launches. Both are guesses.
 _MOST_TOKENS = 2048

@@ -13,6 +13,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fuseline_planner.bounds.checking import PastTheTable
 from fuseline_planner.contract.errors import DeviceLost, OutOfMemory
 from fuseline_planner.runtime.failures import DeviceFull, OverDeviceLimit
 from fuseline_service.errors import ServiceError
@@ -38,7 +39,6 @@ from fuseline_service.worker.messages import (
     RunResult,
 )
 from fuseline_service.worker.runner import Runner, Stop
-from fuseline_service.worker.tables import PastTheTable
 from fuseline_service.worker.warming import warm_up_inputs
 from fuseline_service.worker.watchdog import Watchdog
 

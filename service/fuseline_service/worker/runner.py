@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fuseline_planner.bounds.checking import check_tables
 from fuseline_planner.bounds.explain import explain_sizes
 from fuseline_planner.contract.bounds import Bounds
 from fuseline_planner.contract.errors import InvalidInput, OutOfMemory
@@ -21,7 +22,6 @@ from fuseline_service.worker.admission import check_room
 from fuseline_service.worker.buckets import Buckets
 from fuseline_service.worker.limits import weight_bytes
 from fuseline_service.worker.standby import Standby
-from fuseline_service.worker.tables import check_tables
 
 __all__ = ["Result", "Runner", "Stop"]
 

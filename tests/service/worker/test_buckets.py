@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from fuseline_kernels.targets import select
+from fuseline_planner.bounds.checking import PastTheTable
 from fuseline_planner.contract.bounds import Bounds
 from fuseline_service.worker.buckets import Buckets, bucket
-from fuseline_service.worker.tables import PastTheTable
 from tests.kernels.cuda.fixtures import card  # noqa: F401
 from tests.planner.building import FIXTURES, Workshop, normal, parse
 
