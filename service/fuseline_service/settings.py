@@ -2,11 +2,12 @@
 
 import os
 import re
+import shlex
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, SecretStr, ValidationError, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from fuseline_service import quota
 from fuseline_service.errors import ServiceError
@@ -57,6 +58,7 @@ class Settings(BuildLimits):
     port: int = Field(8000, ge=0, le=65535)
     data_dir: Path = Field(default_factory=_default_data_dir)
     store: str | None = None
+    model: Annotated[tuple[str, ...], NoDecode] = ()  # each is [NAME=]SOURCE
     device: str = "auto"
     admin_key: SecretStr | None = None
     infer_key: SecretStr | None = None
@@ -82,6 +84,11 @@ class Settings(BuildLimits):
     @classmethod
     def _absolute(cls, folder: Path) -> Path:
         return folder.expanduser().resolve()
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _several_in_a_variable(cls, given: object) -> object:
+        return shlex.split(given) if isinstance(given, str) else given
 
     @field_validator("admin_key", "infer_key")
     @classmethod

@@ -31,6 +31,7 @@ def _build(job: BuildJob, parent: Parent) -> BuildResult:
         options=Options.parse(job.options),
         threads=job.threads,
         samples=[read_sample(Path(path), number) for number, path in enumerate(job.samples, 1)],
+        files=job.companions,
         cache=PlanStore(Folder(Path(job.store)), refresh=job.refresh) if job.store else None,
         journal=Path(job.journal),
         progress=parent.report_stage,

@@ -101,9 +101,11 @@ class Builder:
         store = self._data.store
         upload = store.uploads.get(recipe.upload)
         samples = store.uploads.check_out_samples(upload, scratch / "samples")
+        companions = store.uploads.check_out_companions(upload, scratch / "companions")
         return BuildJob(
             model=str(store.uploads.check_out_model(upload, scratch / "source", link=False)),
             samples=list(map(str, samples)),
+            files={name: str(path) for name, path in companions.items()},
             output=str(scratch / "built"),
             journal=str(scratch / "journal"),
             target=self._device.name,

@@ -1,5 +1,6 @@
 """What the service says to its probe and build processes, and what they answer."""
 
+from pathlib import Path
 from typing import Literal
 
 from fuseline_planner.contract.limits import UNLIMITED, Limits
@@ -28,10 +29,15 @@ class BuildJob(Message, frozen=True):
     target: str
     options: str  # JSON
     threads: int
+    files: dict[str, str] = {}  # noqa: RUF012 (the companions; msgspec copies the default)
     store: str | None = None  # where the plan cache is
     refresh: bool = False
     write_graph: bool = False  # also write the semantic graph, as graph.txt
     limits: Limits = UNLIMITED
+
+    @property
+    def companions(self) -> dict[str, Path]:
+        return {name: Path(path) for name, path in self.files.items()}
 
 
 class BuildResult(Message, frozen=True):

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fuseline_service.cli.parameters import AsJson, ModelFile, OptionsJson, Samples
+from fuseline_service.cli.parameters import AsJson, ModelSource, OptionsJson, Samples
 from fuseline_service.cli.terminal import print_json
 from fuseline_service.errors import ServiceError
 
@@ -13,7 +13,7 @@ EXAMPLE = "Example: fuseline bench model.onnx --shape input_ids=1x16 --shape inp
 
 
 def bench(
-    model: ModelFile,
+    model: ModelSource,
     shapes: Annotated[
         list[str] | None,
         typer.Option(
@@ -37,8 +37,9 @@ def bench(
         raise ServiceError("invalid_request", message)
     from fuseline_service.cli.planning import bench_file
     from fuseline_service.cli.report import print_comparison
+    from fuseline_service.cli.sources import Source
 
-    comparison = bench_file(model, target, options, samples or [], cases)
+    comparison = bench_file(Source.parse(model, options), target, samples or [], cases)
     if as_json:
         print_json(comparison.model_dump(mode="json"))
     else:

@@ -15,15 +15,18 @@ _PROTOBUF_BYTES = 2 << 30
 
 def data_files(model: Path) -> dict[str, Path]:
     """By the name that the model knows each by."""
+    homes = _homes(model)
+    return {str(name): _find(name, model.parent, homes) for name in data_locations(model)}
+
+
+def data_locations(model: Path) -> list[PurePosixPath]:
     if model.stat().st_size > _PROTOBUF_BYTES:
         raise ModelError(f"{model} is not an ONNX model, whose own file holds at most 2 GiB")
     try:
         proto = onnx.load_model_from_string(model.read_bytes())
     except DecodeError:
-        return {}  # the service says what kind of file it is instead
-    homes = _homes(model)
-    locations = sorted({PurePosixPath(location) for location in _locations(proto)})
-    return {str(location): _find(location, model.parent, homes) for location in locations}
+        return []  # the service says what kind of file it is instead
+    return sorted({PurePosixPath(location) for location in _locations(proto)})
 
 
 def loadable(model: Path, spare: Path) -> Path:

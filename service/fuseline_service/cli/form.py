@@ -1,13 +1,14 @@
 """An upload's body, streamed. httpx would hold every file open, and there may be thousands."""
 
+import json
 import secrets
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from fuseline_planner.contract.options import Options
 from fuseline_service.cli.data_files import data_files
 from fuseline_service.cli.parameters import check_files
+from fuseline_service.cli.sources import Source
 from fuseline_service.errors import ServiceError
 from fuseline_service.store.records import check_name
 
@@ -31,17 +32,19 @@ class _File(NamedTuple):
 class UploadForm:
     """What can be checked here is checked before any of it is sent."""
 
-    def __init__(self, model: Path, name: str, options: str | None, samples: list[Path]) -> None:
-        check_files(model, *samples)
+    def __init__(self, source: Source, name: str, samples: list[Path]) -> None:
+        check_files(*samples)
         self.name = check_name(name)
-        Options.parse(options)
+        files = source.locate()
         self._boundary = secrets.token_hex(16)
         self._pieces: list[bytes | _File] = []
         self._add("name", name.encode())
-        self._add("options", (options or "{}").encode())
-        self._add_file("model", model, "model.onnx")
-        for location, path in data_files(model).items():
+        self._add("options", json.dumps(source.options.given()).encode())
+        self._add_file("model", files.model, "model.onnx")
+        for location, path in data_files(files.model).items():
             self._add_file("data", path, location)
+        for location, path in files.companions.items():
+            self._add_file("file", path, location)
         for path in samples:
             self._add_file("sample", path, "sample")
         self._pieces.append(f"--{self._boundary}--\r\n".encode())

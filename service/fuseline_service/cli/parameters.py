@@ -9,8 +9,13 @@ from fuseline_service.errors import ServiceError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
-ModelFile = Annotated[
-    Path, typer.Argument(metavar="MODEL.onnx", help="Its data files lie where it names them.")
+ModelSource = Annotated[
+    str,
+    typer.Argument(
+        metavar="SOURCE",
+        help="An ONNX file, an exporter's folder or hf://ORG/REPO[/FILE][@REVISION]. Options may"
+        " follow as a query, as in ?pooling=mean&precision=int8.",
+    ),
 ]
 OptionsJson = Annotated[
     str | None, typer.Option("--options", metavar="JSON", help='Such as {"tuning": "off"}.')

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fuseline_service.cli.parameters import AsJson, ModelFile, OptionsJson, Samples
+from fuseline_service.cli.parameters import AsJson, ModelSource, OptionsJson, Samples
 from fuseline_service.cli.terminal import print_json, print_lines
 from fuseline_service.errors import ServiceError
 
@@ -15,7 +15,7 @@ EXAMPLE = "Example: fuseline plan model.onnx --target sm_90 --output planned"
 
 
 def plan(
-    model: ModelFile,
+    model: ModelSource,
     target: Annotated[
         str, typer.Option(help="cpu, cuda, cuda:N, or sm_NN to compile without a GPU.")
     ] = "cpu",
@@ -48,8 +48,10 @@ def plan(
     """Plan a model and explain the result, with no server."""
     from fuseline_service.cli.planning import plan_file
     from fuseline_service.cli.report import print_plan
+    from fuseline_service.cli.sources import Source
 
-    made, graph_lines = plan_file(model, target, options, samples or [], output, graph)
+    source = Source.parse(model, options)
+    made, graph_lines = plan_file(source, target, samples or [], output, graph)
     if graph:
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
             print_lines(*graph_lines, "")

@@ -19,8 +19,10 @@ from fuseline_service.building.device import choose_devices
 from fuseline_service.building.messages import BuildJob
 from fuseline_service.building.supervision import run_build
 from fuseline_service.cli.data_files import loadable
+from fuseline_service.cli.exports import ModelFiles
 from fuseline_service.cli.parameters import check_files
 from fuseline_service.cli.progress import status_line
+from fuseline_service.cli.sources import Source
 from fuseline_service.errors import ServiceError
 from fuseline_service.settings import BuildLimits
 
@@ -31,24 +33,29 @@ _OPTIONAL_FILES = (
     "source.onnx",
     "source.onnx.data",
     "bounds.json",
+    "text.json",
+    "tokenizer.json",
     "kernels/*.cubin",
     _GRAPH,
 )
 
 
 def plan_file(
-    model: Path,
+    source: Source,
     target: str,
-    options: str | None,
     samples: list[Path],
     output: Path | None,
     graph: bool,
 ) -> tuple[Plan, list[str]]:
     """The plan, and the lines of the semantic graph if that is asked for."""
+    files = source.locate()
     if output:
-        _check_output(output, model)
+        _check_output(output, files.model)
     limits = BuildLimits.read()
-    with status_line() as status, _job(model, target, options, samples, limits) as (job, scratch):
+    with (
+        status_line() as status,
+        _job(files, target, source.options, samples, limits) as (job, scratch),
+    ):
         job = replace(job, write_graph=graph)
         built = asyncio.run(run_build(job, scratch, limits, status.stage))
         lines = Path(job.output, _GRAPH).read_text("utf-8").splitlines() if graph else []
@@ -58,30 +65,33 @@ def plan_file(
 
 
 def bench_file(
-    model: Path,
+    source: Source,
     target: str,
-    options: str | None,
     samples: list[Path],
     shapes: list[dict[str, list[int]]],
 ) -> Comparison:
-    limits = BuildLimits.read()
-    with status_line() as status, _job(model, target, options, samples, limits) as (job, scratch):
+    files, limits = source.locate(), BuildLimits.read()
+    with (
+        status_line() as status,
+        _job(files, target, source.options, samples, limits) as (job, scratch),
+    ):
         return asyncio.run(run_bench(BenchJob(job, shapes), scratch, limits, status.stage))
 
 
 @contextmanager
 def _job(
-    model: Path, target: str, options: str | None, samples: list[Path], limits: BuildLimits
+    files: ModelFiles, target: str, options: Options, samples: list[Path], limits: BuildLimits
 ) -> Iterator[tuple[BuildJob, Path]]:
-    check_files(model, *samples)
-    policy = Options.parse(options)
+    check_files(*samples)
+    policy = options.for_upload(has_companions=bool(files.companions))
     if re.fullmatch(r"cuda(:[0-9]+)?", target):
         # A build takes ONNX Runtime's CUDA provider for granted, as the service checks it at start.
         asyncio.run(choose_devices(target, limits.threads))
     with tempfile.TemporaryDirectory(prefix="fuseline-") as scratch:
         job = BuildJob(
-            model=str(loadable(model, Path(scratch, "source")).absolute()),
+            model=str(loadable(files.model, Path(scratch, "source")).absolute()),
             samples=[str(path.absolute()) for path in samples],
+            files={name: str(path.absolute()) for name, path in files.companions.items()},
             output=str(Path(scratch, "built")),
             journal=str(Path(scratch, "journal")),
             target=target,

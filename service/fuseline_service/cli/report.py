@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from fuseline_planner.contract.comparison import BenchmarkCase, Comparison, SideTiming
 from fuseline_planner.contract.plan import Placement, Plan, Shapes, Speedup, State, Verification
+from fuseline_planner.contract.text import TextPlan
 from fuseline_service.api.schemas import ModelView
 from fuseline_service.cli.terminal import print_lines, print_table
 
@@ -44,8 +45,21 @@ def print_plan(plan: Plan) -> None:
         print_lines(_EXACT_STOCK)
     if plan.placement:
         print_lines(*_placement(plan.placement))
+    if plan.text:
+        print_lines(_text(plan.text))
     if plan.suggestion:
         print_lines(f"Suggestion: {plan.suggestion}")
+
+
+def _text(text: TextPlan) -> str:
+    if not text.tasks:
+        return f"It takes no texts: {text.reason}"
+    if text.labels:
+        result = f"the labels are {_first([*map(repr, text.labels)], _NODES_SHOWN, ', ')}"
+    else:
+        pooling = f"{' and '.join(text.pooling) or 'its own'} pooling"
+        result = f"{pooling} gives vectors of {text.dimensions} numbers"
+    return f"It can {' and '.join(text.tasks)} texts of up to {text.max_length} tokens; {result}"
 
 
 def _precisions(plan: Plan) -> list[str]:

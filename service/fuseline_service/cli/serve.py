@@ -7,10 +7,17 @@ import typer
 
 EXAMPLE = """Each flag is also a variable, such as FUSELINE_DATA_DIR.
 
-Example: fuseline serve --host 0.0.0.0 --device cuda"""
+Example: fuseline serve --model 'minilm=hf://Xenova/all-MiniLM-L6-v2?pooling=mean'"""
 
 
 def serve(
+    model: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME=]SOURCE",
+            help="A file, a folder or hf://ORG/REPO, to serve from the start. Repeatable.",
+        ),
+    ] = None,
     host: Annotated[str | None, typer.Option(help="[default: 127.0.0.1]")] = None,
     port: Annotated[int | None, typer.Option(help="0 takes a free one. [default: 8000]")] = None,
     data_dir: Annotated[
@@ -48,6 +55,7 @@ def serve(
     from fuseline_service.settings import Settings
 
     settings = Settings.read(**flags)
+    from fuseline_service.cli.startup import startup_models
     from fuseline_service.http import server
 
-    server.serve(settings)
+    server.serve(settings, startup_models(settings.model))

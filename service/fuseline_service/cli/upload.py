@@ -9,7 +9,7 @@ from fuseline_service.cli.parameters import (
     DEFAULT_URL,
     AsJson,
     KeyOption,
-    ModelFile,
+    ModelSource,
     OptionsJson,
     Samples,
     Url,
@@ -21,9 +21,9 @@ EXAMPLE = "Example: fuseline upload model.onnx --name embedder"
 
 
 def upload(
-    model: ModelFile,
+    model: ModelSource,
     name: Annotated[
-        str | None, typer.Option(help="To serve it under. [default: the file's stem]")
+        str | None, typer.Option(help="To serve it under. [default: the source's own]")
     ] = None,
     options: OptionsJson = None,
     samples: Samples = None,
@@ -31,7 +31,7 @@ def upload(
     key: KeyOption = None,
     as_json: AsJson = False,
 ) -> None:
-    """Send a model and its data files to a service.
+    """Send a model and its files to a service.
 
     It waits until the new version serves. One that fails or is interrupted is removed again.
     """
@@ -39,9 +39,11 @@ def upload(
     from fuseline_service.cli.form import UploadForm
     from fuseline_service.cli.publishing import publish
     from fuseline_service.cli.report import print_plan
+    from fuseline_service.cli.sources import Source
 
     with Client(url, key) as client:
-        form = UploadForm(model, model.stem if name is None else name, options, samples or [])
+        source = Source.parse(model, options)
+        form = UploadForm(source, source.default_name if name is None else name, samples or [])
         view, new = publish(client, form)
         if as_json:
             print_json(view.model_dump(mode="json", exclude_unset=True))

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
+import weakref
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -28,6 +29,7 @@ from fuseline_service.serving.worker import Worker, start_worker
 from fuseline_service.settings import Settings
 from fuseline_service.store.data_dir import DataDir
 from fuseline_service.store.records import BuildRecipe, BuiltModel, ModelSettings
+from fuseline_service.text.tokenizer import TextTokenizer
 from fuseline_service.worker.limits import weight_bytes
 from fuseline_service.worker.messages import Load
 from fuseline_service.worker.warming import warm_up_headers
@@ -99,6 +101,9 @@ class Deployment:
         self.executions = Executions()
         self.usage = Usage()
         self.built: BuiltModel | None = None
+        self.rules = BatchRules(budget=1)
+        # Its workers hold the tokenizer, so that an idle version gives that memory back too.
+        self._tokenizer: Callable[[], TextTokenizer | None] = lambda: None
         self.stage = "waiting"  # how far its first worker has come
         self.plan_cached = False
         self.build_seconds = 0.0
@@ -110,6 +115,12 @@ class Deployment:
         assert self.built
         return self.built
 
+    async def tokenizer(self) -> TextTokenizer:
+        """Of a model that has text tasks."""
+        while (tokenizer := self._tokenizer()) is None:
+            await self.load()
+        return tokenizer
+
     def configure(self, settings: ModelSettings) -> None:
         self._settings = settings
         self.pool.set_copies(settings.workers)
@@ -119,8 +130,8 @@ class Deployment:
             padding = plan.padding
             if padding and self._retired:  # the source model works on masked tokens too
                 padding = padding.model_copy(update={"skipped": False})
-            rules = BatchRules.of(built.signature, plan.batching, padding, kind, budget)
-            self.pool.set_rules(rules)
+            self.rules = BatchRules.of(built.signature, plan.batching, padding, kind, budget)
+            self.pool.set_rules(self.rules)
 
     async def recall(self) -> None:
         """Learn the plan from the cache if it is there, building and starting nothing."""
@@ -185,6 +196,7 @@ class Deployment:
                 max_response_bytes=machine.settings.max_response_bytes,
                 max_device_bytes=machine.settings.max_device_bytes or 0,
             )
+            tokenizer = await self._load_tokenizer(folder)
             expected = self._footprint or await asyncio.to_thread(Footprint.estimate, folder)
             async with (
                 machine.memory.reserve(self.pool, copy, expected) as reservation,
@@ -194,6 +206,17 @@ class Deployment:
                 self._footprint = machine.memory.measure(reservation, worker.pid)
                 log.info("model %r: a worker on %s %s", self._name, device.name, worker.warm_up)
                 yield worker
+            del tokenizer
+
+    async def _load_tokenizer(self, folder: Path) -> TextTokenizer | None:
+        text = self.built.plan.text if self.built else None
+        if not (text and text.tasks and text.max_length):
+            return None
+        tokenizer = self._tokenizer() or await asyncio.to_thread(
+            TextTokenizer, folder, text.max_length
+        )
+        self._tokenizer = weakref.ref(tokenizer)
+        return tokenizer
 
     def _admitted(self, load: Load, copy: int) -> AbstractAsyncContextManager[Worker]:
         start = partial(self._planned_or_source, load)

@@ -59,7 +59,7 @@ class Lifecycle:
     ) -> PublishedVersion:
         options.check_target(self._machine.device.kind)
         await self.catch_up()
-        recipe = BuildRecipe(upload=upload.digest(), options=options.given())
+        recipe = _recipe(upload, options)
         known = self._registry.record(name)
         number = _repeated(known, recipe, rollout.activate) if known else None
         if number is None:
@@ -67,6 +67,14 @@ class Lifecycle:
         async with self._holding(recipe, builds=number is None):
             await asyncio.to_thread(self._store.keep, upload, files)
             return await self._publish(name, recipe, rollout)
+
+    def serving(self, name: str, upload: UploadManifest, options: Options) -> int | None:
+        """The version that serves these very files and options by default, if one does."""
+        known = self._registry.record(name)
+        number = known and _repeated(known, _recipe(upload, options), activate=True)
+        if known and number and known.is_resident(number):
+            return number if self._registry.deployment(known, number).pool.loaded else None
+        return None
 
     async def replan(
         self, name: str, number: int | None, options: Options | None, rollout: Rollout
@@ -80,7 +88,9 @@ class Lifecycle:
         self._builder.check_room(recipe)
         async with self._holding(recipe, builds=True):
             await self._builder.sharing.fetch_files(recipe.upload)
-            await asyncio.to_thread(self._store.check_whole, recipe.upload)
+            upload = await asyncio.to_thread(self._store.check_whole, recipe.upload)
+            with_defaults = options.for_upload(has_companions=bool(upload.files)).given()
+            recipe = recipe.model_copy(update={"options": with_defaults})
             return await self._publish(name, recipe, rollout)
 
     async def configure(
@@ -233,6 +243,11 @@ class Lifecycle:
             await self._registry.deployment(model, published.number).load()
             await self._registry.hand_over(name)
         return published
+
+
+def _recipe(upload: UploadManifest, options: Options) -> BuildRecipe:
+    options = options.for_upload(has_companions=bool(upload.files))
+    return BuildRecipe(upload=upload.digest(), options=options.given())
 
 
 def _repeated(model: Model, recipe: BuildRecipe, activate: bool) -> int | None:

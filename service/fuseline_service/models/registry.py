@@ -33,6 +33,7 @@ class ModelRegistry:
         self._faults: set[str] = set()  # that have been logged
         self._has_read = False
         self.restored = asyncio.Event()
+        self.awaited: set[str] = set()  # the models of `--model` that do not serve yet
 
     def models(self) -> list[Model]:
         return [self._models[name] for name in sorted(self._models)]
@@ -40,6 +41,8 @@ class ModelRegistry:
     def model(self, name: str) -> Model:
         if name not in self._models:
             self._check_read()
+            if name in self.awaited:
+                raise _still_loading(name)
             hint = suggest(name, self._models) if self._models else "upload one to POST /models"
             raise ServiceError("model_not_found", f"there is no model {name[:200]!r}; {hint}")
         return self._models[name]
@@ -95,6 +98,8 @@ class ModelRegistry:
         if not self.restored.is_set():
             self._check_read()
             raise ServiceError("not_ready", "stored models are still loading; try again shortly")
+        if self.awaited:
+            raise _still_loading(min(self.awaited))
 
     async def restore(self) -> None:
         """Read the store. Default versions go on loading after this returns, until `restored`."""
@@ -253,6 +258,10 @@ class ModelRegistry:
         # One model that fails, which its pool reports, does not hold back the others.
         await asyncio.gather(*(each.load() for each in self.defaults()), return_exceptions=True)
         self.restored.set()
+
+
+def _still_loading(name: str) -> ServiceError:
+    return ServiceError("not_ready", f"model {name!r} is still being prepared; try again shortly")
 
 
 def _note_breaking_changes(

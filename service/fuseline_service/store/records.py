@@ -61,6 +61,7 @@ class UploadManifest(StoredRecord):
     model: Digest
     data: dict[str, Digest] = {}
     samples: tuple[Digest, ...] = ()
+    files: dict[str, Digest] = {}  # its companions, by their paths in the exporter's folder
 
     def encode(self) -> bytes:
         """A field that is added later leaves the digest of an upload that does not use it alone."""
@@ -70,7 +71,7 @@ class UploadManifest(StoredRecord):
         return digest_of(self.encode())
 
     def blobs(self) -> set[str]:
-        return {self.model, *self.data.values(), *self.samples}
+        return {self.model, *self.data.values(), *self.samples, *self.files.values()}
 
 
 class BuildRecipe(_Extensible):

@@ -90,6 +90,13 @@ class Uploads(Blobs):
             self._check_out(get_file, digest, path, f"sample {path.name}")
         return paths
 
+    def check_out_companions(self, upload: UploadManifest, folder: Path) -> dict[str, Path]:
+        get_file = partial(self._get_file, link=True)
+        paths = {name: folder / str(number) for number, name in enumerate(upload.files)}
+        for name, path in paths.items():
+            self._check_out(get_file, upload.files[name], path, f"file {name!r}")
+        return paths
+
     def _get_file(self, key: str, path: Path, *, link: bool) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._folder.get_file(key, path, link=link)

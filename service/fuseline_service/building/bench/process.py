@@ -17,7 +17,8 @@ def _compare(job: BenchJob, parent: Parent) -> BenchResult:
     build = job.build
     samples = [read_sample(Path(path), number) for number, path in enumerate(build.samples, 1)]
     options = Options.parse(build.options)
-    benchmark = Benchmark(Path(build.model), select(build.target), options, build.threads)
+    backend = select(build.target)
+    benchmark = Benchmark(Path(build.model), backend, options, build.threads, build.companions)
     references = benchmark.prepare(job.shapes, samples)
     parent.send(ReferencesReady())
     plan = Plan.model_validate_json(parent.receive(BuildResult).message.plan)
