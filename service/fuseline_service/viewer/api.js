@@ -42,7 +42,7 @@ function exchange(method, path, key, { body, signal, onProgress, timeout = 0 }) 
 
 /** A request in the `background` never opens the key dialog, which would take the user's typing. */
 async function call(method, path, how = {}) {
-  const role = method === "GET" ? "read" : "admin";
+  const role = how.role ?? (method === "GET" ? "read" : "admin");
   for (;;) {
     const key = keyFor(role);
     const { status, response } = await exchange(method, path, key, how);
@@ -68,6 +68,8 @@ export const uploadModel = (body, how) => call("POST", "models?wait=false", { ..
 export const deleteModel = (name, version) => call("DELETE", at(name, version));
 export const setDefaultVersion = (name, version) =>
   call("PATCH", at(name), { body: JSON.stringify({ default_version: version }) });
+export const runTexts = (route, body) =>
+  call("POST", route, { role: "read", body: JSON.stringify(body) });
 
 /** Asks for the admin key if changes need it. No model can have this name, so nothing changes. */
 export const requireAdminKey = (how) => call("POST", "v2/repository/models/-/unload", how);

@@ -5,7 +5,7 @@ import { sentence } from "./format.js";
 export const explain = (message) =>
   sentence(
     message
-      .replace(/, which curl drops.*/, ", which a browser can't send; use `fuseline upload`")
+      .replace(/, which curl drops.*/, "; drop the whole folder")
       .replace(/[,;] (and )?with curl\b.*/, ""),
   );
 

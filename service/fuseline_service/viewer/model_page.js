@@ -10,6 +10,7 @@ import { Drawing } from "./plan/drawing.js";
 import { findings } from "./plan/findings.js";
 import { placement } from "./plan/placement.js";
 import { provenance, suggestion, summary } from "./plan/summary.js";
+import { trying } from "./plan/trying.js";
 import { stageList, statePill, warnings } from "./status.js";
 import { offerFiles } from "./upload.js";
 
@@ -57,6 +58,7 @@ export class ModelPage {
       this.body,
       summary(plan),
       suggestion(plan),
+      trying(model, plan),
       findings(plan, reveal),
       placement(plan, reveal),
       drawing.element,

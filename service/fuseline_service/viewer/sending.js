@@ -38,7 +38,7 @@ async function readable(file) {
     await file.slice(0, 1).arrayBuffer();
     return file;
   } catch {
-    throw new Error(`'${file.name}' is a folder, or has changed since you chose it; add it again`);
+    throw new Error(`'${file.name}' has changed since you chose it; add it again`);
   }
 }
 

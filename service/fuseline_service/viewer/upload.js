@@ -2,7 +2,8 @@
 
 import { listModels } from "./api.js";
 import { openDialog } from "./dialog.js";
-import { h, replace } from "./dom.js";
+import { h, prose, replace } from "./dom.js";
+import { chosenFolder, droppedFolders, filesFor, isCompanion, modelsIn } from "./folders.js";
 import { bytes, count } from "./format.js";
 import { explain } from "./messages.js";
 import { navigate, refresh } from "./places.js";
@@ -11,6 +12,8 @@ import { stageList } from "./status.js";
 
 const NO_CONNECTION =
   "The service does not answer. A build that has begun goes on, and this dialog keeps trying.";
+const noModel = (folder) =>
+  prose(`'${folder}' holds no ONNX file. Export one with \`optimum-cli export onnx\`.`);
 let current = null;
 
 /** With no `name`, the model's file suggests one. */
@@ -31,22 +34,25 @@ export function acceptDrops() {
     highlight(true);
   });
   addEventListener("dragleave", (event) => event.relatedTarget || highlight(false));
-  addEventListener("drop", (event) => {
+  addEventListener("drop", async (event) => {
     highlight(false);
     if (!event.dataTransfer.files.length) return;
     event.preventDefault();
-    offerFiles(event.dataTransfer.files);
+    const files = [...event.dataTransfer.files];
+    const folders = await droppedFolders(event.dataTransfer);
+    offerFiles(files.filter((file) => !folders.some(({ name }) => name === file.name)));
+    for (const folder of folders) current.addFolder(folder);
   });
 }
 
 /** The part of an upload that each file is, by its name. A lone file is the model. */
 function roleOf(file, files) {
+  if (isCompanion(file.name)) return "file";
   if (/\.(npz|json)$/i.test(file.name)) return "sample";
   return /\.onnx$/i.test(file.name) || files.size === 1 ? "model" : "data";
 }
 
-function nameFor(file) {
-  const stem = file.name.replace(/\.[^.]*$/, "");
+function nameFor(stem) {
   return stem
     .replace(/[^\w.-]+/g, "-")
     .replace(/^[_.-]+/, "")
@@ -59,10 +65,20 @@ function takenBy({ name, versions, default_version: current }) {
   return `The model ${model}. This upload ${effect} once it is ready.`;
 }
 
+function chooser(text, attributes, take) {
+  const picker = h("input", { type: "file", hidden: true, ...attributes });
+  picker.addEventListener("change", () => {
+    take(picker.files);
+    picker.value = "";
+  });
+  return [h("button.link", { type: "button", onclick: () => picker.click() }, text), picker];
+}
+
 class Upload {
   files = new Map();
   models = [];
   taken = h("p.warning", { role: "status" });
+  choice = h("div.contents");
   list = h("ul.files");
   problem = h("p.problem", { role: "alert" });
   name = h("input", { required: true, spellcheck: "false", oninput: () => this.checkName() });
@@ -73,21 +89,17 @@ class Upload {
 
   constructor(name) {
     this.name.value = name;
-    const picker = h("input", { type: "file", multiple: true, hidden: true });
-    picker.addEventListener("change", () => {
-      this.add(picker.files);
-      picker.value = "";
-    });
-    const choose = h(
-      "button.link",
-      { type: "button", onclick: () => picker.click() },
-      "choose them",
-    );
+    const choose = [
+      chooser("choose files", { multiple: true }, (files) => this.add(files)),
+      " or ",
+      chooser("a folder", { webkitdirectory: true }, (files) => this.addFolder(chosenFolder(files))),
+    ];
     const cancel = h("button", { type: "button", onclick: () => this.dialog.close() }, "Cancel");
     this.form = h(
       "form",
       { onsubmit: (event) => this.send(event) },
-      h("p.drop-zone", "Drop the model and its data files here, or ", choose, picker),
+      h("p.drop-zone", "Drop a model's files or an exporter's folder here, or ", choose),
+      this.choice,
       this.list,
       h("label.field", "Name", this.name),
       this.taken,
@@ -120,6 +132,29 @@ class Upload {
     replace(this.submit, model ? "Upload a new version" : "Upload");
   }
 
+  /** A folder with no model holds data files or companion files of the model that is listed. */
+  addFolder(folder) {
+    if (this.form.hidden) return;
+    const models = modelsIn(folder);
+    if (!models.length) {
+      if (!this.files.size) return replace(this.problem, noModel(folder.name));
+      const named = ([path, file]) => new File([file], `${folder.name}/${path}`);
+      return this.add([...folder.files].map(named));
+    }
+    const take = (model) => {
+      this.files.clear();
+      this.add(filesFor(folder, model));
+    };
+    const menu = h(
+      "select",
+      { onchange: () => take(menu.value) },
+      models.map((path) => h("option", path)),
+    );
+    replace(this.choice, models.length > 1 && h("label.field", "ONNX file", menu));
+    this.folderName = folder.name;
+    take(models[0]);
+  }
+
   add(files) {
     if (this.form.hidden) return;
     for (const file of files) this.files.set(file.name, file);
@@ -130,7 +165,8 @@ class Upload {
       all.map((file) => this.entry(file)),
     );
     if (this.name.value === (this.suggested ?? "")) {
-      this.name.value = this.suggested = models.length ? nameFor(models[0]) : "";
+      const stem = models[0] && (this.folderName ?? models[0].name.replace(/\.[^.]*$/, ""));
+      this.name.value = this.suggested = nameFor(stem ?? "");
     }
     this.checkName();
     this.submit.disabled = models.length !== 1;

@@ -145,15 +145,15 @@ def test_errors_name_the_file_at_fault_and_give_no_curl_advice(page, name, tmp_p
     expect(problem).to_contain_text("'mine.onnx' is not an ONNX model")
     assert problem.inner_text().endswith("compare its size with the original's.")
 
-    drop(page, {"mine.onnx": adder(1), "good.json": b'{"x": [1]}', "config.json": b"[]"})
+    drop(page, {"mine.onnx": adder(1), "good.json": b'{"x": [1]}', "inputs.json": b"[]"})
     button(dialog, "Upload").click()
-    expect(problem).to_contain_text("The sample 'config.json' must be")
+    expect(problem).to_contain_text("The sample 'inputs.json' must be")
 
     (path := tmp_path / "mine.onnx").write_bytes(adder(1))
     dialog.locator("input[type=file]").set_input_files(path)
     path.unlink()
     button(dialog, "Upload").click()
-    expect(problem).to_contain_text("'mine.onnx' is a folder, or has changed since you chose it")
+    expect(problem).to_contain_text("'mine.onnx' has changed since you chose it")
 
 
 def test_no_message_about_a_file_keeps_its_curl_advice(page, tmp_path):
@@ -166,4 +166,4 @@ def test_no_message_about_a_file_keeps_its_curl_advice(page, tmp_path):
         "async all => all.map((await import('./viewer/messages.js')).explain)", messages
     )
     assert ["curl" in text for text in messages + shown] == [True, True, False, False]
-    assert "fuseline upload" in shown[0]
+    assert "drop the whole folder" in shown[0]
