@@ -34,6 +34,7 @@ class RequestMetrics(msgspec.Struct):
     model: str = ""
     version: int | None = None
     seconds: tuple[float, float] | None = None  # in the queue, and computing
+    input_tokens: int = 0
     runtime_fallback: str | None = None
     fallback_partitions: Mapping[tuple[str, str], int] | None = None
 
@@ -77,6 +78,7 @@ class Metrics:
         self._runtime_fallbacks = counter(
             "runtime_fallbacks", "Requests served by the source model.", "model", "code"
         )
+        self._tokens = counter("tokens", "Tokens of the text routes.", "model", "direction")
         self._restarts = counter("worker_restarts", "Workers that died or hung.", "model")
         self._cuda_graphs = counter(
             "cuda_graphs", "CUDA graphs captured, replayed and dropped.", "model", "event"
@@ -119,6 +121,7 @@ class Metrics:
             self._requests,
             self._fallback_executions,
             self._runtime_fallbacks,
+            self._tokens,
             self._restarts,
             self._cuda_graphs,
         ):
@@ -174,6 +177,8 @@ class Metrics:
         if request.seconds:
             self._series(self._queue, model, version).observe(request.seconds[0])
             self._series(self._compute, model, version).observe(request.seconds[1])
+        if request.input_tokens:
+            self._series(self._tokens, model, "input").inc(request.input_tokens)
         if request.runtime_fallback:
             self._runtime_fallbacks.labels(model, request.runtime_fallback).inc()
         elif request.fallback_partitions:

@@ -52,7 +52,7 @@ def test_without_a_network_the_demo_says_so_and_generates_a_model(tmp_path):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         hub = f"http://127.0.0.1:{deaf.getsockname()[1]}"
-        offline = {"HF_ENDPOINT": hub, "NO_PROXY": "127.0.0.1", "XDG_CACHE_HOME": str(tmp_path)}
+        offline = {"HF_ENDPOINT": hub, "NO_PROXY": "127.0.0.1", "HF_HOME": str(tmp_path)}
         demo = subprocess.run(
             [sys.executable, "-m", "examples.demo"],
             cwd=ROOT,

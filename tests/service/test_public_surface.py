@@ -9,6 +9,7 @@ import fuseline_planner
 import fuseline_service
 from fuseline_service.api import schemas
 from fuseline_service.cli import app
+from fuseline_service.http.text import schemas as text_schemas
 from fuseline_service.settings import Settings
 from tests.service.harness import ROOT
 
@@ -25,6 +26,10 @@ def test_routes(service):
         "/models/{name}": {"get", "patch", "delete"},
         "/models/{name}/plan": {"get"},
         "/models/{name}/replan": {"post"},
+        **{path: {"post"} for path in words("/v1/embeddings /v1/rerank /v2/rerank")},
+        **{path: {"post"} for path in words("/embed /rerank /predict")},
+        "/v1/models": {"get"},
+        "/v1/models/{name}": {"get"},
         "/stats": {"get"},
         "/healthz": {"get"},
         "/readyz": {"get"},
@@ -46,16 +51,23 @@ def test_routes(service):
 
 
 def test_fields():
+    text = "model version timeout_ms truncate truncation_direction"
     promised = {
         schemas.UploadQuery: "name options wait activate",
         schemas.ReplanQuery: "version wait activate",
         schemas.Patch: "default_version workers max_batch_tokens max_queue timeout_ms",
         schemas.ModelView: """name version state stage device error graph_hash plan_cached inputs
             outputs counts speedup versions default_version workers max_batch_tokens max_queue
-            timeout_ms warnings""",
+            timeout_ms warnings tasks""",
         schemas.Stats: "models counts fallbacks plan_cache",
         schemas.InferBody: "model inputs version outputs timeout_ms",
         schemas.InferResponse: "model version outputs timing",
+        text_schemas.OpenAIEmbeddings: f"{text} input encoding_format dimensions prompt_name user",
+        text_schemas.Embed: f"{text} inputs encoding_format dimensions prompt_name normalize",
+        text_schemas.CohereRerank: f"""{text} query top_n raw_scores documents return_documents
+            max_tokens_per_doc priority""",
+        text_schemas.Rerank: f"{text} query top_n raw_scores texts return_text",
+        text_schemas.Predict: f"{text} inputs raw_scores parameters",
     }
     for schema, fields in promised.items():
         assert set(schema.model_fields) == words(fields)
@@ -66,7 +78,7 @@ def test_metrics_and_their_documentation(service):
         plan_partitions plan_fallbacks fallback_executions_total runtime_fallbacks_total
         plan_cache_requests_total device_info requests_total request_seconds queue_seconds
         compute_seconds build_seconds batch_rows queue_depth worker_restarts_total
-        model_versions host_gpus plan_host_nodes plan_host_copies cuda_graphs_total
+        model_versions host_gpus plan_host_nodes plan_host_copies cuda_graphs_total tokens_total
     """)
     assert set(re.findall(r"# TYPE fuseline_(\w+)", service.http.get("/metrics").text)) == promised
     assert set(re.findall(r"`fuseline_(\w+)`", (ROOT / "docs/http-api.md").read_text())) == promised
@@ -76,7 +88,7 @@ def test_commands_and_flags():
     commands = typer.main.get_command(app).commands
     assert {name: {p.opts[0] for p in each.params} for name, each in commands.items()} == {
         "serve": words("""--host --port --data-dir --store --device --threads --admin-key
-            --infer-key --no-auth --log-format --max-device-bytes"""),
+            --infer-key --no-auth --log-format --max-device-bytes --model"""),
         "plan": words("""model --target --options --sample --json --output --fail-on-fallback
             --min-work-share --graph"""),
         "upload": words("model --name --options --sample --url --key --json"),
@@ -88,7 +100,8 @@ def test_commands_and_flags():
 
 
 def test_variables_and_their_documentation():
-    settings = "HOST PORT DATA_DIR STORE DEVICE THREADS ADMIN_KEY INFER_KEY NO_AUTH LOG_FORMAT"
+    settings = """HOST PORT DATA_DIR STORE DEVICE THREADS ADMIN_KEY INFER_KEY NO_AUTH LOG_FORMAT
+        MODEL"""
     limits = """UPLOAD_BYTES UPLOAD_FILES NODES NESTING BUILD_SECONDS BUILD_BYTES BUILDS
         LOADED_MODELS WORKER_BYTES CACHE_BYTES REQUEST_BYTES JSON_DEPTH ELEMENTS RESPONSE_BYTES
         INFLIGHT_BYTES TRANSFER_SECONDS TOTAL_WORKER_BYTES DEVICE_BYTES"""

@@ -1,16 +1,15 @@
 """Runs an inference request, whichever transport it came by."""
 
 import asyncio
-import time
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 import msgspec
 
 from fuseline_planner.contract.signature import Signature
+from fuseline_service.api.attempt import Attempt
 from fuseline_service.api.budget import Share
 from fuseline_service.api.checks import check_inputs, check_outputs
-from fuseline_service.errors import ServiceError
 from fuseline_service.metrics import RequestMetrics
 from fuseline_service.models.registry import ModelRegistry
 from fuseline_service.serving.batch_tensors import size_of
@@ -44,34 +43,17 @@ class InferResult(msgspec.Struct, frozen=True):
 async def infer(
     registry: ModelRegistry, request: InferRequest[T], metrics: RequestMetrics, share: Share
 ) -> InferResult:
-    model = registry.model(request.model)
-    metrics.model = model.name
-    metrics.version = number = model.number(request.version)
-    deployment = registry.answering(model, request.version)
-    usage, start = deployment.usage, time.monotonic()
-    usage.last_at, outcome = time.time(), usage.failed
-    timeout_ms = min(request.timeout_ms or model.settings.timeout_ms, model.settings.timeout_ms)
-    try:
-        built = deployment.built or await asyncio.wait_for(deployment.load(), timeout_ms / 1000)
+    with Attempt(registry, request.model, request.version, request.timeout_ms, metrics) as attempt:
+        deployment, seconds = attempt.deployment, attempt.timeout_ms / 1000
+        built = deployment.built or await asyncio.wait_for(deployment.load(), seconds)
         inputs = check_inputs(built.signature, request.inputs, request.decode)
         request.inputs.clear()
         share.keep_inputs(inputs.values())
         names = check_outputs(built.signature, request.outputs, request.tensors_only)
-        entry = QueueEntry(inputs, names, start + timeout_ms / 1000)
-        outputs = await deployment.pool.run(entry, model.settings.max_queue)
+        entry = QueueEntry(inputs, names, attempt.deadline)
+        outputs = await deployment.pool.run(entry, attempt.model.settings.max_queue)
         size = sum(map(size_of, outputs.tensors.values()))
         share.keep_answer(size + sum(map(len, outputs.collections.values())))
-        outcome = usage.succeeded
-    except TimeoutError:
-        whose = "request's" if timeout_ms < model.settings.timeout_ms else "model's"
-        message = f"there was no answer in {timeout_ms:g} ms; raise the {whose} timeout_ms"
-        raise ServiceError("deadline_exceeded", message) from None
-    finally:
-        outcome.count += 1
-        outcome.seconds += time.monotonic() - start
-    queue_seconds = entry.started - entry.queued
-    usage.queue_seconds += queue_seconds
-    usage.compute_seconds += outputs.compute_seconds
-    metrics.seconds = (queue_seconds, outputs.compute_seconds)
-    metrics.runtime_fallback, metrics.fallback_partitions = outputs.fallback, deployment.fallbacks
-    return InferResult(number, built.signature, outputs, queue_seconds, built.plan.batching.enabled)
+    waited, batched = entry.started - entry.queued, built.plan.batching.enabled
+    attempt.ran(waited, outputs.compute_seconds, outputs.fallback)
+    return InferResult(attempt.number, built.signature, outputs, waited, batched)

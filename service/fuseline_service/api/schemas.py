@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fuseline_planner.contract.plan import Counts, Speedup
 from fuseline_planner.contract.signature import Datatype, Port
+from fuseline_planner.contract.text import Task
 
 EXAMPLE = "example"  # the model that the examples upload, call and delete
 EXAMPLE_ROW = [1.0, 2.0, 3.0, 4.0]
@@ -66,6 +67,9 @@ class ModelView(BaseModel):
     plan_cached: bool | None = None
     inputs: tuple[Port, ...] | None = None
     outputs: tuple[Port, ...] | None = None
+    tasks: Annotated[
+        tuple[Task, ...] | None, Field(description="Of a model that has companion files.")
+    ] = None
     counts: Counts | None = None
     speedup: tuple[Speedup, ...] | None = None
     warnings: Annotated[

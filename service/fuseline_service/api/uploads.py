@@ -10,9 +10,10 @@ from fuseline_service.errors import ServiceError, suggest
 from fuseline_service.settings import Settings
 from fuseline_service.store.records import UploadManifest
 
-_PARTS = ("model", "data", "name", "options", "sample")
-_FILES = ("model", "data", "sample")
-_REPEATABLE = ("data", "sample")
+_PARTS = ("model", "data", "file", "name", "options", "sample")
+_FILES = ("model", "data", "file", "sample")
+_REPEATABLE = ("data", "file", "sample")
+_NOUNS = {"data": "data file", "file": "companion file"}
 _MAX_FOLDERS = 32  # above one data file
 _MAX_TEXT_BYTES = 1 << 16
 
@@ -104,7 +105,8 @@ def assemble(parts: list[UploadPart]) -> ReceivedUpload:
         raise _invalid("the upload has no 'model' part; with curl, add -F model=@model.onnx")
     upload = UploadManifest(
         model=model.digest,
-        data=_locate([part for part in parts if part.role == "data"]),
+        data=_locate(parts, "data"),
+        files=_locate(parts, "file"),
         samples=tuple(part.digest for part in parts if part.role == "sample"),
     )
     name = text("name")
@@ -117,34 +119,37 @@ def assemble(parts: list[UploadPart]) -> ReceivedUpload:
     )
 
 
-def _locate(parts: list[UploadPart]) -> dict[str, str]:
+def _locate(parts: list[UploadPart], role: str) -> dict[str, str]:
     """Digests by location, sorted so that the order of the parts does not matter."""
     data: dict[str, str] = {}
-    for part in parts:
-        location = _location(part.filename)
+    noun = _NOUNS[role]
+    for part in (part for part in parts if part.role == role):
+        location = _location(part.filename, role)
         if data.setdefault(location, part.digest) != part.digest:
-            raise _invalid(f"two different data files are both called {location!r}")
+            raise _invalid(f"two different {noun}s are both called {location!r}")
     for location in data:
         for folder in map(str, PurePosixPath(location).parents):
             if folder in data:
-                raise _invalid(f"{folder!r} can't be both a data file and a folder of one")
+                raise _invalid(f"{folder!r} can't be both a {noun} and a folder of one")
     return dict(sorted(data.items()))
 
 
-def _location(filename: str | None) -> str:
+def _location(filename: str | None, role: str) -> str:
     if not filename:
-        raise _invalid("a 'data' part needs the file name that the model uses; with curl, use @")
+        known_by = "the file name that the model uses" if role == "data" else "a file name"
+        raise _invalid(f"a {role!r} part needs {known_by}; with curl, use @")
+    noun = _NOUNS[role]
     path = PurePosixPath(filename)
     inside = path.parts and not path.is_absolute() and ".." not in path.parts
     if not inside or "\\" in filename or "\0" in filename:
         raise _invalid(
-            f"the data file's name {filename[:200]!r} must be a relative path inside the model's"
+            f"the {noun}'s name {filename[:200]!r} must be a relative path inside the model's"
             " folder, with '/' between its parts and no '..'"
         )
     if len(filename.encode()) > 1024 or any(len(step.encode()) > 255 for step in path.parts):
-        raise _invalid(f"the data file's name {filename[:200]!r} is too long")
+        raise _invalid(f"the {noun}'s name {filename[:200]!r} is too long")
     if len(path.parts) > _MAX_FOLDERS + 1:
-        raise _invalid(f"the data file {filename[:200]!r} is more than {_MAX_FOLDERS} folders deep")
+        raise _invalid(f"the {noun} {filename[:200]!r} is more than {_MAX_FOLDERS} folders deep")
     return str(path)
 
 

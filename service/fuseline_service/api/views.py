@@ -31,6 +31,7 @@ def describe(registry: ModelRegistry, name: str, asked: int | None = None) -> sc
     if usable and (built := deployment.built):
         view.graph_hash, view.counts = built.plan.graph_hash, built.plan.counts
         view.inputs, view.outputs = built.signature.inputs, built.signature.outputs
+        view.tasks = built.plan.text.tasks if built.plan.text else None
         view.speedup = built.plan.speedup
         view.plan_cached = deployment.plan_cached
     if state == "building":

@@ -19,6 +19,7 @@ _OPEN = re.compile(
 # Any other request but a GET counts as a change, so a new route is guarded from its first day.
 _POSTS_THAT_READ = re.compile(
     r"/v2/models/[^/]+(/versions/[^/]+)?/infer|/infer|/v2/repository/index"
+    r"|/v1/embeddings|(/v[12])?/rerank|/embed|/predict|/"
 )
 
 
@@ -29,7 +30,7 @@ class Access:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and (obstacle := self._obstacle(scope)):
-            return await refusal(obstacle)(scope, receive, send)
+            return await refusal(obstacle, scope)(scope, receive, send)
         return await self._app(scope, receive, send)
 
     def _obstacle(self, scope: Scope) -> ServiceError | None:

@@ -19,6 +19,7 @@ from fuseline_service.http.openapi import complete_openapi
 from fuseline_service.http.page_routes import page_routes
 from fuseline_service.http.refusals import EXPECTED, answer_error, answer_os_error
 from fuseline_service.http.request_log import RequestLog
+from fuseline_service.http.text.routes import text_handlers, text_routes
 from fuseline_service.http.v2.infer_route import MODEL_PATHS, infer_handler
 from fuseline_service.http.v2.routes import v2_routes
 from fuseline_service.models.lifecycle import Lifecycle
@@ -47,6 +48,8 @@ def create_app(registry: ModelRegistry, keys: Keys) -> ASGIApp:
     )
     infer_json, infer_v2 = json_handler(registry), infer_handler(registry)
     app.include_router(infer_route(infer_json))
+    text = text_handlers(registry)
+    app.include_router(text_routes(registry, text))
     app.include_router(model_routes(registry, lifecycle))
     app.include_router(monitoring_routes(registry))
     app.include_router(v2_routes(registry, lifecycle, infer_v2))
@@ -55,7 +58,7 @@ def create_app(registry: ModelRegistry, keys: Keys) -> ASGIApp:
     for kind in (*EXPECTED, Exception):  # the server logs the last, with its traceback
         app.add_exception_handler(kind, answer_error)
     app.add_exception_handler(OSError, answer_os_error)
-    express = {f"{path}/infer": infer_v2 for path in MODEL_PATHS} | {"/infer": infer_json}
+    express = {f"{path}/infer": infer_v2 for path in MODEL_PATHS} | {"/infer": infer_json} | text
     budget = ByteBudget(settings.max_inflight_bytes)
     guarded = Access(InFlight(Express(app, express), budget), keys)
     return RequestLog(guarded) if settings.log_format == "json" else guarded

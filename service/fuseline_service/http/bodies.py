@@ -154,10 +154,19 @@ def _check_size(length: int, limit: int) -> None:
 
 
 async def read_json(request: Request, schema: type[M]) -> M:
+    return validated(await read_object(request, schema), schema)
+
+
+async def read_object(request: Request, schema: type[BaseModel]) -> dict[str, Any]:
+    """The schema is only for the message."""
     given = parse_within_limits(await read_unchecked(request), "the body", settings_of(request))
     if not isinstance(given, dict):
         fields = ", ".join(schema.model_fields)
         raise ServiceError("invalid_request", f"the body must be a JSON object, of: {fields}")
+    return given
+
+
+def validated(given: dict[str, Any], schema: type[M]) -> M:
     try:
         return schema.model_validate(given)
     except ValidationError as error:

@@ -33,7 +33,7 @@ class InFlight:
         except asyncio.CancelledError:  # the server does that to whatever outlasts the drain
             if not started:
                 stopping = ServiceError("not_ready", "the service is stopping; try again")
-                await refusal(stopping)(scope, receive, send)
+                await refusal(stopping, scope)(scope, receive, send)
         finally:
             share.release()
 

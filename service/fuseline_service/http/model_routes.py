@@ -27,6 +27,7 @@ _FORM = {
     "properties": {
         "model": _FILE | {"description": "The ONNX file, such as /viewer/example.onnx."},
         "data": _FILES | {"description": "Its data files, under the names that it uses."},
+        "file": _FILES | {"description": "Its tokenizer.json and the like, under their paths."},
         "sample": _FILES | {"description": "Inputs to verify with, as .npz or JSON."},
         "name": {"type": "string", "examples": [EXAMPLE]},
         "options": {"type": "string", "description": "JSON", "examples": ['{"tuning": "off"}']},

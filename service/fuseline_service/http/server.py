@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 import socket
+from collections.abc import Sequence
 
 import uvicorn
 import uvloop
@@ -19,6 +20,7 @@ from fuseline_service.logs import start_log
 from fuseline_service.metrics import Metrics
 from fuseline_service.models.deployment import Machine
 from fuseline_service.models.registry import ModelRegistry
+from fuseline_service.models.startup import StartupModel, serve_from_the_start
 from fuseline_service.settings import Settings
 from fuseline_service.store.data_dir import DataDir
 
@@ -29,13 +31,13 @@ _REFUSAL_SECONDS = 2  # for the requests that outlast the drain to clean up and 
 _KEEP_ALIVE_SECONDS = 75  # over the 60 s for which most proxies reuse a connection
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: Settings, models: Sequence[StartupModel]) -> None:
     start_log(settings.log_format)
     quota.raise_descriptor_limit()
-    uvloop.run(_serve(settings))
+    uvloop.run(_serve(settings, models))
 
 
-async def _serve(settings: Settings) -> None:
+async def _serve(settings: Settings, models: Sequence[StartupModel]) -> None:
     data = DataDir(settings.data_dir, settings.store)
     devices = await choose_devices(settings.device, settings.threads)
     for device in devices:
@@ -49,8 +51,10 @@ async def _serve(settings: Settings) -> None:
     )
     listener = _listen(settings.host, settings.port)
     keys = choose_keys(settings, listener.getsockname()[0])
+    registry = ModelRegistry(machine)
+    registry.awaited = {model.name for model in models}
     config = uvicorn.Config(
-        create_app(ModelRegistry(machine), keys),
+        create_app(registry, keys),
         http=Connection,
         ws="none",
         lifespan="on",
@@ -68,9 +72,21 @@ async def _serve(settings: Settings) -> None:
     # Once it has drained, uvicorn raises the signal again, which would spoil the exit status.
     signal.signal(signal.SIGTERM, lambda *_: None)
     server = uvicorn.Server(config)
+    faults: list[Exception] = []
+
+    async def start_models() -> None:
+        try:
+            await serve_from_the_start(registry, models)
+        except Exception as fault:
+            faults.append(fault)
+            server.should_exit = True
+
+    registry.in_background(start_models())
     await server.serve([listener])
     if cancelled := server.server_state.tasks:
         await asyncio.wait(cancelled, timeout=_REFUSAL_SECONDS)
+    if faults:
+        raise faults[0]
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -36,6 +36,11 @@ class BatchRules:
     sequences: frozenset[str] = frozenset()  # those of them whose axis 1 counts tokens
     padding: Padding | None = None
 
+    @property
+    def padding_cost(self) -> float:
+        """Of a token of padding, where a real one costs 1."""
+        return _SKIPPED_COST if self.padding and self.padding.skipped else 1
+
     @classmethod
     def of(
         cls,
@@ -168,7 +173,7 @@ def take_batch(queue: list[Part[T]], rules: BatchRules) -> list[Part[T]]:
 
 def _fill_batch(head: Part[T], waiting: Sequence[Part[T]], rules: BatchRules) -> list[Part[T]]:
     """The parts that fit beside the head, oldest first, while padding costs less than it saves."""
-    padding_cost = _SKIPPED_COST if rules.padding and rules.padding.skipped else 1
+    padding_cost = rules.padding_cost
     others: list[Part[T]] = []
     form, length = head.request.form, head.request.length
     rows, tokens, waste = head.stop - head.start, head.request.tokens(head.start, head.stop), 0.0

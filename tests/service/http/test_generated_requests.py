@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from tests.service.harness import adder, running
+from tests import text_models as tiny
+from tests.service.harness import adder, expect, running
 
 # Requests go to a model that serves, but for those that would end it or start 64 workers for it.
 CONFIG = """
@@ -35,6 +36,14 @@ include-path-regex = "/infer$|/load$"
 parameters = { "path.name" = "subject", "path.version" = "1", "body.model" = "subject" }
 
 [[operations]]
+include-path-regex = "/embed"
+parameters = { "body.model" = "embedder" }
+
+[[operations]]
+include-path-regex = "/(rerank|predict)$"
+parameters = { "body.model" = "reranker" }
+
+[[operations]]
 include-method = "GET"
 parameters = { "path.name" = "subject" }
 """
@@ -45,6 +54,8 @@ def test_no_generated_request_gets_a_500(tmp_path):
     (tmp_path / "schemathesis.toml").write_text(CONFIG)
     with running(tmp_path) as service:
         service.serve("subject", adder(1))
+        for name, model in {"embedder": tiny.encoder(), "reranker": tiny.with_head(1)}.items():
+            expect(tiny.upload_folder(service, name, tiny.export(tmp_path / name, model)), 201)
         command = [sys.executable, "-m", "schemathesis.cli", "run", "--phases=fuzzing"]
         command.append(str(service.http.base_url.join("/openapi.json")))
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

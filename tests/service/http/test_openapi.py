@@ -3,14 +3,13 @@
 import re
 from pathlib import Path
 
-import jsonschema_rs
 import pytest
 
 import fuseline_service
 from tests.service.harness import expect, refused
+from tests.service.openapi_examples import JSON, operations, run_example, text_posts
 
 VIEWER = Path(fuseline_service.__file__).parent / "viewer"
-JSON = "application/json"
 RELEASED_SCHEMAS = """
     BatchStatistics Batching BinaryData CacheCounts Counts Duration Error Fallback FallbackCount
     Health IndexEntry InferResponse InferStatistics InputConfig ModelConfig ModelInferResponse
@@ -23,44 +22,6 @@ RELEASED_SCHEMAS = """
 @pytest.fixture(scope="module")
 def document(service):
     return service.get("/openapi.json")
-
-
-def operations(document):
-    return {
-        (method.upper(), path): operation
-        for path, methods in document["paths"].items()
-        for method, operation in methods.items()
-    }
-
-
-def validate(value, schema, document):
-    jsonschema_rs.validate(schema | {"components": document["components"]}, value)
-
-
-def run_example(service, document, method, path):
-    operation, how = operations(document)[method, path], {}
-    given = {
-        parameter["name"]: next(iter(parameter["examples"].values()))["value"]
-        for parameter in operation.get("parameters", ())
-        if parameter["required"]
-    }
-    content = operation.get("requestBody", {}).get("content", {})
-    if JSON in content:
-        (how["json"],) = content[JSON]["schema"]["examples"]
-        validate(how["json"], content[JSON]["schema"], document)
-    elif content:
-        fields = content["multipart/form-data"]["schema"]["properties"]
-        how["data"] = {name: f["examples"][0] for name, f in fields.items() if "examples" in f}
-        address = re.search(r"/viewer/\S+onnx", fields["model"]["description"])[0]
-        how["files"] = {"model": service.http.get(address).content}
-    assert bool(how) == (method in ("POST", "PATCH")), f"{method} {path} has no example"
-    response = service.http.request(method, path.format(**given), **how)
-    assert response.is_success, f"{method} {path}: {response.text}"
-    declared = operation["responses"][str(response.status_code)].get("content", {})
-    assert bool(declared) == bool(response.content), f"{method} {path}"
-    if JSON in declared:
-        validate(response.json(), declared[JSON]["schema"], document)
-    return response
 
 
 def test_schemas_keep_the_names_that_generated_clients_use(document):
@@ -76,18 +37,24 @@ def test_each_routes_example_works_and_its_answer_has_the_declared_type(service,
         ("POST", "/v2/repository/models/{name}/load"),
         ("DELETE", "/models/{name}"),
     ]
-    order = first + [route for route in operations(document) if route not in first + last] + last
+    apart = first + last + text_posts(document)
+    order = first + [route for route in operations(document) if route not in apart] + last
     answers = {route: run_example(service, document, *route) for route in order}
     assert answers["POST", "/infer"].json()["outputs"]["y"]["data"] == [4.5, 0]
     assert answers["POST", "/v2/models/{name}/infer"].json()["outputs"][0]["data"] == [4.5, 0]
+
+
+def is_typed(schema):
+    if parts := schema.get("anyOf") or ([schema["items"]] if "items" in schema else []):
+        return all(map(is_typed, parts))
+    return "$ref" in schema or schema.get("properties") or schema.get("type") == "number"
 
 
 def test_no_body_or_answer_is_an_object_of_anything(document):
     for route, operation in operations(document).items():
         for message in (operation.get("requestBody", {}), *operation["responses"].values()):
             if form := message.get("content", {}).get(JSON):
-                schema = form["schema"].get("items", form["schema"])
-                assert "$ref" in schema or schema.get("properties"), route
+                assert is_typed(form["schema"]), route
 
 
 def test_every_reference_can_be_followed(service, document):

@@ -1,0 +1,1 @@
+"""Embedding, reranking and classifying, whichever protocol asks for them."""

@@ -1,0 +1,95 @@
+"""A model's tokenizer, with the limits on a text's length. It blocks, so it is for threads."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from tokenizers import Tokenizer, Truncation
+
+from fuseline_planner.contract.text import TOKENIZER, TextFormat
+from fuseline_service.errors import ServiceError
+from fuseline_service.tensors.raw_codec import Array
+
+Text: TypeAlias = str | tuple[str, str] | list[int]  # a list holds the model's own token ids
+Side: TypeAlias = Literal["left", "right"]
+
+# Tokenising takes up to 100 bytes for a character, so only as much of a long text is read as it
+# takes to fill the model's length. The tokens near the cut may differ, and are never used.
+_FIRST_CHARACTERS, _MOST_CHARACTERS = 1 << 13, 1 << 20
+_CHARACTERS_PER_TOKEN = 16
+_SPARE_TOKENS = 256
+
+
+class Tokens(NamedTuple):
+    ids: Array
+    type_ids: Array
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How one request's texts are read."""
+
+    truncate: bool = True
+    side: Side = "right"  # where tokens are dropped
+    prompt: str = ""
+    most_of_second: int | None = None  # tokens of the second text of a pair
+
+
+class TextTokenizer:
+    def __init__(self, built: Path, max_length: int) -> None:
+        self.format = TextFormat.read(built)
+        self._tokenizer = Tokenizer.from_file(built / TOKENIZER).compile()
+        self._max_length = max_length
+
+    def encode(self, text: Text, number: int, reading: Reading) -> Tokens:
+        """`number` is the text's place in its request, for the messages."""
+        if isinstance(text, list):
+            ids = np.array(text, np.int64)
+            tokens = Tokens(ids, np.zeros_like(ids))
+        else:
+            tokens = self._encode(text, number, reading)
+        if not len(tokens.ids):
+            raise ServiceError("invalid_input", f"text {number} is empty, and has no tokens")
+        if len(tokens.ids) > self._max_length:
+            remedy = "shorten it" if isinstance(text, list) else "shorten it, or allow `truncate`"
+            raise ServiceError(
+                "text_too_long",
+                f"text {number} has more than the {self._max_length} tokens that the model takes;"
+                f" {remedy}",
+            )
+        return tokens
+
+    def _encode(self, text: str | tuple[str, str], number: int, reading: Reading) -> Tokens:
+        parts = [reading.prompt + text] if isinstance(text, str) else list(text)
+        parts = [self._enough_of(part, number, reading.side) for part in parts]
+        if self.format.lowercase:
+            parts = [part.lower() for part in parts]
+        truncation = Truncation(self._max_length + (not reading.truncate), direction=reading.side)
+        if reading.most_of_second is not None:
+            length = len(self._tokenizer.encode((parts[0], ""))) + reading.most_of_second
+            if length < self._max_length:
+                truncation = Truncation(length, "only_second", reading.side)
+        try:
+            found = self._tokenizer.encode(
+                parts if len(parts) > 1 else parts[0], truncation=truncation
+            )
+        except Exception as error:  # the library has no class for its errors
+            message = f"the model's tokenizer can't read text {number}: {error}"
+            raise ServiceError("invalid_input", message) from None
+        return Tokens(np.array(found.ids, np.int32), np.array(found.type_ids, np.int8))
+
+    def _enough_of(self, text: str, number: int, side: Side) -> str:
+        size = max(_FIRST_CHARACTERS, _CHARACTERS_PER_TOKEN * self._max_length)
+        while size < len(text):
+            kept = text[:size] if side == "right" else text[-size:]
+            if len(self._tokenizer.encode(kept)) > self._max_length + _SPARE_TOKENS:
+                return kept
+            if size >= _MOST_CHARACTERS:
+                raise ServiceError(
+                    "text_too_long",
+                    f"text {number} has {len(text):,} characters, and {size:,} of them give hardly"
+                    " any tokens; remove its long runs of white space or of unknown characters",
+                )
+            size = min(size * 4, _MOST_CHARACTERS)
+        return text
