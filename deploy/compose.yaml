@@ -12,6 +12,9 @@ services:
     environment:
       # If empty, the service makes one and prints it once.
       FUSELINE_ADMIN_KEY: ${FUSELINE_ADMIN_KEY:-}
+      # Models to serve from the start: NAME=SOURCE, with spaces between several.
+      FUSELINE_MODEL: ${FUSELINE_MODEL:-}
+      HF_TOKEN: ${HF_TOKEN:-}
     ports: ["127.0.0.1:8000:8000"]
     volumes: ["models:/data"]
     deploy:

@@ -26,6 +26,8 @@ CASES = {
             "replicas": 3,
             "keys": {"secret": "keys", "guardInference": True},
             "gpu": {"count": 2},
+            "models": {"a": "hf://org/repo?pooling=mean&precision=int8", "b": "/store/my model"},
+            "hub": {"secret": "hub"},
             "store": {**S3, "region": "r", "endpoint": "http://s3:8333", "credentialsSecret": "s3"},
             "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
             "env": {"FUSELINE_MAX_UPLOAD_BYTES": 8_000_000_000},
@@ -192,3 +194,9 @@ def test_values_that_cannot_work_are_refused_with_the_reason(values, words):
     result = subprocess.run(command, input=given, capture_output=True, text=True)
     assert result.returncode == 1
     assert words in result.stderr
+
+
+def test_the_service_reads_each_of_the_charts_models():
+    (given,) = (each for each in container("s3")["env"] if each["name"] == "FUSELINE_MODEL")
+    models = CASES["s3"][0]["models"]
+    assert Settings(model=given["value"]).model == tuple(map("=".join, models.items()))

@@ -24,6 +24,11 @@ def test_the_service_gets_a_gpu_unless_the_cpu_file_is_added():
     assert (gpu["build"]["target"], cpu["build"]["target"]) == ("gpu", "cpu")
 
 
+def test_the_models_come_from_the_shell(monkeypatch):
+    monkeypatch.setenv("FUSELINE_MODEL", models := "a=hf://org/repo?pooling=mean&precision=int8")
+    assert services("compose.yaml")["fuseline"]["environment"]["FUSELINE_MODEL"] == models
+
+
 def test_ports_are_on_loopback_and_mounted_folders_exist():
     for service in services("compose.yaml").values():
         assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}

@@ -12,6 +12,14 @@ keys:
   # Whether inference and reads need a key too: the Secret's entry `infer-key`.
   guardInference: false
 
+# Served from the start, as by `fuseline serve --model`. Each is NAME: SOURCE, as in
+#   minilm: hf://Xenova/all-MiniLM-L6-v2?pooling=mean&precision=int8
+models: {}
+
+hub:
+  # For private or gated models: a Secret with the entry `token`.
+  secret: ""
+
 gpu:
   # Cards for each replica. With 0 it serves on the CPU, and the `cpu` image is enough.
   count: 1

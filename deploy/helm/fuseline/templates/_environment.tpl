@@ -15,6 +15,17 @@
   valueFrom:
     secretKeyRef: {name: {{ quote .Values.keys.secret }}, key: infer-key}
 {{- end }}
+{{- with .Values.models }}
+{{- $flags := list }}
+{{- range $name, $source := . }}{{ $flags = append $flags (printf "'%s=%s'" $name $source) }}{{ end }}
+- name: FUSELINE_MODEL
+  value: {{ join " " $flags | quote }}
+{{- end }}
+{{- with .Values.hub.secret }}
+- name: HF_TOKEN
+  valueFrom:
+    secretKeyRef: {name: {{ quote . }}, key: token}
+{{- end }}
 {{- with .Values.store }}
 {{- if or .url .claim }}
 - name: FUSELINE_STORE

@@ -46,7 +46,7 @@
 {{- $owners := dict
   "FUSELINE_ADMIN_KEY" "keys.secret" "FUSELINE_INFER_KEY" "keys.secret" "FUSELINE_NO_AUTH" "keys.secret"
   "FUSELINE_DATA_DIR" "persistence" "FUSELINE_DEVICE" "gpu.count" "FUSELINE_STORE" "store"
-  "FUSELINE_HOST" "service" "FUSELINE_PORT" "service.port" }}
+  "FUSELINE_HOST" "service" "FUSELINE_PORT" "service.port" "FUSELINE_MODEL" "models" }}
 {{- range $name, $_ := .Values.env }}
 {{- with get $owners (upper $name) }}
 {{- fail (printf "env.%s is the chart's to set; see %s" $name .) }}
