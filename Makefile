@@ -11,6 +11,9 @@ PEERS := .venv-peers
 OPTIMUM := .venv-optimum
 TRITON := .venv-triton
 KSERVE := .venv-kserve
+COHERE := .venv-cohere
+TEXT_PEERS := .venv-text
+LLAMA_CPP := build/llama
 PYTEST := $(BIN)/python -m pytest
 # Programs from conda-forge that the slow tests run.
 TOOLS := build/tools
@@ -42,8 +45,9 @@ test-slow: $(INSTALLED) tools
 	$(PYTEST) -m "slow and not exhaustive" -n 2 --dist loadfile $(ARGS)
 	PYTHON=$(BIN)/python tests/kernels/cpu/other_build.sh asan
 
-test-all: test
+test-all: test $(OPTIMUM)/.installed
 	$(MAKE) test-slow
+	$(OPTIMUM)/bin/python zoo/text.py build/zoo
 	$(PYTEST) -m exhaustive -n 2 $(ARGS)
 	PYTHON=$(BIN)/python tests/kernels/cpu/other_build.sh neon
 
@@ -51,7 +55,7 @@ test-all: test
 test-image: $(INSTALLED)
 	$(PYTEST) --capture=no tests/deploy/image/rehearsal.py $(ARGS)
 
-tools: $(TOOLS_INSTALLED) $(KSERVE)/.installed
+tools: $(TOOLS_INSTALLED) $(KSERVE)/.installed $(COHERE)/.installed
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -79,7 +83,8 @@ bench-quantised: $(INSTALLED) zoo
 	$(BIN)/python -m benchmarks.cpu --peers $(PEERS)/bin/python --quantised --report build/quantised.json
 	$(BIN)/python -m benchmarks.cpu.int8 --peers $(PEERS)/bin/python
 
-bench-serving: $(INSTALLED) $(TRITON)/.installed build/zoo/minilm.dynamo.onnx
+bench-serving: $(INSTALLED) $(TRITON)/.installed $(TEXT_PEERS)/.installed \
+		$(LLAMA_CPP)/bin/llama-server build/zoo/minilm.dynamo.onnx
 	$(BIN)/python -m benchmarks.serving --triton $(TRITON) $(ARGS)
 
 build/zoo/minilm.dynamo.onnx:
@@ -100,9 +105,23 @@ $(TRITON)/.installed: benchmarks/serving/requirements.txt
 	$(TRITON)/bin/python -m pip install --quiet --requirement $<
 	@touch $@
 
+$(TEXT_PEERS)/.installed: benchmarks/serving/text/requirements.txt
+	$(PYTHON) -m venv $(TEXT_PEERS)
+	$(TEXT_PEERS)/bin/python -m pip install --quiet --requirement $<
+	@touch $@
+
+$(LLAMA_CPP)/bin/llama-server:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(LLAMA_CPP)" \
+		--override-channels --channel conda-forge 'llama.cpp=9222=cpu*'
+
 $(KSERVE)/.installed: tests/service/http/v2/kserve_sdk/requirements.txt
 	$(PYTHON) -m venv $(KSERVE)
 	$(KSERVE)/bin/python -m pip install --quiet --no-compile --requirement $<
+	@touch $@
+
+$(COHERE)/.installed: tests/service/text/cohere_sdk/requirements.txt
+	$(PYTHON) -m venv $(COHERE)
+	$(COHERE)/bin/python -m pip install --quiet --no-compile --requirement $<
 	@touch $@
 
 $(OPTIMUM)/.installed: zoo/requirements.txt

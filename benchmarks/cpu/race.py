@@ -24,6 +24,7 @@ TUNED, EXACT, OPENVINO = "ORT tuned", "ORT exact", "OpenVINO"
 PEERS = (STOCK, TUNED, EXACT, OPENVINO)
 TURN_SECONDS = 0.25
 REST_SECONDS = 0.06  # an idle pool spins for a while, and would slow the next contender
+_SCRIPT = Path(__file__).with_name("contender.py")
 
 
 class Contender(Protocol):
@@ -47,10 +48,14 @@ class Row:
 
 @contextmanager
 def contender(
-    kind: str, path: Path, threads: int, python: str = sys.executable, family: str = ""
+    kind: str,
+    path: Path,
+    threads: int,
+    python: str = sys.executable,
+    family: str = "",
+    script: Path = _SCRIPT,
 ) -> Iterator[Contender]:
-    script = str(Path(__file__).with_name("contender.py"))
-    command = [python, "-P", script, kind, str(path), str(threads), family]
+    command = [python, "-P", str(script), kind, str(path), str(threads), family]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as child:

@@ -1,4 +1,4 @@
-"""Races Fuseline against Triton Inference Server on loopback, in turns, and checks the answers."""
+"""Races Fuseline against other servers on loopback, in turns, and checks the answers."""
 
 import argparse
 import os
@@ -6,8 +6,16 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.serving.measurements import Bench, large, mixed, padded, tiny
+from benchmarks.serving.text.embeddings import embeddings
 
-MEASUREMENTS = {measure.__name__: measure for measure in (tiny, mixed, padded, large)}
+MEASUREMENTS = {measure.__name__: measure for measure in (tiny, mixed, padded, large, embeddings)}
+_NEEDS = {
+    "tiny": ("triton",),
+    "mixed": ("triton", "minilm"),
+    "padded": ("triton", "minilm"),
+    "large": ("triton",),
+    "embeddings": ("text_peers", "llama_cpp"),
+}
 
 
 def main() -> None:
@@ -15,6 +23,8 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"of {', '.join(MEASUREMENTS)}; default: all")
     parser.add_argument("--triton", type=Path, default=".venv-triton", help="its environment")
     parser.add_argument("--minilm", type=Path, default="build/zoo/minilm.dynamo.onnx")
+    parser.add_argument("--text-peers", type=Path, default=".venv-text", help="fastembed's")
+    parser.add_argument("--llama-cpp", type=Path, default="build/llama", help="its prefix")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--seconds", type=float, default=3, help="of each contender's turn")
@@ -24,15 +34,14 @@ def main() -> None:
         parser.error(f"no measurement is called {min(unknown)}")
     if min(given.threads, given.rounds, given.seconds) <= 0:
         parser.error("--threads, --rounds and --seconds must be positive")
-    for path in (given.triton, *([given.minilm] if {"mixed", "padded"} & set(names) else [])):
+    for path in (getattr(given, need) for name in names for need in _NEEDS[name]):
         if not path.exists():
             parser.error(f"there is no {path}; `make bench-serving` makes it")
 
     print(f"{given.threads} threads; {given.rounds} rounds of {given.seconds:g} s for each.")
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(
-            given.triton, given.minilm, Path(scratch), given.threads, given.rounds, given.seconds
-        )
+        paths = (given.triton, given.minilm, given.text_peers, given.llama_cpp)
+        bench = Bench(*paths, Path(scratch), given.threads, given.rounds, given.seconds)
         for name in names:
             print(f"\n### {MEASUREMENTS[name].__doc__}\n", flush=True)
             for line in MEASUREMENTS[name](bench):

@@ -38,7 +38,10 @@ class Tally:
 
 
 class Target:
-    """One model on one server, with the requests for it and the judge of its answers."""
+    """One model on one server, with the requests for it and the judge of its answers.
+
+    It speaks the Open Inference Protocol. A subclass may `encode` and `decode` another.
+    """
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class Target:
         check: Callable[[int, np.ndarray], None],
     ) -> None:
         self._port, self._check = port, check
-        self._requests = [_encode(model, feeds) for feeds in requests]
+        self._requests = [self.encode(model, feeds) for feeds in requests]
         self._order = itertools.cycle(range(len(requests)))
 
     def warm(self, clients: int) -> None:
@@ -79,13 +82,38 @@ class Target:
                 if connection.receive():
                     tally.latencies.append(time.perf_counter() - connection.sent_at)
                     answers[connection.index] = connection.head, connection.body
+                    if b"connection: close" in connection.head.lower():
+                        busy.pop(connection.socket).socket.close()
+                        connection = _Connection(self._port)
+                        busy[connection.socket] = connection
                     send_next(connection)
         took = time.perf_counter() - start
         tally.rates.append(sent / took)
         tally.seconds += took
         tally.own_cpu_seconds += time.process_time() - cpu
         for index, answer in answers.items():
-            self._check(index, _decode(*answer))
+            self._check(index, self.decode(*answer))
+
+    @staticmethod
+    def encode(model: str, feeds: Feeds) -> bytes:
+        inputs = [
+            {"name": name, "shape": x.shape, "datatype": _DATATYPES[x.dtype.name]}
+            | {"parameters": {"binary_data_size": x.nbytes}}
+            for name, x in feeds.items()
+        ]
+        header = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}})
+        raw = b"".join(x.tobytes() for x in feeds.values())
+        return (
+            f"POST /v2/models/{model}/infer HTTP/1.1\r\nHost: 127.0.0.1\r\n"
+            f"Inference-Header-Content-Length: {len(header)}\r\n"
+            f"Content-Length: {len(header) + len(raw)}\r\n\r\n{header}"
+        ).encode() + raw
+
+    @staticmethod
+    def decode(head: bytes, body: memoryview) -> np.ndarray:
+        end = int(_HEADER_LENGTH.search(head)[1])
+        (output,) = json.loads(bytes(body[:end]))["outputs"]
+        return np.frombuffer(body, np.float32, offset=end).reshape(output["shape"])
 
 
 class _Connection:
@@ -111,28 +139,9 @@ class _Connection:
         if not got:
             raise SystemExit("the server closed a connection")
         if self._filled is None or self._filled < len(self.body):
+            # A server that has Nagle's algorithm on would wait 40 ms to send the rest.
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
             return False
         if not self.head.startswith(b"HTTP/1.1 200"):
             raise SystemExit(f"a request failed: {bytes(self.body).decode()}")
         return True
-
-
-def _encode(model: str, feeds: Feeds) -> bytes:
-    inputs = [
-        {"name": name, "shape": x.shape, "datatype": _DATATYPES[x.dtype.name]}
-        | {"parameters": {"binary_data_size": x.nbytes}}
-        for name, x in feeds.items()
-    ]
-    header = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}})
-    raw = b"".join(x.tobytes() for x in feeds.values())
-    return (
-        f"POST /v2/models/{model}/infer HTTP/1.1\r\nHost: 127.0.0.1\r\n"
-        f"Inference-Header-Content-Length: {len(header)}\r\n"
-        f"Content-Length: {len(header) + len(raw)}\r\n\r\n{header}"
-    ).encode() + raw
-
-
-def _decode(head: bytes, body: memoryview) -> np.ndarray:
-    end = int(_HEADER_LENGTH.search(head)[1])
-    (output,) = json.loads(bytes(body[:end]))["outputs"]
-    return np.frombuffer(body, np.float32, offset=end).reshape(output["shape"])

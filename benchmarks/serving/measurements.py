@@ -1,4 +1,4 @@
-"""The four measurements. Each starts its own servers, and yields lines of Markdown."""
+"""The measurements beside Triton. Each starts its own servers, and yields lines of Markdown."""
 
 import threading
 import time
@@ -25,6 +25,8 @@ _SETTLE_SECONDS = 0.2  # for the last contender's threads to stop spinning
 class Bench:
     triton: Path
     minilm: Path
+    text_peers: Path
+    llama_cpp: Path
     scratch: Path
     threads: int
     rounds: int
@@ -68,7 +70,7 @@ def tiny(bench: Bench) -> Iterator[str]:
         (label, f"{t.ms(50):.3f}", f"{t.ms(99):.3f}", len(t.latencies))
         for label, t in tallies.items()
     ]
-    yield from _table(("server", "median, ms", "99th percentile, ms", "requests"), rows)
+    yield from table(("server", "median, ms", "99th percentile, ms", "requests"), rows)
     yield f"Fuseline's median is {tallies[OURS].ms(50) / tallies[PEER].ms(50):.2f} times Triton's."
 
 
@@ -114,7 +116,7 @@ def mixed(bench: Bench) -> Iterator[str]:
         for label, t in tallies.items()
     ]
     columns = ("server", "requests/s (rounds)", "x Triton's best", "median, ms")
-    yield from _table((*columns, "99th percentile, ms", "clients' share of a core"), rows)
+    yield from table((*columns, "99th percentile, ms", "clients' share of a core"), rows)
     yield (
         "Triton batches ragged requests. Its model then pads them to the longest, pads them in"
         " groups of like length, or runs them apart; one-per-core is a copy of the model for each"
@@ -153,7 +155,7 @@ def padded(bench: Bench) -> Iterator[str]:
         (label, f"{t.ms(50):.0f}", f"{t.ms(0):.0f}", f"{tallies[alone].ms(50) / t.ms(50):.2f}")
         for label, t in tallies.items()
     ]
-    yield from _table(("runner", "median, ms", "best, ms", "x stock ORT, by medians"), rows)
+    yield from table(("runner", "median, ms", "best, ms", "x stock ORT, by medians"), rows)
 
 
 def large(bench: Bench) -> Iterator[str]:
@@ -182,7 +184,7 @@ def large(bench: Bench) -> Iterator[str]:
         )
         for label in sorted(servers)
     ]
-    yield from _table(("server", *(f"ms/MB at {s}" for s in sizes), "memory, x its size"), rows)
+    yield from table(("server", *(f"ms/MB at {s}" for s in sizes), "memory, x its size"), rows)
     yield (
         "The answer is as large as the request. Memory is the peak growth of all of a server's"
         " processes together, over five requests of the largest size; pages that two of them share"
@@ -229,7 +231,7 @@ def _judge(path: Path, requests: Sequence[Feeds]) -> Callable[[int, np.ndarray],
     return check
 
 
-def _table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
+def table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
     for cells in (columns, ["---"] * len(columns), *rows):
         yield f"| {' | '.join(map(str, cells))} |"
     yield ""

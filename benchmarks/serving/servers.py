@@ -1,4 +1,4 @@
-"""Starting the two servers on loopback, each with its models."""
+"""Starting the servers on loopback, each with its models."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -70,10 +70,9 @@ def triton(venv: Path, path: Path, threads: int, set_ups: Mapping[str, SetUp]) -
         "PATH": f"{venv.absolute() / 'bin'}:{os.environ['PATH']}",
         "LD_LIBRARY_PATH": f"{packages / 'nvidia_pytriton.libs'}:{python_libraries}",
     }
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = _free_port()
     with tempfile.TemporaryDirectory() as scratch:
-        folder, log = Path(scratch), Path(scratch, "log")
+        folder = Path(scratch)
         backend = shutil.copytree(home / "backends/python", folder / "backends/python")
         stub = home / "python_backend_stubs" / python / "triton_python_backend_stub"
         Path(shutil.copy(stub, backend)).chmod(0o755)
@@ -90,13 +89,33 @@ def triton(venv: Path, path: Path, threads: int, set_ups: Mapping[str, SetUp]) -
             **{f"allow-{door}": "false" for door in ("grpc", "metrics", "sagemaker", "vertex-ai")},
         }
         command = [home / "bin/tritonserver", *(f"--{k}={v}" for k, v in flags.items())]
-        with log.open("wb") as sink:
-            process = subprocess.Popen(command, env=environment, stdout=sink, stderr=sink)
+        with _running(command, environment, port, "/v2/health/ready") as server:
+            yield server
+
+
+@contextmanager
+def llama_cpp(prefix: Path, path: Path, threads: int) -> Iterator[Server]:
+    """Serves embeddings. `prefix` has conda-forge's package."""
+    port = _free_port()
+    flags = {"model": path, "host": "127.0.0.1", "port": port, "threads": threads}
+    flags |= {"parallel": 16, "threads-http": 20, "ctx-size": 16 * 512, "cache-ram": 0}
+    command = [prefix / "bin/llama-server", "--embeddings", "--offline", "--no-ui", "--log-disable"]
+    command += [str(word) for key, value in flags.items() for word in (f"--{key}", value)]
+    with _running(command, os.environ, port, "/health") as server:
+        yield server
+
+
+@contextmanager
+def _running(
+    command: Sequence[str | Path], environment: Mapping[str, str], port: int, ready: str
+) -> Iterator[Server]:
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + _START_SECONDS
-            while not _is_ready(port):
+            while not _answers(f"http://127.0.0.1:{port}{ready}"):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    raise SystemExit(f"Triton did not start:\n{log.read_text()}")
+                    raise SystemExit(f"{command[0]} did not start:\n{Path(log.name).read_text()}")
                 time.sleep(0.1)
             yield Server(port, process.pid)
         finally:
@@ -107,9 +126,14 @@ def triton(venv: Path, path: Path, threads: int, set_ups: Mapping[str, SetUp]) -
                 process.kill()
 
 
-def _is_ready(port: int) -> bool:
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def _answers(url: str) -> bool:
     with suppress(httpx.TransportError):
-        return httpx.get(f"http://127.0.0.1:{port}/v2/health/ready", trust_env=False).is_success
+        return httpx.get(url, trust_env=False).is_success
     return False
 
 

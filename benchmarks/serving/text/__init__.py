@@ -1,0 +1,1 @@
+"""Embedding texts, beside stock ONNX Runtime, fastembed and llama.cpp's server."""
