@@ -1,6 +1,7 @@
-"""`make demo`: upload a real model, run a batch, and compare with stock ONNX Runtime."""
+"""`make demo`: embed texts with OpenAI's client, upload a model, and race stock ONNX Runtime."""
 
 import os
+import shlex
 import statistics
 import sys
 import tempfile
@@ -10,26 +11,41 @@ from pathlib import Path
 import httpx
 import numpy as np
 import onnx
+from openai import OpenAI
 
 from examples.checkpoint import REPOSITORY, download_minilm
 from examples.local_service import local_service
 from examples.small_transformer import VOCABULARY, small_transformer
 
+SOURCE = f"minilm=hf://{REPOSITORY}?pooling=mean&precision=int8"
+QUESTION = "Where does the cat sleep?"
+PASSAGES = ("Interest rates rose again this quarter.", "The kitten naps on the couch.")
 LENGTHS = (128, 97, 64, 33)
 ROUNDS = 21
 # Idle ONNX Runtime threads spin for a while, and would slow whichever side runs next.
 PAUSE_SECONDS = 0.1
 
 
-def find_model(folder: Path) -> Path:
+def find_model(folder: Path) -> tuple[Path, bool]:
+    """And whether it came from the hub."""
     print(f"Fetching onnx/model.onnx of {REPOSITORY} (90 MB) ...")
     try:
-        return download_minilm()
-    except httpx.HTTPError as error:
+        return download_minilm(), True
+    except OSError as error:
         print(f"It can't be downloaded ({type(error).__name__}): there seems to be no network.")
         print("Using a small generated transformer with random weights instead.")
         onnx.save(small_transformer(), path := folder / "small-transformer.onnx")
-        return path
+        return path, False
+
+
+def search(address: httpx.URL) -> None:
+    print(f"OpenAI's client: which passage answers {QUESTION!r}")
+    http = httpx.Client(trust_env=False)  # no proxy stands before loopback
+    client = OpenAI(base_url=str(address.join("/v1")), api_key="none", http_client=http)
+    answer = client.embeddings.create(model="minilm", input=[QUESTION, *PASSAGES])
+    question, *passages = (np.array(item.embedding) for item in answer.data)
+    for text, vector in zip(PASSAGES, passages, strict=True):
+        print(f"  cosine similarity {question @ vector:5.2f}: {text}")
 
 
 def padded_batch(names: list[str]) -> dict[str, np.ndarray]:
@@ -97,9 +113,13 @@ def compare(client: httpx.Client, model: dict, path: Path) -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory(prefix="fuseline-demo-") as scratch:
-        path = find_model(Path(scratch))
-        with local_service(Path(scratch)) as service:
+        path, from_hub = find_model(Path(scratch))
+        flags = ["--model", SOURCE] if from_hub else []
+        print(shlex.join(["fuseline", "serve", *flags]))
+        with local_service(Path(scratch), *flags) as service:
             print(f"The service is running at {service.client.base_url}")
+            if from_hub:
+                search(service.client.base_url)
             compare(service.client, upload(service.client, path), path)
 
 
