@@ -34,8 +34,8 @@ def choose_model(names: Collection[str], wanted: str | None, source: str) -> str
             " and give that folder",
         )
     if wanted is None:
-        called_model = [name for name in models if PurePosixPath(name).name == "model.onnx"]
-        for choices in ([name for name in _USUAL if name in models][:1], called_model, models):
+        usual = [name for name in _USUAL if name in models]
+        for choices in (usual[:1], called_model(models), models):
             if len(choices) == 1:
                 return choices[0]
     elif (wanted := str(PurePosixPath(wanted))) in names:
@@ -45,6 +45,10 @@ def choose_model(names: Collection[str], wanted: str | None, source: str) -> str
     example = f"{source}/{models[0]}" if on_hub else f"{source}?file={models[0]}"
     message = f"{source} {fault}; choose one of {listed}, as in {example}"
     raise ServiceError("invalid_request", message)
+
+
+def called_model(names: Collection[str]) -> list[str]:
+    return [name for name in names if PurePosixPath(name).name == "model.onnx"]
 
 
 def companions_of(model: str, names: Collection[str]) -> dict[str, str]:

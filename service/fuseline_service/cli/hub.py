@@ -13,12 +13,17 @@ from huggingface_hub import errors
 from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
 from fuseline_service.cli.data_files import data_locations
-from fuseline_service.cli.exports import ModelFiles, choose_model, companions_of
+from fuseline_service.cli.exports import ModelFiles, called_model, choose_model, companions_of
 from fuseline_service.errors import ServiceError
 
 log = logging.getLogger(__name__)
 
 _ANSWER_SECONDS = 15
+_WRONG_NAME = (
+    errors.RepositoryNotFoundError,
+    errors.RevisionNotFoundError,
+    errors.HFValidationError,
+)
 
 
 def download(
@@ -29,7 +34,7 @@ def download(
         disable_progress_bars()
     try:
         info = hub.model_info(repo, revision=revision, timeout=_ANSWER_SECONDS)
-    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, ValueError) as error:
+    except _WRONG_NAME as error:
         raise _refused(repo, revision, error) from None
     except Exception as error:  # of the network, in the classes of the hub's own HTTP library
         return _from_cache(repo, revision, file, error)
@@ -63,15 +68,23 @@ def _gathered(
 
 def _from_cache(repo: str, revision: str | None, file: str | None, error: Exception) -> ModelFiles:
     try:
-        folder = Path(hub.snapshot_download(repo, revision=revision, local_files_only=True))
+        # With no pattern, the library would want every file of the repository to be cached.
+        folder = Path(
+            hub.snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[])
+        )
     except errors.LocalEntryNotFoundError:
         folder = None
     names = [p.relative_to(folder).as_posix() for p in folder.rglob("*")] if folder else []
-    if not (folder and any(name == file if file else name.endswith(".onnx") for name in names)):
+    models = sorted(name for name in names if name.endswith(".onnx"))
+    # The only model in the cache may be one of many on the hub, such as a quantised one.
+    if not (folder and (file in names if file else called_model(models))):
+        remedy = "check the name and the network, or give a folder"
+        if models:
+            remedy += f" or a cached file, as in hf://{repo}/{models[0]}"
         raise ServiceError(
             "hub_unreachable",
-            f"the hub did not give {repo} ({_cause(error)}), and its cache lacks the model;"
-            " check the name and the network, or give a folder",
+            f"the hub did not give {repo} ({_cause(error)}), and its cache lacks"
+            f" {file or 'model.onnx'}; {remedy}",
         ) from None
     log.warning("using the cached copy of %s, as the hub did not answer (%s)", repo, _cause(error))
     return _gathered(repo, names, file, folder.joinpath)
