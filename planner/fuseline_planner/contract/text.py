@@ -9,7 +9,9 @@ import numpy.typing as npt
 
 from fuseline_planner.contract.record import Record
 
-TOKENIZER = "tokenizer.json"  # among an upload's companion files, and in a built folder
+TOKENIZER = "tokenizer.json"  # among an upload's companion files
+# Our copy has a name of its own, since a user may keep the original in a plan's folder.
+BUILT_TOKENIZER = "text.tokenizer.json"
 _FORMAT = "text.json"
 
 _Array: TypeAlias = npt.NDArray[Any]

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from fuseline_planner.contract.bounds import Bounds
 from fuseline_planner.contract.errors import InvalidCompanion, InvalidOptions, quoted
 from fuseline_planner.contract.options import Options
-from fuseline_planner.contract.text import TOKENIZER, Scoring, TextFormat, TextPlan
+from fuseline_planner.contract.text import BUILT_TOKENIZER, TOKENIZER, Scoring, TextFormat, TextPlan
 from fuseline_planner.graph.capture import tensors_of
 from fuseline_planner.loading.load import load_model
 from fuseline_planner.loading.ports import signature_of
@@ -46,11 +46,10 @@ class TextModel:
         inputs.check_vocabulary(bounds, ports, self.highest_id)
         length = inputs.longest(bounds, ports, self.plan.max_length, self.highest_id)
         self.format.write(output)
-        shutil.copyfile(self.tokenizer, output / TOKENIZER)
+        shutil.copyfile(self.tokenizer, output / BUILT_TOKENIZER)
         if self.source is not upload and not (output / REPAIRED).exists():
-            for file in self.source.path.parent.glob(
-                f"{REPAIRED}*"
-            ):  # for a worker to fall back on
+            # A worker that falls back on the source needs the pooling too.
+            for file in self.source.path.parent.glob(f"{REPAIRED}*"):
                 shutil.move(file, output)
         return self.plan.model_copy(update={"max_length": length})
 

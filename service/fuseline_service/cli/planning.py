@@ -34,7 +34,7 @@ _OPTIONAL_FILES = (
     "source.onnx.data",
     "bounds.json",
     "text.json",
-    "tokenizer.json",
+    "text.tokenizer.json",
     "kernels/*.cubin",
     _GRAPH,
 )

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 from tokenizers import Tokenizer, Truncation
 
-from fuseline_planner.contract.text import TOKENIZER, TextFormat
+from fuseline_planner.contract.text import BUILT_TOKENIZER, TextFormat
 from fuseline_service.errors import ServiceError
 from fuseline_service.tensors.raw_codec import Array
 
@@ -39,7 +39,7 @@ class Reading:
 class TextTokenizer:
     def __init__(self, built: Path, max_length: int) -> None:
         self.format = TextFormat.read(built)
-        self._tokenizer = Tokenizer.from_file(built / TOKENIZER).compile()
+        self._tokenizer = Tokenizer.from_file(built / BUILT_TOKENIZER).compile()
         self._max_length = max_length
 
     def encode(self, text: Text, number: int, reading: Reading) -> Tokens:

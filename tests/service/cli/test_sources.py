@@ -6,9 +6,11 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import huggingface_hub
 import numpy as np
 import onnx
 import pytest
+from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 
 from fuseline_service.cli.exports import choose_model, companions_of
 from fuseline_service.cli.sources import Source
@@ -118,6 +120,17 @@ def test_plan_and_bench_take_a_folder(fuseline, tmp_path):  # noqa: F811
     fails_with(fuseline("plan", "org/repo"), "starts with hf://")
 
 
+def test_a_plan_leaves_the_users_own_tokenizer_in_its_folder_alone(fuseline, tmp_path):  # noqa: F811
+    export(tmp_path / "tiny", tiny.encoder())
+    (tmp_path / "plain.onnx").write_bytes(adder(1))
+    (tmp_path / "planned").mkdir()
+    (own := tmp_path / "planned/tokenizer.json").write_text("mine")
+    for source in ("tiny", "plain.onnx"):
+        succeeded(fuseline("plan", f"{source}?{QUICK}", "--output", "planned"))
+        assert own.read_text() == "mine"
+    assert not list(own.parent.glob("text.*"))
+
+
 def test_a_hub_model_serves_from_the_start_and_again_with_no_network(tmp_path):
     repository = export(tmp_path / "repository", tiny.encoder(), name="onnx/model_unwanted.onnx")
     path = repository / "onnx/model.onnx"
@@ -148,6 +161,38 @@ def test_a_hub_model_serves_from_the_start_and_again_with_no_network(tmp_path):
         with running(folder, *flags[:2], environment=environment) as service:
             assert service.get("/models/embedder")["versions"] == [1]
             np.testing.assert_allclose(vector(service, "embedder"), wanted, atol=1e-5)
+
+
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """The hub's cache holds a part of org/tiny, and a proxy answers with a page of its own."""
+
+    def model_info(*_, **__):
+        json.loads("<html>")
+
+    repository = tmp_path / "models--org--tiny"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text(COMMIT)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
+    # As any program's `snapshot_download` leaves it, even for a few of the files.
+    listed = {"model.safetensors": TreeCacheEntry(size=1, blob_id=COMMIT)}
+    write_tree_cache(str(repository), COMMIT, listed)
+    return repository / "snapshots" / COMMIT
+
+
+def test_the_cache_need_not_hold_the_whole_repository(cached):
+    export(cached, tiny.encoder(), name="onnx/model.onnx")
+    model, companions = Source.parse("hf://org/tiny").locate()
+    assert model == cached / "onnx/model.onnx" and "tokenizer.json" in companions
+
+
+def test_another_cached_file_does_not_stand_in_for_the_model(cached):
+    export(cached, tiny.encoder(), name="onnx/model_q4.onnx")
+    with pytest.raises(ServiceError, match=r"lacks model.onnx.*hf://org/tiny/onnx/model_q4.onnx"):
+        Source.parse("hf://org/tiny").locate()
+    named = Source.parse("hf://org/tiny/onnx/model_q4.onnx").locate()
+    assert named.model == cached / "onnx/model_q4.onnx"
 
 
 def test_a_changed_folder_makes_the_next_version(tmp_path):

@@ -24,9 +24,8 @@ from fuseline_service.worker.limits import response_too_large
 
 MAX_TEXTS = 2048  # as OpenAI allows
 
-_TEXTS_IN_A_TURN = (
-    32  # between turns, other requests get the thread and a deadline can end this one
-)
+# Between turns, other requests get the thread and a deadline can end this one.
+_TEXTS_IN_A_TURN = 32
 _BYTES_IN_A_TOKEN = 5
 _THREADS = ThreadPoolExecutor(4, "tokenizer")
 

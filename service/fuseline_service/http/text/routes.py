@@ -79,10 +79,8 @@ def text_handlers(registry: ModelRegistry) -> dict[str, Handler]:
                 if named := request.query_params.get("model"):
                     given = {"model": named} | given
                 own = route or _meant(given, registry)
-                body, caller = (
-                    validated(given, own.body),
-                    Caller(registry, metrics, share_of(request)),
-                )
+                body = validated(given, own.body)
+                caller = Caller(registry, metrics, share_of(request))
                 with WhileConnected(request):
                     answer = await own.answer(body, caller)
                 content = orjson.dumps(answer, option=orjson.OPT_SERIALIZE_NUMPY)
