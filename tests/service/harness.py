@@ -102,6 +102,9 @@ def expect(response, status):
 
 def refused(response, status, code, *words):
     body = expect(response, status)
+    if isinstance(error := body["error"], dict):  # OpenAI's form
+        assert response.url.path.startswith("/v1/")
+        body = {"error": error["message"], "code": error["code"]}
     assert body.keys() == {"error", "code"}
     assert body["code"] == code, body
     for word in words:

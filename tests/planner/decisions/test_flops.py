@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from fuseline_planner.contract.engines import ENGINE_NAMES
 from fuseline_planner.contract.plan import work_of
 from tests.planner.building import FIXTURES, normal, parse, save
 from tests.planner.decisions.test_report import described
@@ -15,8 +16,8 @@ BYTES = np.ones((WIDTH, WIDTH), np.uint8)
 SCALE = (np.float32(0.1), np.uint8(0))
 
 
-def work(folder, model):
-    return work_of(described(save(folder, model)))
+def work(folder, model, **options):
+    return work_of(described(save(folder, model), **options))
 
 
 def test_a_product_counts_twice_for_each_multiply_add_and_a_view_not_at_all(tmp_path):
@@ -38,7 +39,7 @@ LEFT_TO_ORT = {
     "MatMulInteger": (lambda net, x: net.MatMulInteger(quantised(net, x), BYTES), PRODUCT),
     "QLinearMatMul": (
         lambda net, x: net.QLinearMatMul(quantised(net, x), *SCALE, BYTES, *SCALE, *SCALE),
-        PRODUCT,
+        PRODUCT + 3 * ROWS * WIDTH,  # it is expanded, and converts before and after
     ),
     "MatMulNBits": (
         lambda net, x: net.MatMulNBits(
@@ -59,7 +60,8 @@ LEFT_TO_ORT = {
             num_heads=4,
             **MICROSOFT,
         ),
-        3 * PRODUCT + 4 * ROWS * WIDTH * 128,
+        # It is expanded, so three steps on each projection count, and two on each score.
+        3 * (PRODUCT + 3 * ROWS * WIDTH) + 4 * ROWS * WIDTH * 128 + 2 * 4 * ROWS * 128,
     ),
     "Conv": (lambda net, x: net.Conv(image(x), net.weight(WIDTH, WIDTH, 1, 1)), PRODUCT),
     "ConvInteger": (
@@ -89,7 +91,8 @@ LEFT_TO_ORT = {
 def test_a_product_that_is_left_to_onnx_runtime_counts_in_full(tmp_path, product, flops):
     net = Net()
     x = net.LayerNormalization(net.input("x", "batch", "seq", WIDTH), net.weight(WIDTH))
-    ours, total = work(tmp_path, net.model(product(net, x)))
+    others = [name for name in ENGINE_NAMES if name != "residual_norm"]
+    ours, total = work(tmp_path, net.model(product(net, x)), disabled_engines=others)
     assert ours == ROWS * WIDTH
     assert total == pytest.approx(flops, rel=0.02)
 

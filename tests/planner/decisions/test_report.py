@@ -14,9 +14,9 @@ from fuseline_planner.tuning.scales import LARGE
 from tests.planner.building import FIXTURES, parse, save
 
 
-def described(path):
+def described(path, **options):
     graph, found = recognise(load_model(path))
-    policy = Policy(select("cpu"), Options(), Sizer(graph).assign(LARGE["cpu"]))
+    policy = Policy(select("cpu"), Options(**options), Sizer(graph).assign(LARGE["cpu"]))
     return report.describe(graph, {part: policy.decide(part) for part in found.partitions}, policy)
 
 

@@ -171,10 +171,11 @@ def test_plan_compiles_for_a_gpu_that_is_not_here_and_says_it_verified_nothing(f
         pytest.param(
             ["encoder.onnx", "--target", "cuda"], "'cuda' can't be used", marks=pytest.mark.slow
         ),
-        (["."], "is a folder"),
+        (["empty"], "optimum-cli export onnx"),
     ],
 )
-def test_a_mistake_in_plan_is_a_sentence(fuseline, arguments, words):
+def test_a_mistake_in_plan_is_a_sentence(fuseline, tmp_path, arguments, words):
+    (tmp_path / "empty").mkdir()
     fails_with(fuseline("plan", *arguments), words)
 
 
