@@ -30,8 +30,9 @@ def choose_model(names: Collection[str], wanted: str | None, source: str) -> str
         raise ServiceError(
             "invalid_request",
             f"{source} holds no ONNX file; export one with `optimum-cli export onnx --model"
-            f" {checkpoint} FOLDER` (from `pip install optimum-onnx[onnxruntime]`),"
-            " and give that folder",
+            f" {checkpoint} FOLDER`, and give that folder. A reranker also needs `--task"
+            " text-classification`. The command comes from `pip install"
+            " 'optimum-onnx[onnxruntime]' sentence-transformers`",
         )
     if wanted is None:
         usual = [name for name in _USUAL if name in models]

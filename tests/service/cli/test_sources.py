@@ -85,8 +85,12 @@ def test_the_model_of_a_source(names, chosen):
 def test_a_source_with_several_models_or_none_says_what_to_do():
     with pytest.raises(ServiceError, match=r"one of a.onnx, b.onnx, as in folder\?file=a.onnx"):
         choose_model(["b.onnx", "a.onnx"], None, "folder")
-    with pytest.raises(ServiceError, match="optimum-cli export onnx --model org/repo FOLDER"):
+    with pytest.raises(
+        ServiceError, match="optimum-cli export onnx --model org/repo FOLDER"
+    ) as raised:
         choose_model(["model.safetensors"], None, "hf://org/repo")
+    assert "--task text-classification" in str(raised.value)
+    assert "pip install 'optimum-onnx[onnxruntime]' sentence-transformers" in str(raised.value)
 
 
 def test_the_nearest_companion_wins_and_weights_are_left():
