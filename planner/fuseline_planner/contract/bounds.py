@@ -123,7 +123,7 @@ class Bounds(Record):
         }
 
     def write(self, folder: Path) -> None:
-        (folder / _FILE).write_text(self.model_dump_json())
+        (folder / _FILE).write_text(self.model_dump_json(), "utf-8")
 
     @staticmethod
     def read(folder: Path) -> Bounds:

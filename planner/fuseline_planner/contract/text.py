@@ -52,7 +52,7 @@ class TextFormat(Record):
     scoring: Scoring = "softmax"
 
     def write(self, folder: Path) -> None:
-        (folder / _FORMAT).write_text(self.model_dump_json())
+        (folder / _FORMAT).write_text(self.model_dump_json(), "utf-8")
 
     @classmethod
     def read(cls, folder: Path) -> Self:

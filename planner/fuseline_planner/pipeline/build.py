@@ -82,7 +82,7 @@ def build(
     result.bounds.write(output)
     if write_graph:
         (output / "graph.txt").write_text(result.graph_text(), "utf-8")
-    (output / "plan.json").write_text(plan.model_dump_json(indent=1))
+    (output / "plan.json").write_text(plan.model_dump_json(indent=1), "utf-8")
     return Built(plan, signature, result.plan_cached)
 
 

@@ -124,6 +124,15 @@ def test_plan_and_bench_take_a_folder(fuseline, tmp_path):  # noqa: F811
     fails_with(fuseline("plan", "org/repo"), "starts with hf://")
 
 
+def test_labels_are_kept_whatever_the_locale(tmp_path):
+    labels = ["négatif", "好"]
+    config = {"config.json": {"id2label": dict(enumerate(labels))}}
+    folder = export(tmp_path / "tiny", tiny.with_head(2), config)
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    plan = succeeded(spawned("plan", f"{folder}?{QUICK}", "--json", **ascii_only))
+    assert json.loads(plan)["text"]["labels"] == labels
+
+
 def test_a_plan_leaves_the_users_own_tokenizer_in_its_folder_alone(fuseline, tmp_path):  # noqa: F811
     export(tmp_path / "tiny", tiny.encoder())
     (tmp_path / "plain.onnx").write_bytes(adder(1))
