@@ -27,6 +27,8 @@ class Source:
     @staticmethod
     def parse(text: str, options: str | None = None) -> "Source":
         """`options` is JSON, which the query adds to."""
+        if not os.path.lexists(text):  # a shell leaves `~` alone in the quotes that a query needs
+            text = os.path.expanduser(text)  # noqa: PTH111 (a Path would fold the // of hf://)
         place, _, query = (text, "", "") if os.path.lexists(text) else text.partition("?")
         given = dict(parse_qsl(query, keep_blank_values=True))
         file = given.pop("file", None)

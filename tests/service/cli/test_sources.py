@@ -109,6 +109,12 @@ def test_a_query_holds_options():
     assert (source.file, source.default_name) == ("onnx/q.onnx", "repo")
 
 
+def test_a_quoted_source_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    folder = export(tmp_path / "tiny", tiny.encoder())
+    assert Source.parse("~/tiny?pooling=mean").locate().model == folder / "model.onnx"
+
+
 def test_a_file_stands_alone_unless_it_is_to_be_pooled(tmp_path):
     model = export(tmp_path, tiny.encoder(), name="onnx/model.onnx") / "onnx/model.onnx"
     assert Source.parse(str(model)).locate().companions == {}
