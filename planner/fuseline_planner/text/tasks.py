@@ -95,7 +95,7 @@ def _classifier(text: TextModel, width: int, config: ModelConfig) -> TextModel:
         )
     labels = tuple(str(named.get(number, f"LABEL_{number}")) for number in range(width))
     tasks = ("rerank", "classify") if width == 1 else ("classify",)
-    scoring = "sigmoid" if width == 1 else _SCORING.get(config.problem_type, "softmax")
+    scoring = _SCORING.get(config.problem_type, "sigmoid" if width == 1 else "softmax")
     return _with(text, {"tasks": tasks, "labels": labels}, {"output": _LOGITS, "scoring": scoring})
 
 

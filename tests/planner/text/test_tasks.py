@@ -156,6 +156,12 @@ def test_labels_and_their_scoring(tmp_path):
     assert built.plan.padding.skipped
 
 
+@pytest.mark.parametrize(("problem", "scoring"), [("regression", "none"), (None, "sigmoid")])
+def test_one_score_gets_a_sigmoid_unless_it_is_a_regression(tmp_path, problem, scoring):
+    built = Built(tmp_path, tiny.with_head(1), {"config.json": {"problem_type": problem}})
+    assert TextFormat.read(built.folder).scoring == scoring
+
+
 @pytest.mark.parametrize(
     ("files", "words"),
     [
