@@ -46,6 +46,7 @@ class TextFormat(Record):
 
     inputs: tuple[TextInput, ...]
     output: str  # of [batch, width]
+    highest_id: int  # of the tokenizer
     fixed_length: int | None = None  # that every text is padded to
     lowercase: bool = False
     pools_prompt: bool = True  # whether a prompt's tokens count in the pooling

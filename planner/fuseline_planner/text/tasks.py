@@ -36,15 +36,14 @@ class TextModel:
     plan: TextPlan | None = None  # None for an upload with no companion files
     format: TextFormat | None = None  # only if it has a task
     tokenizer: Path = Path()
-    highest_id: int = 0
 
     def deliver(self, upload: Source, bounds: Bounds, output: Path) -> TextPlan | None:
         """Checks the tokenizer against the model's tables, and completes the built folder."""
         if not (self.plan and self.plan.max_length and self.format):
             return self.plan
-        ports = self.format.inputs
-        inputs.check_vocabulary(bounds, ports, self.highest_id)
-        length = inputs.longest(bounds, ports, self.plan.max_length, self.highest_id)
+        ports, highest_id = self.format.inputs, self.format.highest_id
+        inputs.check_vocabulary(bounds, ports, highest_id)
+        length = inputs.longest(bounds, ports, self.plan.max_length, highest_id)
         self.format.write(output)
         shutil.copyfile(self.tokenizer, output / BUILT_TOKENIZER)
         if self.source is not upload and not (output / REPAIRED).exists():
@@ -77,8 +76,14 @@ def _text_model(upload: Source, files: Companions, options: Options, scratch: Pa
     ports = inputs.text_inputs(signature, config)
     fixed = inputs.fixed_length(signature, ports)
     plan = TextPlan(max_length=min(_stated_length(files, sentence, config), fixed or _LONGEST))
-    form = TextFormat(inputs=ports, output="", fixed_length=fixed, lowercase=sentence.do_lower_case)
-    text = TextModel(upload, plan, form, scratch / TOKENIZER, highest_id)
+    form = TextFormat(
+        inputs=ports,
+        output="",
+        highest_id=highest_id,
+        fixed_length=fixed,
+        lowercase=sentence.do_lower_case,
+    )
+    text = TextModel(upload, plan, form, scratch / TOKENIZER)
 
     outputs = _float_outputs(upload.model)
     if outputs.get(_LOGITS, (0, 0))[0] == 2 and not options.pooling:

@@ -46,6 +46,12 @@ class TextTokenizer:
         """`number` is the text's place in its request, for the messages."""
         if isinstance(text, list):
             ids = np.array(text, np.int64)
+            if (highest := ids.max(initial=0)) > self.format.highest_id:
+                raise ServiceError(
+                    "invalid_input",
+                    f"text {number} has the token id {highest}, but the model's ids end at"
+                    f" {self.format.highest_id}; send the texts, or its own tokenizer's ids",
+                )
             tokens = Tokens(ids, np.zeros_like(ids))
         else:
             tokens = self._encode(text, number, reading)

@@ -188,7 +188,7 @@ def test_odd_texts_get_the_models_own_answer(texts):
         ({"inputs": []}, 400, "is empty"),
         ({"inputs": ["a", "cut \ud83e"]}, 400, "`inputs[1]` is not valid Unicode"),
         ({"inputs": ["a", None]}, 400, "`inputs[1]` must be a string"),
-        ({"inputs": [5, 9999]}, 400, "9999"),
+        ({"inputs": [[5], [5, 9999]]}, 400, "text 1 has the token id 9999"),
         ({"inputs": ["a"] * 2049}, 413, "at most 2,048"),
         ({"inputs": "a", "prompt_name": "querry"}, 400, "did you mean 'query'"),
         ({"inputs": "a", "normalise": True}, 400, "did you mean 'normalize'"),
@@ -197,6 +197,11 @@ def test_odd_texts_get_the_models_own_answer(texts):
 )
 def test_bad_input_is_named(texts, fields, status, words):
     assert words in expect(post(texts, "/embed", model="embedder", **fields), status)["error"]
+
+
+def test_a_document_without_its_text_is_named(texts):
+    answer = post(texts, "/v2/rerank", query="a", documents=["b", {"title": "c"}])
+    refused(answer, 400, "invalid_input", "`documents[1].text` must be a string")
 
 
 def test_a_large_request_keeps_its_order_and_lets_small_ones_pass(texts):

@@ -32,9 +32,13 @@ def texts(given: Any, field: str) -> list[str]:
 
 
 def documents(given: Any) -> list[str]:
-    if isinstance(given, list):
-        given = [item.get("text") if isinstance(item, dict) else item for item in given]
-    return texts(given, "documents")
+    def one(item: Any, field: str) -> str:
+        is_object = isinstance(item, dict)
+        return text(item.get("text"), f"{field}.text") if is_object else text(item, field)
+
+    if not isinstance(given, list):
+        raise _invalid('`documents` must be a list of strings, or of {"text": ...}')
+    return [one(item, f"documents[{place}]") for place, item in enumerate(given)]
 
 
 def openai_input(given: Any) -> list[str]:
