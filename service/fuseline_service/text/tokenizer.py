@@ -74,7 +74,7 @@ class TextTokenizer:
         truncation = Truncation(self._max_length + (not reading.truncate), direction=reading.side)
         if reading.most_of_second is not None:
             length = len(self._tokenizer.encode((parts[0], ""))) + reading.most_of_second
-            if length < self._max_length:
+            if length <= self._max_length:
                 truncation = Truncation(length, "only_second", reading.side)
         try:
             found = self._tokenizer.encode(

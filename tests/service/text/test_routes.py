@@ -164,6 +164,15 @@ def test_raw_scores_and_a_limit_for_each_document(texts):
     assert cut == {"index": 0, "relevance_score": pytest.approx(rank["score"], abs=1e-5)}
 
 
+def test_a_limit_for_each_document_may_fill_the_model_exactly(texts):
+    query, document = sentence(tiny.POSITIONS - 3 - 2), sentence(200)
+    body = {"query": query, "documents": [document], "max_tokens_per_doc": 2, "raw_scores": True}
+    wanted = RERANKER(query, " ".join(document.split()[:2]))[0]
+    for truncate in (True, False):
+        (rank,) = expect(post(texts, "/v2/rerank", **body, truncate=truncate), 200)["results"]
+        assert rank["relevance_score"] == pytest.approx(wanted, abs=1e-5)
+
+
 def test_a_long_text_is_truncated_unless_asked_not_to(texts):
     words = sentence(100).split() * 20_000  # four megabytes
     long, start, end = (" ".join(part) for part in (words, words[:62], words[-62:]))
