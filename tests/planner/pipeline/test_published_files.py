@@ -26,10 +26,10 @@ def workshop(folder, name):
     return Workshop(folder, FIXTURES / "published" / f"{name}.onnx")
 
 
-def check_all_applied(plan, name):
+def check_all_applied(plan, name, **more):
     applied = Counter(part.engine for part in plan.partitions if part.state == "applied")
     del applied["elementwise"]
-    assert applied == APPLIED[name]
+    assert applied == Counter(APPLIED[name] | more)
     assert (plan.counts.fallback, plan.near_misses) == (0, ())
     assert plan.work_share > 0.9
 
@@ -49,7 +49,8 @@ def test_every_attention_projection_and_norm_is_applied_and_verified(tmp_path, n
 @pytest.mark.parametrize("name", APPLIED)
 def test_each_is_planned_for_an_h100(tmp_path, name):
     shop = workshop(tmp_path, name)
-    check_all_applied(shop.build(backend=select("sm_90")).plan, name)
+    sums = int(name == "minilm.O2")  # it counts each text's tokens, which on a card is ours too
+    check_all_applied(shop.build(backend=select("sm_90")).plan, name, pooling=sums)
     assert list((shop.output / "kernels").glob("*.cubin"))
 
 

@@ -65,7 +65,7 @@ def test_each_layers_type_and_a_suggestion_are_shown(page, served):
     page.goto("/#/models/layers")
     expect(page.locator(".tile").nth(2)).to_contain_text(f"{len(others)} in fp32, 1 in int8.")
     expect(page.locator(".suggestion")).to_have_text("Suggestion: try the option.")
-    page.locator(".box", has_text="MatMul").filter(has_text="applied").first.click()
+    page.locator(".box", has_text="Linear").first.click()
     expect(page.locator(".details .facts")).to_contain_text("Precisionint8")
 
 

@@ -150,7 +150,7 @@ def test_errors_name_the_file_at_fault_and_give_no_curl_advice(page, name, tmp_p
     expect(problem).to_contain_text("The sample 'inputs.json' must be")
 
     (path := tmp_path / "mine.onnx").write_bytes(adder(1))
-    dialog.locator("input[type=file]").set_input_files(path)
+    dialog.locator("input[type=file]").first.set_input_files(path)
     path.unlink()
     button(dialog, "Upload").click()
     expect(problem).to_contain_text("'mine.onnx' has changed since you chose it")
