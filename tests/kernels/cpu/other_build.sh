@@ -14,6 +14,8 @@ python=$(command -v "${PYTHON:-$PWD/.venv/bin/python}")
 work=$PWD/build/$kind
 sources=kernels
 tests=(tests/kernels/test_operator.py tests/kernels/cpu)
+# Without the second flag, GCC at -O1 fuses no multiply-add, and tests that compare bits fail.
+quick="-O1 -fexpensive-optimizations"
 mkdir -p "$work"
 
 conda_environment() {
@@ -24,7 +26,8 @@ conda_environment() {
 case $kind in
 asan)
     options=(-DCMAKE_CXX_COMPILER=g++ -DCMAKE_BUILD_TYPE=None
-        "-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all")
+        "-DCMAKE_CXX_FLAGS=$quick -g1 -fsanitize=address,undefined -fno-sanitize-recover=all")
+    tests+=(--ignore tests/kernels/cpu/test_machine_code.py) # it is about the release's loops
     preload="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
     runner=(env ASAN_OPTIONS=detect_leaks=0 "LD_PRELOAD=$preload" "$python" -S)
     packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
@@ -51,7 +54,7 @@ vnni)
     awk -v RS= -v ORS='\n\n' '!/^\[kernels\./ || /integer_products = true/' kernels/build.toml |
         sed -E 's/"-mavx(512)?vnni"/"-DPLAIN_AVX\1VNNI"/' >"$sources/build.toml"
     options=(-DCMAKE_CXX_COMPILER=g++ -DCMAKE_BUILD_TYPE=None
-        "-DCMAKE_CXX_FLAGS=-O1 -include $PWD/tests/kernels/cpu/plain_vnni.h")
+        "-DCMAKE_CXX_FLAGS=$quick -include $PWD/tests/kernels/cpu/plain_vnni.h")
     runner=("$python" -S)
     packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
     tests=(tests/kernels/cpu/test_{byte,block}_linear.py
