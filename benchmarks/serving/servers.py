@@ -95,7 +95,7 @@ def triton(venv: Path, path: Path, threads: int, set_ups: Mapping[str, SetUp]) -
 
 @contextmanager
 def llama_cpp(prefix: Path, path: Path, threads: int) -> Iterator[Server]:
-    """Serves embeddings. `prefix` has conda-forge's package."""
+    """Serves embeddings. `prefix` has conda-forge's package, or a build from source."""
     port = _free_port()
     flags = {"model": path, "host": "127.0.0.1", "port": port, "threads": threads}
     flags |= {"parallel": 16, "threads-http": 20, "ctx-size": 16 * 512, "cache-ram": 0}
