@@ -141,8 +141,8 @@ def test_a_release_grows_into_replicas_and_its_claim_outlives_it(cluster):
 def test_the_service_understands_the_pods_variables(monkeypatch, case, device, cards, store):
     for variable in container(case)["env"]:
         name = variable["name"]
-        is_a_setting = name.removeprefix("FUSELINE_").lower() in Settings.model_fields
-        assert is_a_setting or name.startswith(("AWS_", "HF_"))
+        is_a_setting = name[len("FUSELINE_") :].lower() in Settings.model_fields
+        assert is_a_setting or name.startswith("AWS_") or name == "HF_TOKEN"
         monkeypatch.setenv(
             name, variable.get("value") or variable["valueFrom"]["secretKeyRef"]["key"]
         )

@@ -104,6 +104,7 @@ def refused(response, status, code, *words):
     body = expect(response, status)
     if isinstance(error := body["error"], dict):  # OpenAI's form
         assert response.url.path.startswith("/v1/")
+        assert (body.keys(), error.keys()) == ({"error"}, {"message", "type", "param", "code"})
         body = {"error": error["message"], "code": error["code"]}
     assert body.keys() == {"error", "code"}
     assert body["code"] == code, body

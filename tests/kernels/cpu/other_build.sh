@@ -27,7 +27,8 @@ case $kind in
 asan)
     options=(-DCMAKE_CXX_COMPILER=g++ -DCMAKE_BUILD_TYPE=None
         "-DCMAKE_CXX_FLAGS=$quick -g1 -fsanitize=address,undefined -fno-sanitize-recover=all")
-    tests+=(--ignore tests/kernels/cpu/test_machine_code.py) # it is about the release's loops
+    # That test reads the loops of the optimised build, which the sanitizers change.
+    tests+=(--ignore tests/kernels/cpu/test_machine_code.py)
     preload="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
     runner=(env ASAN_OPTIONS=detect_leaks=0 "LD_PRELOAD=$preload" "$python" -S)
     packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')

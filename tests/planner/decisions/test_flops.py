@@ -39,7 +39,7 @@ LEFT_TO_ORT = {
     "MatMulInteger": (lambda net, x: net.MatMulInteger(quantised(net, x), BYTES), PRODUCT),
     "QLinearMatMul": (
         lambda net, x: net.QLinearMatMul(quantised(net, x), *SCALE, BYTES, *SCALE, *SCALE),
-        PRODUCT + 3 * ROWS * WIDTH,  # it is expanded, and converts before and after
+        PRODUCT + 3 * ROWS * WIDTH,  # with one dequantising and two quantising steps
     ),
     "MatMulNBits": (
         lambda net, x: net.MatMulNBits(
@@ -60,7 +60,8 @@ LEFT_TO_ORT = {
             num_heads=4,
             **MICROSOFT,
         ),
-        # It is expanded, so three steps on each projection count, and two on each score.
+        # It is rewritten as standard operators, which take three more operations for each
+        # element of a projection, and two for each score.
         3 * (PRODUCT + 3 * ROWS * WIDTH) + 4 * ROWS * WIDTH * 128 + 2 * 4 * ROWS * 128,
     ),
     "Conv": (lambda net, x: net.Conv(image(x), net.weight(WIDTH, WIDTH, 1, 1)), PRODUCT),

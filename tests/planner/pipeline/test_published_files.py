@@ -49,7 +49,8 @@ def test_every_attention_projection_and_norm_is_applied_and_verified(tmp_path, n
 @pytest.mark.parametrize("name", APPLIED)
 def test_each_is_planned_for_an_h100(tmp_path, name):
     shop = workshop(tmp_path, name)
-    sums = int(name == "minilm.O2")  # it counts each text's tokens, which on a card is ours too
+    # The O2 file sums its mask, and only CUDA has a kernel of ours for sums.
+    sums = int(name == "minilm.O2")
     check_all_applied(shop.build(backend=select("sm_90")).plan, name, pooling=sums)
     assert list((shop.output / "kernels").glob("*.cubin"))
 
