@@ -12,6 +12,7 @@ from fuseline_kernels.problems.convolution import Convolution
 from fuseline_kernels.problems.experts import Experts, Routing
 from fuseline_kernels.problems.linear import Linear
 from fuseline_kernels.problems.norm import Norm
+from fuseline_kernels.problems.paged_attention import PagedAttention
 from fuseline_kernels.problems.vision import Preprocess
 
 EPSILON = float(np.finfo(np.float32).eps)
@@ -53,6 +54,10 @@ def roundings(problem, inputs, weights, sizes, expected):
             score = problem.scale * sqrt(problem.head_size) * largest(q) * largest(k)
             terms = sqrt(evaluate(problem.keys, sizes)) + FUNCTION_ULPS
             return [(score + terms) * largest(inputs[problem.v.slot])]
+        case PagedAttention():
+            size = max(map(largest, inputs[: problem.cache + 1]))
+            score = problem.scale * sqrt(problem.head_size) * size**2
+            return [(score + sqrt(largest(inputs[-1])) + FUNCTION_ULPS) * size]
         case Routing():
             logits = np.abs(inputs[0]).reshape(-1, problem.depth) @ np.abs(weights["weight"])
             return [sqrt(problem.depth) * largest(logits) + FUNCTION_ULPS, 0]
@@ -94,7 +99,7 @@ def check(backend, case, precision="fp32", epsilon=EPSILON):
     run = start(backend, problem, weights, precision)
     for sizes in case.sizes:
         inputs = case.inputs(sizes)
-        expected = problem.reference(inputs, weights, sizes)
+        expected = problem.reference([each.copy() for each in inputs], weights, sizes)
         allowed = roundings(problem, inputs, weights, sizes, expected)
         for slot, each in enumerate(zip(run(*inputs), expected, allowed, strict=True)):
             actual, wanted, bound = each

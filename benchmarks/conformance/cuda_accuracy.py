@@ -12,6 +12,7 @@ from fuseline_kernels.hadamard import BLOCK, rotated_columns, rotation
 from fuseline_kernels.problems.attention import Attention
 from fuseline_kernels.problems.experts import Experts
 from fuseline_kernels.problems.linear import Linear
+from fuseline_kernels.problems.paged_attention import PagedAttention
 
 # The type whose precision the operands of a product have. TF32's significand is fp16's.
 OPERANDS = {"fp32": np.float32, "auto": np.float16, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
@@ -49,7 +50,7 @@ def _widens_inexactly(problem):
 def _allowed(problem, inputs, weights, sizes, expected, outputs, precision):
     bounds = accuracy.roundings(problem, inputs, weights, sizes, expected)
     inners = [0]  # three kernels round an intermediate to the operands' type
-    if isinstance(problem, Attention):
+    if isinstance(problem, Attention | PagedAttention):
         inners = [accuracy.largest(inputs[problem.v.slot])]
     elif isinstance(problem, Experts):
         magnitudes = [np.abs(each) for each in inputs], {k: np.abs(w) for k, w in weights.items()}

@@ -4,7 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from benchmarks.conformance import cases, cuda_attention_cases, cuda_quantised_cases, movement_cases
+from benchmarks.conformance import (
+    cases,
+    cuda_attention_cases,
+    cuda_quantised_cases,
+    movement_cases,
+    paged_cases,
+)
 from benchmarks.conformance.cases import LOWEST, B, Case, M, N, floats, lengths, linear, rows
 from fuseline_kernels.extents import floor_div
 from fuseline_kernels.problems.attention import Hide
@@ -96,6 +102,7 @@ _ALL = (
     *cuda_attention_cases.CASES,
     *cuda_quantised_cases.CASES,
     *movement_cases.CASES,
+    *paged_cases.CASES,
     *_own(),
 )
 CASES = {case.name: case for case in _ALL}

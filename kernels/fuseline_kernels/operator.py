@@ -68,6 +68,8 @@ class _Encoder:
             *_list(self.cubins, self.text),
             *_list(self.program.buckets, self.bucket),
         ]
+        if self.program.updated:
+            body += _list(self.program.updated, lambda slot: [slot])
         return [_FORMAT, *_list(list(self.terms), list), *body]
 
     def text(self, value: str | bytes) -> list[int]:

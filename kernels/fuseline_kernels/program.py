@@ -90,3 +90,4 @@ class Program:
     witnesses: tuple[Tensor, ...] = ()
     rows: Extent = 0
     guards: tuple[Guard, ...] = ()
+    updated: tuple[int, ...] = ()  # inputs that are written to, which a staged run copies back

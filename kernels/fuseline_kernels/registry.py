@@ -1,5 +1,6 @@
 """Which kernels a back end has for a problem, as build.toml lists them."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pkgutil import resolve_name
@@ -15,7 +16,7 @@ T = TypeVar("T")
 
 def problem_name(problem: Problem) -> str:
     """What build.toml calls problems of this kind."""
-    return type(problem).__name__.lower()
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", type(problem).__name__).lower()
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def test_each_listed_kernel_has_an_implementation_for_its_back_end_and_problem(n
     entry = manifest.load().kernels[name]
     (base,) = resolve_name(entry.implementation).__orig_bases__
     assert issubclass(base.__origin__, {"cpu": CpuKernel, "cuda": KernelTemplate}[entry.backend])
-    assert base.__args__[0].__name__.lower() == entry.problem
+    assert base.__args__[0].__name__.lower() == entry.problem.replace("_", "")
 
 
 def test_two_kernels_for_a_problem_are_both_candidates_and_each_builds_its_own(list_kernels):

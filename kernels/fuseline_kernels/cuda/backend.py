@@ -99,6 +99,7 @@ class CudaBackend(Backend):
             buckets=tuple(map(self._bucket, schedules)),
             rows=template.rows,
             guards=guards,
+            updated=problem.updated_inputs(),
         )
 
     def _bucket(self, schedule: Schedule) -> Bucket:

@@ -19,6 +19,10 @@ class Problem(ABC):
         """The weights that go with the problem: float arrays of any type and strides."""
         return {}
 
+    def updated_inputs(self) -> tuple[int, ...]:
+        """The slots of the inputs that the kernel writes to."""
+        return ()
+
     @abstractmethod
     def compute(
         self, inputs: list[Array], weights: Weights, outputs: list[Array], sizes: Sizes

@@ -46,7 +46,8 @@ class Allocations {
 
 class StagedLauncher final : public Launcher {
  public:
-  explicit StagedLauncher(const Program& program) : kernels_(program, Device::current()) {}
+  explicit StagedLauncher(const Program& program)
+      : kernels_(program, Device::current()), updated_(program.updated) {}
 
   void run(const Invocation& invocation) const override {
     const Driver& driver = kernels_.device.driver;
@@ -62,14 +63,17 @@ class StagedLauncher final : public Launcher {
     // The copies may still be under way, and only the default stream is ordered after them.
     kernels_.start(invocation, addresses, nullptr);
     driver.check(driver.cuStreamSynchronize(nullptr), "running the kernels");
+    const auto copy_out = [&](const Buffer& to, CUdeviceptr from) {
+      if (to.bytes) driver.check(driver.cuMemcpyDtoH_v2(to.data, from, to.bytes), "copying out");
+    };
     for (size_t i = 0; i < addresses.outputs.size(); ++i)
-      if (const Buffer& output = invocation.outputs[i]; output.bytes)
-        driver.check(driver.cuMemcpyDtoH_v2(output.data, addresses.outputs[i], output.bytes),
-                     "copying out");
+      copy_out(invocation.outputs[i], addresses.outputs[i]);
+    for (const size_t i : updated_) copy_out(invocation.inputs[i], addresses.inputs[i]);
   }
 
  private:
   const Kernels kernels_;
+  const std::vector<size_t>& updated_;
 };
 
 }  // namespace

@@ -32,6 +32,7 @@ class Decoder {
     fill(program_.guards, &Decoder::guard);
     fill(program_.cubins, &Decoder::text);
     fill(program_.buckets, &Decoder::bucket);
+    if (next_ < words_.size()) fill(program_.updated, &Decoder::input_slot);
     require(next_ == words_.size(), "words are left over");
     for (const Term& term : program_.terms)
       require(term.kind != Term::kAxis || (size_t(term.a) < program_.inputs.size() &&
@@ -58,6 +59,7 @@ class Decoder {
   }
 
   int64_t natural() { return below(kAny); }
+  size_t input_slot() { return below(program_.inputs.size() - program_.witnesses); }
   Extent extent() { return Extent(below(program_.terms.size())); }
 
   std::string text() {
@@ -102,8 +104,7 @@ class Decoder {
       std::memcpy(&argument.real, &bits, sizeof bits);
       return argument;
     }
-    if (argument.kind == Argument::kInput)
-      argument.slot = below(program_.inputs.size() - program_.witnesses);
+    if (argument.kind == Argument::kInput) argument.slot = input_slot();
     if (argument.kind == Argument::kOutput) argument.slot = below(program_.outputs.size());
     if (argument.kind == Argument::kWorkspace) argument.slot = below(workspaces_);
     argument.extent = extent();

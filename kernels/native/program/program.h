@@ -77,6 +77,7 @@ struct Program {
   std::vector<Guard> guards;
   std::vector<std::string> cubins;
   std::vector<Bucket> buckets;
+  std::vector<size_t> updated;  // inputs that the launches write to
 };
 
 // Throws a KernelError unless every index in the program is in range.

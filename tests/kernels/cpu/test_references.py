@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 
+from benchmarks.conformance import cases, paged_cases
 from benchmarks.conformance.accuracy import check, start
-from benchmarks.conformance.cases import CASES
 from fuseline_kernels import targets
+
+CASES = [*cases.CASES, *paged_cases.CASES]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -22,6 +22,7 @@ ONE_OF_EACH = [
     "linear-aligned",
     "norm-saved",
     "attention-head-80",
+    "paged-window",
     "rotary-interleaved-partial",
     "routing-top-5",
     "experts-stray",
