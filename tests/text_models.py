@@ -141,7 +141,7 @@ class Stock:
         options.intra_op_num_threads = 1
         options.add_session_config_entry("session.x64quantprecision", "1")
         options.log_severity_level = 3
-        self._session = onnxruntime.InferenceSession(
+        self.session = onnxruntime.InferenceSession(
             model.SerializeToString(), options, providers=["CPUExecutionProvider"]
         )
 
@@ -158,9 +158,9 @@ class Stock:
             port.name: np.array([known[port.name]])
             if port.name in known
             else np.zeros((1, port.shape[1], 0, port.shape[3]), "f")
-            for port in self._session.get_inputs()
+            for port in self.session.get_inputs()
         }
-        return self._session.run(None, feeds)[output][0]
+        return self.session.run(None, feeds)[output][0]
 
 
 def unit(vectors):

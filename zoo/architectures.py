@@ -103,7 +103,10 @@ def smollm(tiny: bool) -> Subject:
 
 
 def smollm_cache(tiny: bool) -> Subject:
-    model = load(transformers.AutoModelForCausalLM, SMOLLM, tiny, **DECODER)
+    return cached_decoder(load(transformers.AutoModelForCausalLM, SMOLLM, tiny, **DECODER))
+
+
+def cached_decoder(model: Any) -> Subject:
     config = model.config
     names = [f"{n}.{part}" for n in range(config.num_hidden_layers) for part in ("key", "value")]
 
@@ -231,6 +234,7 @@ ARCHITECTURES: dict[str, Callable[[bool], Subject]] = {
     "smollm_cache": smollm_cache,
     "resnet50": resnet50,
     "mixtral": mixtral,
+    "mixtral_cache": lambda tiny: cached_decoder(mixtral(tiny).module.model),
     "mixtral_eager": lambda tiny: mixtral(tiny, "eager"),
     "preprocessed_resnet18": preprocessed_resnet18,
     "gpt2": gpt2,

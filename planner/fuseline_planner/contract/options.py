@@ -46,6 +46,7 @@ class Options(BaseModel):
     batching: Literal["auto", "off"] = "auto"
     padding: Literal["keep", "skip", "auto"] = "keep"
     pooling: Literal["mean", "cls", "last", "max"] | None = None
+    max_cache_bytes: int | None = Field(None, gt=0, strict=True)
 
     @classmethod
     def parse(cls, given: str | bytes | Mapping[str, Any] | None) -> Self:

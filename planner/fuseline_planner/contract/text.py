@@ -7,6 +7,7 @@ from typing import Any, Literal, Self, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from fuseline_planner.contract.generation import GenerationPlan
 from fuseline_planner.contract.record import Record
 
 TOKENIZER = "tokenizer.json"  # among an upload's companion files
@@ -15,7 +16,7 @@ BUILT_TOKENIZER = "text.tokenizer.json"
 _FORMAT = "text.json"
 
 _Array: TypeAlias = npt.NDArray[Any]
-Task: TypeAlias = Literal["embed", "rerank", "classify"]
+Task: TypeAlias = Literal["embed", "rerank", "classify", "generate"]
 Pooling: TypeAlias = Literal["cls", "max", "mean", "mean_sqrt_len", "weighted_mean", "last"]
 Role: TypeAlias = Literal["ids", "mask", "type_ids", "positions", "cache", "uses_cache"]
 Scoring: TypeAlias = Literal["softmax", "sigmoid", "none"]
@@ -33,6 +34,7 @@ class TextPlan(Record):
     prompts: dict[str, str] = {}  # noqa: RUF012 (pydantic copies it)
     default_prompt: str | None = None  # its name
     labels: tuple[str, ...] = ()
+    generation: GenerationPlan | None = None
 
 
 class TextInput(Record):
@@ -41,12 +43,19 @@ class TextInput(Record):
     empty_shape: tuple[int, ...] = ()  # of a cache, without the batch
 
 
+class ChatFormat(Record):
+    template: str | None
+    special_tokens: dict[str, str]  # by the names that a template knows them by
+    end_ids: tuple[int, ...]  # the tokens that end an answer
+
+
 class TextFormat(Record):
     """Private to one release, like all else in a built folder."""
 
-    inputs: tuple[TextInput, ...]
-    output: str  # of [batch, width]
     highest_id: int  # of the tokenizer
+    inputs: tuple[TextInput, ...] = ()
+    output: str = ""  # of [batch, width]
+    chat: ChatFormat | None = None  # only of a model that generates
     fixed_length: int | None = None  # that every text is padded to
     lowercase: bool = False
     pools_prompt: bool = True  # whether a prompt's tokens count in the pooling

@@ -12,6 +12,7 @@ from fuseline_planner.graph.rules import (
     indices,
     layers,
     opaque,
+    paged,
     pointwise,
     products,
     quantised,
@@ -28,7 +29,7 @@ from fuseline_planner.graph.values import FLOATS, UNKNOWN, Value
 _log = logging.getLogger(__name__)
 
 RULES: dict[str, Rule] = views.RULES | indices.RULES | pointwise.RULES | products.RULES
-RULES |= layers.RULES | windows.RULES | quantised.RULES
+RULES |= layers.RULES | windows.RULES | quantised.RULES | paged.RULES
 SPELLINGS = (norms.read, activations.read, softmax.read, rotary.read, rotary.widen)
 OLDEST_OPSET = 11
 PASSES = 5  # a pass may find that two extents are one; the next then reads with that known

@@ -18,7 +18,6 @@ from fuseline_planner.independence.packing import Packing, packing
 from fuseline_planner.independence.rows import RowTracker, independent_rows, required_inputs
 from fuseline_planner.independence.skipping import SkippedPadding
 from fuseline_planner.independence.tracking import NotIndependent
-from fuseline_planner.partition.claims import Claims, Declined
 from fuseline_planner.partition.partitions import Partitioning
 
 P = ParamSpec("P")
@@ -95,7 +94,7 @@ def _is_called_mask(name: str) -> bool:
 def _padding(
     rows: RowTracker, found: Partitioning, skip: bool
 ) -> tuple[Padding | None, Packing | None]:
-    blocks, inputs = _attention_blocks(rows.graph), required_inputs(rows.graph)
+    blocks, inputs = attention.attention_blocks(rows.graph), required_inputs(rows.graph)
     names = [name for name, x in inputs.items() if len(x.shape) == 2 and symbols(x.shape[1])]
     first: tuple[object, object] | None = None
     for name in sorted(names, key=lambda name: not _is_called_mask(name)):
@@ -174,14 +173,3 @@ def _saving(packed: Packing) -> str:
     if all(call in packed.calls for call in calls):
         return "masked tokens cost no work"
     return "masked tokens cost no products or norms, but an attention with a dense mask spans them"
-
-
-def _attention_blocks(graph: SemanticGraph) -> dict[Operation, Block]:
-    claims, blocks = Claims(graph), {}
-    for operation in graph.operations:
-        with suppress(Declined):
-            if operation.kind in attention.ENGINE.anchors and (
-                block := attention.read(claims, operation)
-            ):
-                blocks[operation] = block
-    return blocks

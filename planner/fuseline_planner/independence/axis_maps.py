@@ -157,6 +157,8 @@ _RULES: dict[str, Rule] = {
     "max_over": _reduced,
     "mean_over": _reduced,
     "norm": lambda op: _in_rows(op.inputs, op.result, width=op.attributes["width"]),
+    # What a row reads of the cache is its own sequence's, so only Q, K and V are followed.
+    "paged_attention": lambda op: _alike(op.inputs[:3], op.outputs, [0]),
     "resize": _resize,
     "rotary": lambda op: _in_rows(op.inputs, op.result, width=op.inputs[0].shape[1]),
     "rotary_embedding": _rotary_embedding,

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 _Replace = Callable[[ir.TensorProtocol], ir.TensorProtocol]
+_Find = Callable[[ir.Value, bytes], ir.ExternalTensor | None]
 
 _MAPPINGS = "fuseline.mappings"
 # Shape inference in ONNX Runtime reads small constants, and only from the model file itself.
@@ -49,8 +50,11 @@ def release_pages(model: ir.Model) -> None:
         mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def save_model(model: ir.Model, path: Path) -> None:
-    """Write the model, with its weights in one file beside it if it has any."""
+def save_model(model: ir.Model, path: Path, find: _Find = lambda value, content: None) -> None:
+    """Write the model, with its weights in one file beside it if it has any.
+
+    `find` may tell where a weight is stored already.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     data = path.with_name(path.name + ".data")
     data.unlink(missing_ok=True)  # a session may still have the old file mapped
@@ -61,10 +65,14 @@ def save_model(model: ir.Model, path: Path) -> None:
             for value, tensor in zip(tensors, originals, strict=True):
                 if tensor is None or tensor.dtype.is_string() or tensor.nbytes < INLINE_BYTES:
                     continue
+                if stored := find(value, content := tensor.tobytes()):
+                    value.const_value = stored
+                    continue
                 # ONNX Runtime maps weights in place, so this is the alignment that kernels see.
                 stream.write(bytes(-stream.tell() % 64))
                 offset = stream.tell()
-                stream.write(tensor.tobytes())
+                stream.write(content)
+                del content
                 value.const_value = ir.ExternalTensor(
                     data.name,
                     offset,

@@ -37,7 +37,7 @@ from fuseline_planner.rewriting.origins import Expansion, can_be_put_back, expan
 Task: TypeAlias = Iterator["Task"]
 
 
-def _run(task: Task) -> None:
+def run_task(task: Task) -> None:
     """A stack of generators stands in for recursion, which a deep model would exhaust."""
     stack = [task]
     while stack:
@@ -65,7 +65,7 @@ def lower(
     lowering = _Lowering(graph, backend, choices, only, packing)
     wanted = only.outputs if only else source.graph.outputs
     given = lowering.packing_inputs if only else source.graph.inputs
-    _run(map(lowering.native, [*given, *wanted]))
+    run_task(map(lowering.native, [*given, *wanted]))
 
     finished = {value: lowering.output(value) for value in dict.fromkeys(wanted)}
     outputs = [finished[value] for value in wanted]
@@ -124,7 +124,7 @@ class _Lowering:
         self.unchecked: list[ir.Value] = [] if only else list(varying)
 
     def _written(self, value: ir.Value) -> ir.Value:
-        _run(self.native(value))
+        run_task(self.native(value))
         return self.written[value]
 
     def _witness(self, name: str) -> tuple[ir.Value, int]:

@@ -17,6 +17,13 @@ from fuseline_planner.lowering.writer import Writer, describe
 # ORT runs a node on the host if it reads a value that was computed from shapes, unless another of
 # its inputs is on the card, or is a constant of more than this many elements.
 _SMALL_CONSTANT = 100
+_PROGRAM = "fuseline.program"
+
+
+def program_of(node: ir.Node) -> Program | None:
+    """Of a node that `Operators` wrote."""
+    program: Program | None = node.meta.get(_PROGRAM)
+    return program
 
 
 def _extents(part: object) -> Iterator[Symbolic]:
@@ -95,6 +102,7 @@ class Operators:
         outputs = [describe(ir.Value(name=self.writer.name()), t) for t in program.outputs]
         op_type, attributes = operator.encode(program)
         self.writer.node(op_type, inputs, outputs, attributes, operator.DOMAIN, label)
+        self.writer.nodes[-1].meta[_PROGRAM] = program
         return outputs
 
     @cached_property

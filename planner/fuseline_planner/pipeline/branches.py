@@ -83,6 +83,9 @@ def planned_by_branch(
             f"If {name} is {str(value).lower()}:\n{one.graph_text()}"
             for value, one in results.items()
         ),
+        whole.source,
+        (*if_true.benches, *if_false.benches),
+        name,
     )
 
 

@@ -21,6 +21,7 @@ from fuseline_planner.loading.ports import signature_of
 from fuseline_planner.pipeline.branches import planned_by_branch
 from fuseline_planner.pipeline.cross_check import WrongOnCard
 from fuseline_planner.pipeline.float_source import needs_float_source
+from fuseline_planner.pipeline.generation import with_generation
 from fuseline_planner.pipeline.placement import placement_of
 from fuseline_planner.pipeline.stages import Planned, Target, analysed, planned
 from fuseline_planner.probes.model_inputs import Sample, typed_sample
@@ -68,11 +69,13 @@ def build(
         signature = signature_of(upload.model)
         feeds = [typed_sample(upload.model, sample, n) for n, sample in enumerate(samples, 1)]
         text = text_model(upload, files or {}, options, Path(scratch))
-        if options.padding == "auto" and not text.format:  # only pooled results make it unseen
+        if options.padding == "auto" and not (text.format and text.format.inputs):
+            # Only pooled results make it unseen.
             options = options.model_copy(update={"padding": "keep"})
         target = Target(backend, options, settings, limits, cache, Journal(journal), say)
         path = output / "model.onnx"
         result = _planned_with_a_sound_reference(text.source, feeds, path, target)
+        text = with_generation(text, result, output, target)
         plan = result.plan.model_copy(update={"text": text.deliver(upload, result.bounds, output)})
 
     if settings.provider == "cuda" and not target.offline:

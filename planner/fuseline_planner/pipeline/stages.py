@@ -66,6 +66,9 @@ class Planned:
     decisions: Decisions
     bounds: Bounds
     graph_text: Callable[[], str]
+    source: Path  # that it was verified against
+    benches: tuple[Workbench, ...]  # one for each branch
+    flag: str | None = None  # the input that chooses the branch
 
 
 def analysed(source: Source, float_source: Path, target: Target) -> Analysed:
@@ -130,4 +133,6 @@ def _planned(
         settled.verified.decisions,
         find_bounds(bench.graph),
         lambda: format_graph(bench.graph, partitions),
+        bench.source,
+        (bench,),
     )

@@ -14,7 +14,7 @@ from fuseline_planner.runtime.card import Card, PinnedBuffer
 from fuseline_planner.runtime.cuda_graphs import MAX_GRAPHS, CudaGraphs
 from fuseline_planner.runtime.cuda_provider import staged_nodes
 from fuseline_planner.runtime.failures import DeviceFull, OverDeviceLimit, SessionFailure
-from fuseline_planner.runtime.sessions import Feeds, Outputs, Session, SessionSettings, Stop
+from fuseline_planner.runtime.sessions import Feeds, Held, Outputs, Session, SessionSettings, Stop
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,8 @@ class CardSession:
         our_kernels: bool = False,
         tolerance: float = 0,
         report: Callable[[GraphEvent], None] = lambda event: None,
+        weights: Held | None = None,
+        resident: Held | None = None,
     ) -> None:
         """`tolerance` is how far a replay may be from a plain run, where runs are free to vary."""
         buffer_bytes = _GRAPH_BUFFER_BYTES
@@ -45,6 +47,7 @@ class CardSession:
             buffer_bytes = min(buffer_bytes, settings.max_device_bytes // 16)
             settings = replace(settings, max_device_bytes=settings.max_device_bytes - buffer_bytes)
         self._model, self._settings, self._our_kernels = model, settings, our_kernels
+        self._weights, self._resident = weights, resident
         with _short_of_device_memory():
             self._card = Card(settings.device)
             session = self._open()
@@ -132,7 +135,13 @@ class CardSession:
 
     def _open(self) -> Session:
         try:
-            session = Session(self._model, self._settings, our_kernels=self._our_kernels)
+            session = Session(
+                self._model,
+                self._settings,
+                our_kernels=self._our_kernels,
+                weights=self._weights,
+                resident=self._resident,
+            )
         except SessionFailure as failure:
             if not self._settings.cuda_graphs:
                 raise

@@ -34,6 +34,12 @@ Key: TypeAlias = frozenset[tuple[str, DType, tuple[int, ...]]]
 PlainRun: TypeAlias = Callable[[Sequence[str]], Outputs]  # of the same feeds, for these outputs
 
 
+def bucket(size: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
+    power = 1 << (size - 1).bit_length()
+    return power * 3 // 4 if size <= power * 3 // 4 else power
+
+
 @dataclass
 class _Graph:
     launch: Callable[[], None]

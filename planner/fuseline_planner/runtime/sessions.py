@@ -1,6 +1,7 @@
 """The one place that imports ONNX Runtime and opens its sessions."""
 
 import ctypes
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -15,7 +16,7 @@ import fuseline_kernels
 from fuseline_kernels.tensors import Array, DType
 from fuseline_planner.contract.errors import OutOfMemory, Terminated
 from fuseline_planner.contract.plan import Plan, Runtime
-from fuseline_planner.runtime.card import DeviceTensor
+from fuseline_planner.runtime.card import Card, DeviceTensor
 from fuseline_planner.runtime.failures import SessionFailure, translate
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, on import
@@ -26,16 +27,20 @@ __all__ = [
     "AssignedNode",
     "CudaUnavailable",
     "Feeds",
+    "Held",
     "Outputs",
     "Session",
     "SessionSettings",
     "Stop",
     "has_cuda_provider",
+    "held_zeros",
+    "hold",
     "loads",
 ]
 
 Feeds: TypeAlias = Mapping[str, Array]
 Outputs: TypeAlias = dict[str, Any]  # arrays, or lists and dicts for sequences and maps
+Held: TypeAlias = Mapping[str, Any]  # tensors from `hold`, which stay where a session reads them
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _ERRORS_ONLY = 3
@@ -46,6 +51,7 @@ _MAX_FOLDED_BYTES = 64 << 20  # a file of a few bytes can fold into gigabytes
 _SPIN_MICROSECONDS = 50
 _SAVED_WEIGHTS = "session.optimized_model_external_initializers_file_name"
 _BFLOAT16 = 16  # its number in ONNX
+_FLOAT_TYPES = {"float32": 1, "float16": 10, "bfloat16": _BFLOAT16}
 # The types of tensor that can be bound to memory on a card, with NumPy's names for them.
 _NUMERIC = {
     **{f"tensor({sign}int{n})": f"{sign}int{n}" for sign in ("", "u") for n in (8, 16, 32, 64)},
@@ -135,12 +141,17 @@ class Session:
         *,
         our_kernels: bool = False,
         save_as: Path | None = None,  # for the model as it is once optimised and placed
+        weights: Held | None = None,  # in place of the file's, so that sessions can share them
+        resident: Held | None = None,  # inputs that every run gets
     ) -> None:
         """Give weights by a path: given bytes, ONNX Runtime keeps them beside the weights."""
         self._path, self._settings = model if isinstance(model, Path) else Path("/"), settings
         options = _options(settings)
         if our_kernels:
             options.register_custom_ops_library(fuseline_kernels.library_path())
+        self._weights, self._resident = weights or {}, resident or {}
+        for name, value in self._weights.items():
+            options.add_initializer(name, value)
         if save_as:
             options.optimized_model_filepath = str(save_as)
             options.add_session_config_entry(_SAVED_WEIGHTS, f"{save_as.name}.data")
@@ -149,7 +160,8 @@ class Session:
         if settings.provider == "cuda" and _CUDA not in self._session.get_providers():
             # Where the provider fails to load, ONNX Runtime silently goes on with the CPU.
             raise CudaUnavailable("ONNX Runtime's CUDA provider did not load")
-        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
+        inputs = [port for port in self._session.get_inputs() if port.name not in self._resident]
+        outputs = self._session.get_outputs()
         self.input_shapes: dict[str, list[int | str | None]] = {i.name: i.shape for i in inputs}
         self.output_names: list[str] = list(dict.fromkeys(port.name for port in outputs))
         self._has_bfloat16 = any("bfloat16" in port.type for port in (*inputs, *outputs))
@@ -165,9 +177,10 @@ class Session:
         try:  # as `_translated`, without its cost on each request
             if self._has_bfloat16:
                 values = {name: _to_ort(array) for name, array in feeds.items()}
+                values.update(self._resident)
                 results = map(_from_ort, self._session.run_with_ort_values(wanted, values, options))
             else:
-                results = self._session.run(wanted, dict(feeds), options)
+                results = self._session.run(wanted, {**feeds, **self._resident}, options)
             return dict(zip(wanted, results, strict=True))
         except Exception as error:
             raise translate(error, self._path) from error
@@ -205,7 +218,7 @@ class Session:
         options = Stop().options
         options.add_run_config_entry("gpu_graph_id", str(number))
         with self._translated():
-            binding = self._session.io_binding()
+            binding = self._binding()
             for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
                 for name, (address, dtype, shape) in tensors.items():
                     kind = _BFLOAT16 if dtype.name == "bfloat16" else dtype
@@ -271,8 +284,14 @@ class Session:
     def _card(self) -> tuple[str, int]:
         return "cuda", self._settings.device
 
-    def _bind_inputs(self, feeds: Feeds) -> Any:
+    def _binding(self) -> Any:
         binding = self._session.io_binding()
+        for name, value in self._resident.items():
+            binding.bind_ortvalue_input(name, value)
+        return binding
+
+    def _bind_inputs(self, feeds: Feeds) -> Any:
+        binding = self._binding()
         for name, array in feeds.items():
             # This copies the input to wherever the nodes that read it run.
             binding.bind_ortvalue_input(name, _to_ort(array))
@@ -285,6 +304,34 @@ class Session:
             yield
         except Exception as error:  # ONNX Runtime's exceptions have no base class of their own
             raise translate(error, self._path) from error
+
+
+def hold(content: Array, onnx_type: int, shape: Sequence[int], settings: SessionSettings) -> Any:
+    """A tensor of these bytes. On a CPU it is they themselves, and on a card a copy."""
+    if settings.provider == "cpu":
+        items = content.view(f"u{content.size // math.prod(shape)}").reshape(shape)
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(items, onnx_type)
+    value = _on_card(onnx_type, shape, settings.device)
+    Card(settings.device).upload(value.data_ptr(), content)
+    return ort.OrtValue.from_dlpack(value)  # a view, since a shared weight must not own its memory
+
+
+def held_zeros(dtype: DType, shape: Sequence[int], settings: SessionSettings) -> Any:
+    """It takes all of its memory at once."""
+    onnx_type, size = _FLOAT_TYPES[dtype.name], math.prod(shape) * dtype.itemsize
+    if settings.provider == "cpu":
+        return hold(np.full(size, 0, np.uint8), onnx_type, shape, settings)
+    value = _on_card(onnx_type, shape, settings.device)
+    Card(settings.device).fill(value.data_ptr(), size, 0)
+    return value
+
+
+def _on_card(onnx_type: int, shape: Sequence[int], device: int) -> Any:
+    _load_cuda_libraries()
+    try:
+        return ort.OrtValue.ortvalue_from_shape_and_type(list(shape), onnx_type, "cuda", device)
+    except Exception as error:
+        raise translate(error, Path("/")) from error
 
 
 def loads(model: bytes) -> bool:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from fuseline_planner.contract.bounds import Bounds
 from fuseline_planner.contract.errors import InvalidCompanion, InvalidOptions, quoted
 from fuseline_planner.contract.options import Options
+from fuseline_planner.contract.signature import Signature
 from fuseline_planner.contract.text import BUILT_TOKENIZER, TOKENIZER, Scoring, TextFormat, TextPlan
 from fuseline_planner.graph.capture import tensors_of
 from fuseline_planner.loading.load import load_model
@@ -17,6 +18,7 @@ from fuseline_planner.loading.ports import signature_of
 from fuseline_planner.loading.weights import save_model
 from fuseline_planner.rewriting.source import REPAIRED, Source
 from fuseline_planner.text import inputs
+from fuseline_planner.text.chat import chat_format, stated_context
 from fuseline_planner.text.companions import Companions, ModelConfig, NoTask, TokenizerConfig
 from fuseline_planner.text.pooling import append_pooling
 from fuseline_planner.text.sentence_transformers import Modules, PromptConfig, SentenceConfig
@@ -41,9 +43,10 @@ class TextModel:
         """Checks the tokenizer against the model's tables, and completes the built folder."""
         if not (self.plan and self.plan.max_length and self.format):
             return self.plan
-        ports, highest_id = self.format.inputs, self.format.highest_id
-        inputs.check_vocabulary(bounds, ports, highest_id)
-        length = inputs.longest(bounds, ports, self.plan.max_length, highest_id)
+        length = self.plan.max_length
+        if ports := self.format.inputs:
+            inputs.check_vocabulary(bounds, ports, self.format.highest_id)
+            length = inputs.longest(bounds, ports, length, self.format.highest_id)
         self.format.write(output)
         shutil.copyfile(self.tokenizer, output / BUILT_TOKENIZER)
         if self.source is not upload and not (output / REPAIRED).exists():
@@ -73,22 +76,32 @@ def _text_model(upload: Source, files: Companions, options: Options, scratch: Pa
     highest_id = max([0, *tokenizer.get_vocab().values(), *tokenizer.encode("").ids])
     config, signature = files.read_optional("config.json", ModelConfig), signature_of(upload.model)
     sentence = files.read_optional("sentence_bert_config.json", SentenceConfig)
+    outputs = _float_outputs(upload.model)
+    if _scores_next_tokens(signature, outputs, highest_id) and not options.pooling:
+        plan = TextPlan(tasks=("generate",), max_length=stated_context(files))
+        form = TextFormat(highest_id=highest_id, chat=chat_format(files, tokenizer))
+        return TextModel(upload, plan, form, scratch / TOKENIZER)
     ports = inputs.text_inputs(signature, config)
     fixed = inputs.fixed_length(signature, ports)
     plan = TextPlan(max_length=min(_stated_length(files, sentence, config), fixed or _LONGEST))
     form = TextFormat(
-        inputs=ports,
-        output="",
-        highest_id=highest_id,
-        fixed_length=fixed,
-        lowercase=sentence.do_lower_case,
+        highest_id=highest_id, inputs=ports, fixed_length=fixed, lowercase=sentence.do_lower_case
     )
     text = TextModel(upload, plan, form, scratch / TOKENIZER)
 
-    outputs = _float_outputs(upload.model)
     if outputs.get(_LOGITS, (0, 0))[0] == 2 and not options.pooling:
         return _classifier(text, outputs[_LOGITS][1], config)
     return _embedder(text, outputs, files, options, scratch)
+
+
+def _scores_next_tokens(
+    signature: Signature, outputs: Mapping[str, tuple[int, int]], highest_id: int
+) -> bool:
+    """Whether it gives each token a score for every word, or reads what looks like a cache."""
+    if outputs.keys() & {*_TOKEN_OUTPUTS, _POOLED}:
+        return False
+    has_cache = any(len(port.shape or ()) == 4 for port in signature.inputs)
+    return any(rank == 3 and (has_cache or width > highest_id) for rank, width in outputs.values())
 
 
 def _classifier(text: TextModel, width: int, config: ModelConfig) -> TextModel:

@@ -1,9 +1,14 @@
 """softmax(scale Q Kt + mask) V, spelled out or as ONNX's Attention, with the rotation before it."""
 
-from fuseline_planner.engines.attention import spelled, standard
+from contextlib import suppress
+
+from fuseline_planner.engines.attention import paged, spelled, standard
 from fuseline_planner.engines.attention.block import Block, lowered
+from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.values import Operation
-from fuseline_planner.partition.claims import Claims, Engine, Match
+from fuseline_planner.partition.claims import Claims, Declined, Engine, Match
+
+_ANCHORS = frozenset({"matmul", "attention"})
 
 
 def read(claims: Claims, anchor: Operation) -> Block | None:
@@ -11,8 +16,20 @@ def read(claims: Claims, anchor: Operation) -> Block | None:
 
 
 def match(claims: Claims, anchor: Operation) -> Match | None:
+    if anchor.kind == paged.KIND:
+        return paged.match(claims, anchor)
     block = read(claims, anchor)
     return block and lowered(claims, block)
 
 
-ENGINE = Engine(frozenset({"matmul", "attention"}), match)
+def attention_blocks(graph: SemanticGraph) -> dict[Operation, Block]:
+    """By the operations that make their results."""
+    claims, blocks = Claims(graph), {}
+    for operation in graph.operations:
+        with suppress(Declined):
+            if operation.kind in _ANCHORS and (block := read(claims, operation)):
+                blocks[operation] = block
+    return blocks
+
+
+ENGINE = Engine(_ANCHORS | {paged.KIND}, match)
