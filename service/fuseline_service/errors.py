@@ -14,6 +14,7 @@ _STATUS = {
     "invalid_sample": 400,
     "unsupported_feature": 400,
     "unsupported_task": 400,
+    "context_length_exceeded": 400,
     "unauthorized": 401,
     "cross_origin": 403,
     "not_found": 404,

@@ -35,6 +35,7 @@ class RequestMetrics(msgspec.Struct):
     version: int | None = None
     seconds: tuple[float, float] | None = None  # in the queue, and computing
     input_tokens: int = 0
+    output_tokens: int = 0
     runtime_fallback: str | None = None
     fallback_partitions: Mapping[tuple[str, str], int] | None = None
 
@@ -87,6 +88,8 @@ class Metrics:
         self._request = seconds("request", "Whole inference requests.", _REQUEST_BUCKETS)
         self._queue = seconds("queue", "Waits for the worker.", _REQUEST_BUCKETS)
         self._compute = seconds("compute", "Runs of the model.", _REQUEST_BUCKETS)
+        self._first_token = seconds("first_token", "Waits for a first token.", _REQUEST_BUCKETS)
+        self._next_token = seconds("next_token", "Times between two tokens.", _REQUEST_BUCKETS)
         self._build = seconds("build", "Builds, or their look-ups in the cache.", _BUILD_BUCKETS)
         self._batch_rows = Histogram(
             "fuseline_batch_rows",
@@ -109,7 +112,13 @@ class Metrics:
         self._catch_up()
         self._series.cache_clear()
         for gone in self._versions.pop(model, set()) - versions:
-            timings = (self._request, self._queue, self._compute, self._build)
+            timings: tuple[Histogram, ...] = (
+                self._request,
+                self._queue,
+                self._compute,
+                self._build,
+            )
+            timings += (self._first_token, self._next_token)
             for metric in (self._requests, self._batch_rows, *timings):
                 metric.remove_by_labels({"model": model, "version": str(gone)})
         if versions:
@@ -139,6 +148,14 @@ class Metrics:
     def ran(self, model: str, version: int | None, rows: int) -> None:
         self._runs.append((model, version, rows))
         overdue.add(self._catch_up)
+
+    def first_token(self, model: str, version: int, seconds: float) -> None:
+        if version in self._versions.get(model, ()):
+            self._series(self._first_token, model, version).observe(seconds)
+
+    def next_token(self, model: str, version: int, seconds: float) -> None:
+        if version in self._versions.get(model, ()):
+            self._series(self._next_token, model, version).observe(seconds)
 
     def worker_restarted(self, model: str) -> None:
         if model in self._versions:
@@ -179,6 +196,8 @@ class Metrics:
             self._series(self._compute, model, version).observe(request.seconds[1])
         if request.input_tokens:
             self._series(self._tokens, model, "input").inc(request.input_tokens)
+        if request.output_tokens:
+            self._series(self._tokens, model, "output").inc(request.output_tokens)
         if request.runtime_fallback:
             self._runtime_fallbacks.labels(model, request.runtime_fallback).inc()
         elif request.fallback_partitions:

@@ -12,7 +12,7 @@ import httpx
 import pytest
 import yaml
 
-from tests import text_models
+from tests import decoders, text_models
 from tests.deploy.programs import DEPLOY, free_ports, output, started
 from tests.service.harness import (
     COUNTER,
@@ -80,6 +80,7 @@ def send_traffic(service):
 
     eventually(lambda: overload() >= {429, 504})
     expect(service.http.post("/embed", json={"inputs": "fox den"}), 200)
+    expect(service.http.post("/v1/completions", json={"prompt": "a", "ignore_eos": True}), 200)
     batch = tokens([6, 2])
     service.answer("encoder", batch)
     # One mask for all rows breaks an assumption of the plan.
@@ -106,6 +107,8 @@ def prometheus(tmp_path_factory):
         service.serve("encoder", encoder())
         text_folder = text_models.export(folder / "embedder", text_models.encoder())
         expect(text_models.upload_folder(service, "embedder", text_folder), 201)
+        chat_folder = decoders.export(folder / "chat", decoders.load())
+        expect(text_models.upload_folder(service, "chat", chat_folder), 201)
         expect(service.upload("encoder", b"not a model", wait=False), 202)
         eventually(lambda: service.infer("counter", {"steps": 1}).is_success)
         # A rate needs a series to grow between two scrapes.
@@ -161,4 +164,4 @@ def test_the_dashboards_menus_list_the_job_and_the_models(prometheus):
             query = Template(variable["query"]).substitute(GRAFANA_VARIABLES)
             series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", query).groups()
             menus[variable["name"]] = prometheus.get(f"label/{label}/values", **{"match[]": series})
-    assert menus == {"job": ["fuseline"], "model": ["counter", "embedder", "encoder"]}
+    assert menus == {"job": ["fuseline"], "model": ["chat", "counter", "embedder", "encoder"]}

@@ -48,7 +48,7 @@ def tab(browser, url, **settings):
     def is_fault(said):
         # The browser itself logs each refused request. Those of the API are the page's to explain.
         path = said.location["url"].removeprefix(url)
-        return said.type == "error" and not path.startswith(("/models", "/v2/"))
+        return said.type == "error" and not path.startswith(("/models", "/v1/", "/v2/"))
 
     page.on("console", lambda said: note(said.text, is_fault(said)))
     page.on("pageerror", lambda error: note(str(error)))

@@ -9,6 +9,7 @@ import fuseline_planner
 import fuseline_service
 from fuseline_service.api import schemas
 from fuseline_service.cli import app
+from fuseline_service.http.generation import schemas as generation_schemas
 from fuseline_service.http.text import schemas as text_schemas
 from fuseline_service.settings import Settings
 from tests.service.harness import ROOT
@@ -28,6 +29,7 @@ def test_routes(service):
         "/models/{name}/replan": {"post"},
         **{path: {"post"} for path in words("/v1/embeddings /v1/rerank /v2/rerank")},
         **{path: {"post"} for path in words("/embed /rerank /predict")},
+        **{path: {"post"} for path in words("/v1/completions /v1/chat/completions")},
         "/v1/models": {"get"},
         "/v1/models/{name}": {"get"},
         "/stats": {"get"},
@@ -52,6 +54,9 @@ def test_routes(service):
 
 def test_fields():
     text = "model version timeout_ms truncate truncation_direction"
+    generation = """model version timeout_ms max_tokens max_completion_tokens temperature top_p
+        top_k seed stop presence_penalty frequency_penalty n ignore_eos stream stream_options user
+        metadata logprobs"""
     promised = {
         schemas.UploadQuery: "name options wait activate",
         schemas.ReplanQuery: "version wait activate",
@@ -68,6 +73,8 @@ def test_fields():
             max_tokens_per_doc priority""",
         text_schemas.Rerank: f"{text} query top_n raw_scores texts return_text",
         text_schemas.Predict: f"{text} inputs raw_scores parameters",
+        generation_schemas.TextCompletion: f"{generation} prompt",
+        generation_schemas.ChatCompletion: f"{generation} messages top_logprobs",
     }
     for schema, fields in promised.items():
         assert set(schema.model_fields) == words(fields)
@@ -79,6 +86,7 @@ def test_metrics_and_their_documentation(service):
         plan_cache_requests_total device_info requests_total request_seconds queue_seconds
         compute_seconds build_seconds batch_rows queue_depth worker_restarts_total
         model_versions host_gpus plan_host_nodes plan_host_copies cuda_graphs_total tokens_total
+        first_token_seconds next_token_seconds kv_cache_bytes
     """)
     assert set(re.findall(r"# TYPE fuseline_(\w+)", service.http.get("/metrics").text)) == promised
     assert set(re.findall(r"`fuseline_(\w+)`", (ROOT / "docs/http-api.md").read_text())) == promised

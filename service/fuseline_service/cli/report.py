@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from fuseline_planner.contract.comparison import BenchmarkCase, Comparison, SideTiming
+from fuseline_planner.contract.generation import GenerationPlan
 from fuseline_planner.contract.plan import Placement, Plan, Shapes, Speedup, State, Verification
 from fuseline_planner.contract.text import TextPlan
 from fuseline_service.api.schemas import ModelView
@@ -54,12 +55,26 @@ def print_plan(plan: Plan) -> None:
 def _text(text: TextPlan) -> str:
     if not text.tasks:
         return f"It takes no texts: {text.reason}"
+    if generation := text.generation:
+        return _generation(generation, text.max_length)
     if text.labels:
         result = f"the labels are {_first([*map(repr, text.labels)], _NODES_SHOWN, ', ')}"
     else:
         pooling = f"{' and '.join(text.pooling) or 'its own'} pooling"
         result = f"{pooling} gives vectors of {text.dimensions} numbers"
     return f"It can {' and '.join(text.tasks)} texts of up to {text.max_length} tokens; {result}"
+
+
+def _generation(plan: GenerationPlan, context: int | None) -> str:
+    parts = [
+        f"It can {'chat' if plan.chat else 'generate, but has no chat template,'} within {context}"
+        f" tokens, of which each takes {plan.cache_bytes_per_token:,} bytes of cache"
+    ]
+    if plan.relative_error is not None:
+        parts.append(f"its steps are {plan.relative_error:.1e} from the source")
+    if plan.reason:
+        parts.append(f"sequences take turns, because {plan.reason}")
+    return "; ".join(parts)
 
 
 def _precisions(plan: Plan) -> list[str]:

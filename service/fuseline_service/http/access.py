@@ -19,7 +19,7 @@ _OPEN = re.compile(
 # Any other request but a GET counts as a change, so a new route is guarded from its first day.
 _POSTS_THAT_READ = re.compile(
     r"/v2/models/[^/]+(/versions/[^/]+)?/infer|/infer|/v2/repository/index"
-    r"|/v1/embeddings|(/v[12])?/rerank|/embed|/predict|/"
+    r"|/v1/(embeddings|completions|chat/completions)|(/v[12])?/rerank|/embed|/predict|/"
 )
 
 

@@ -11,6 +11,7 @@ from fuseline_service.api.budget import ByteBudget
 from fuseline_service.api.keys import Keys
 from fuseline_service.http.access import Access
 from fuseline_service.http.express import Express
+from fuseline_service.http.generation.routes import generation_handlers, generation_routes
 from fuseline_service.http.in_flight import InFlight
 from fuseline_service.http.infer_route import infer_route, json_handler
 from fuseline_service.http.model_routes import model_routes
@@ -50,6 +51,8 @@ def create_app(registry: ModelRegistry, keys: Keys) -> ASGIApp:
     app.include_router(infer_route(infer_json))
     text = text_handlers(registry)
     app.include_router(text_routes(registry, text))
+    generation = generation_handlers(registry)
+    app.include_router(generation_routes(generation))
     app.include_router(model_routes(registry, lifecycle))
     app.include_router(monitoring_routes(registry))
     app.include_router(v2_routes(registry, lifecycle, infer_v2))
@@ -58,7 +61,8 @@ def create_app(registry: ModelRegistry, keys: Keys) -> ASGIApp:
     for kind in (*EXPECTED, Exception):  # the server logs the last, with its traceback
         app.add_exception_handler(kind, answer_error)
     app.add_exception_handler(OSError, answer_os_error)
-    express = {f"{path}/infer": infer_v2 for path in MODEL_PATHS} | {"/infer": infer_json} | text
+    express = {f"{path}/infer": infer_v2 for path in MODEL_PATHS} | {"/infer": infer_json}
+    express |= text | generation
     budget = ByteBudget(settings.max_inflight_bytes)
     guarded = Access(InFlight(Express(app, express), budget), keys)
     return RequestLog(guarded) if settings.log_format == "json" else guarded

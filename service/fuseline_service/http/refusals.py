@@ -24,16 +24,19 @@ _HEADERS = {
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
+def openai_error(error: ServiceError) -> dict[str, object]:
+    """The form that OpenAI's client shows."""
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = _OPENAI_TYPES.get(error.status, kind)
+    return {"error": {"message": str(error), "type": kind, "param": None, "code": error.code}}
+
+
 def refusal(
     error: ServiceError, scope: Scope, headers: Mapping[str, str] | None = None
 ) -> Response:
     content: dict[str, object] = {"error": str(error), "code": error.code}
-    if scope["path"].startswith("/v1/"):  # OpenAI's form, which its client shows
-        kind = "server_error" if error.status >= 500 else "invalid_request_error"
-        kind = _OPENAI_TYPES.get(error.status, kind)
-        content = {
-            "error": {"message": str(error), "type": kind, "param": None, "code": error.code}
-        }
+    if scope["path"].startswith("/v1/"):
+        content = openai_error(error)
     # Escaped to ASCII, because a message may quote text that is not valid Unicode.
     body = json.dumps(content)
     return Response(body, error.status, headers or _HEADERS.get(error.status), "application/json")

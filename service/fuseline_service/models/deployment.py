@@ -29,9 +29,11 @@ from fuseline_service.serving.worker import Worker, start_worker
 from fuseline_service.settings import Settings
 from fuseline_service.store.data_dir import DataDir
 from fuseline_service.store.records import BuildRecipe, BuiltModel, ModelSettings
+from fuseline_service.text.templates import TemplateRenderer
 from fuseline_service.text.tokenizer import TextTokenizer
 from fuseline_service.worker.limits import weight_bytes
 from fuseline_service.worker.messages import Load
+from fuseline_service.worker.step_messages import Stepped
 from fuseline_service.worker.warming import warm_up_headers
 
 log = logging.getLogger(__name__)
@@ -50,6 +52,10 @@ class Machine:
     @cached_property
     def capacity(self) -> Capacity:
         return Capacity(self.settings.max_loaded_models)
+
+    @cached_property
+    def templates(self) -> TemplateRenderer:
+        return TemplateRenderer()
 
     @cached_property
     def memory(self) -> WorkerMemory:
@@ -159,6 +165,12 @@ class Deployment:
         self.executions.add(rows, seconds)
         self._machine.metrics.ran(self._name, self.number, rows)
 
+    def _count_step(self, stepped: Stepped) -> None:
+        if stepped.sequences:
+            self._machine.metrics.ran(self._name, self.number, stepped.sequences)
+        for event in stepped.graph_events:
+            self._machine.metrics.cuda_graph(self._name, event)
+
     async def _check_out(self, folder: Path) -> bool:
         cache = self._machine.builder.cache
         return self.built is not None and await asyncio.to_thread(
@@ -203,6 +215,8 @@ class Deployment:
                 self._admitted(load, copy) as worker,
             ):
                 worker.on_graph_event = partial(machine.metrics.cuda_graph, self._name)
+                if worker.streams is not None:
+                    worker.streams.on_step = self._count_step
                 self._footprint = machine.memory.measure(reservation, worker.pid)
                 log.info("model %r: a worker on %s %s", self._name, device.name, worker.warm_up)
                 yield worker

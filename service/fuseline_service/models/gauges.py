@@ -38,6 +38,11 @@ class Gauges(Collector):
             labels=("model", "version"),
         )
         depth = GaugeMetricFamily("fuseline_queue_depth", "Requests waiting.", labels=("model",))
+        cache = GaugeMetricFamily(
+            "fuseline_kv_cache_bytes",
+            "The key-value caches of the workers that generate.",
+            labels=("model", "version", "state"),
+        )
         waiting: Counter[str] = Counter()
         for model, number, deployment in self._registry.deployments():
             waiting[model.name] += deployment.pool.depth
@@ -54,12 +59,15 @@ class Gauges(Collector):
                 if part.fallback
             ).items():
                 fallbacks.add_metric((*version, *reason), count)
+            if caches := deployment.pool.caches:
+                for state in ("used", "reusable", "free"):
+                    cache.add_metric((*version, state), sum(getattr(c, state) for c in caches))
             if placement := deployment.built.plan.placement:
                 host_nodes.add_metric(version, len(placement.host_nodes))
                 copies.add_metric(version, placement.copies)
         for name, count in waiting.items():
             depth.add_metric((name,), count)
-        yield from (partitions, fallbacks, host_nodes, copies, depth, self._versions())
+        yield from (partitions, fallbacks, host_nodes, copies, depth, cache, self._versions())
         yield GaugeMetricFamily(
             "fuseline_host_gpus", "NVIDIA cards in the host, usable or not.", self._host_gpus
         )

@@ -164,6 +164,7 @@ class ModelRegistry:
         stopping = ServiceError("not_ready", "the service is stopping")
         pools = [deployment.pool for *_, deployment in self.deployments()]
         await asyncio.gather(*(each.close(stopping, drain=False) for each in pools))
+        await self.machine.templates.close()
 
     def _check_read(self) -> None:
         if not self._has_read:

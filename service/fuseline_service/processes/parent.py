@@ -36,6 +36,14 @@ class Parent:
         (length,) = frames.PREFIX.unpack(self._read(frames.PREFIX.size))
         return frames.decode(self._read(length), expected)
 
+    def has_message(self) -> bool:
+        """Whether one has begun to arrive."""
+        os.set_blocking(self._socket.fileno(), False)
+        try:
+            return bool(self._reader.peek(1))
+        finally:
+            os.set_blocking(self._socket.fileno(), True)
+
     def report_stage(self, name: str) -> None:
         self.send(frames.Stage(name))
 

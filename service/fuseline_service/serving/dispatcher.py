@@ -62,6 +62,14 @@ class WorkerSlot:
     runs: deque[_Run] = field(default_factory=deque)
     due: float = 0  # when the present run should have ended
 
+    @property
+    def takes_more(self) -> bool:
+        return self.open and not self.worker.lost.done()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.runs or self.worker.streams)
+
 
 class Dispatcher:
     def __init__(self, on_run: Callable[[int, float], None], max_response_bytes: int) -> None:
@@ -74,11 +82,13 @@ class Dispatcher:
 
     @property
     def depth(self) -> int:
-        """Requests that wait, here or as a worker's next run."""
+        """Requests that wait, here, as a worker's next run, or for their first token."""
         depth = len(self._queue)
         for slot in self.slots:
             if len(slot.runs) > 1:
                 depth += len(slot.runs[1].parts)
+            if slot.worker.streams:
+                depth += slot.worker.streams.waiting
         return depth
 
     async def run(self, entry: QueueEntry) -> RunOutputs:
@@ -102,7 +112,7 @@ class Dispatcher:
 
     def feed(self) -> None:
         for slot in self.slots:
-            while self._queue and not slot.runs and slot.open and not slot.worker.lost.done():
+            while self._queue and not slot.runs and slot.takes_more:
                 self._send(slot)
 
     def fail_queued(self, error: ServiceError) -> None:
@@ -113,14 +123,18 @@ class Dispatcher:
     @contextmanager
     def slot(self, worker: Worker) -> Iterator[WorkerSlot]:
         self.slots.append(slot := WorkerSlot(worker))
+        ending = ServiceError("not_ready", "the model's worker was stopped; try again")
         try:
             yield slot
         except WorkerLost as loss:
+            ending = loss
             if slot.runs:
                 self._failed(slot.runs.popleft().parts, loss)
             raise
         finally:
             self.slots.remove(slot)
+            if worker.streams:
+                worker.streams.fail_all(ending)
             self._queue[:0] = [part for run in slot.runs for part in run.parts]
             self._forget()
             self.feed()

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 
 from fuseline_service.errors import ServiceError
@@ -12,7 +12,9 @@ from fuseline_service.serving.batching import BatchRules
 from fuseline_service.serving.capacity import Capacity
 from fuseline_service.serving.dispatcher import Dispatcher, QueueEntry, WorkerSlot
 from fuseline_service.serving.memory import NoRoom
+from fuseline_service.serving.streams import Streams
 from fuseline_service.serving.worker import RunOutputs, Worker, WorkerLost
+from fuseline_service.worker.step_messages import CacheUse
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,8 @@ _MAX_BACKOFF_SECONDS = 30
 _SOON_SECONDS = 1  # requests wait for a worker that was lost while loading, under this back-off
 # A worker stops at a deadline by itself, between two nodes. This is how long it gets to do so.
 _GRACE_SECONDS = 30
+_LONGEST_STEP_SECONDS = 600  # a large model on few cores takes minutes over a chunk of a prompt
+_AFFINITY_TOKENS, _AFFINITY_STREAMS = 64, 2
 # A worker is looked at this often, so that no request pays for a timer or for waking a task.
 _WATCH_SECONDS, _DRAIN_WATCH_SECONDS = 1, 0.02
 
@@ -69,6 +73,12 @@ class WorkerPool:
         return bool(self._up) or (self._resident and self._evicted)
 
     @property
+    def caches(self) -> list[CacheUse]:
+        """The key-value caches of its workers."""
+        found = (slot.worker.streams for slot in self._dispatcher.slots)
+        return [streams.cache for streams in found if streams is not None]
+
+    @property
     def copies(self) -> int:
         return self._copies
 
@@ -82,7 +92,7 @@ class WorkerPool:
 
     @property
     def idle_since(self) -> float | None:
-        working = any(slot.runs for slot in self._dispatcher.slots)
+        working = any(slot.busy for slot in self._dispatcher.slots)
         if working or self.depth or self._awaiting_load:
             return None
         if not self._up:
@@ -92,7 +102,7 @@ class WorkerPool:
 
     @property
     def idle_until(self) -> float | None:
-        busy = self.needs(0) or any(slot.runs for slot in self._dispatcher.slots)
+        busy = self.needs(0) or any(slot.busy for slot in self._dispatcher.slots)
         return None if busy else self._wanted_until
 
     def needs(self, copy: int) -> bool:
@@ -125,6 +135,30 @@ class WorkerPool:
         await loaded
 
     async def run(self, entry: QueueEntry, max_queue: int) -> RunOutputs:
+        self._enter(max_queue)
+        return await self._dispatcher.run(entry)
+
+    async def streams_for(self, prompt: Sequence[int], max_queue: int) -> Streams:
+        """Of the worker that is to generate. Start them before anything else is awaited."""
+        self._enter(max_queue)
+        while not (workers := [slot.worker for slot in self._dispatcher.slots if slot.takes_more]):
+            await asyncio.sleep(_DRAIN_WATCH_SECONDS)  # one that was just lost still counts as up
+            await self.load()
+            self._enter(max_queue)
+        # Prompts that start alike go to one worker, which has their pages, unless it is far busier.
+        start = tuple(prompt[:_AFFINITY_TOKENS])
+        chosen = min(
+            workers, key=lambda w: (len(w.streams or ()) // _AFFINITY_STREAMS, hash((start, w.pid)))
+        )
+        if chosen.streams is None:
+            raise ServiceError(
+                "not_ready",
+                f"model {self.name!r} can't generate while its source serves in place of its"
+                " kernels; replan it",
+            )
+        return chosen.streams
+
+    def _enter(self, max_queue: int) -> None:
         if self._dispatcher.depth >= max_queue:
             raise ServiceError(
                 "queue_full",
@@ -134,7 +168,6 @@ class WorkerPool:
         self._want()
         if len(self._up) < self._copies:
             self._reconcile()
-        return await self._dispatcher.run(entry)
 
     def set_rules(self, rules: BatchRules) -> None:
         self._dispatcher.rules = rules
@@ -266,15 +299,17 @@ class WorkerPool:
             retired = slot.worker.our_kernels and not self._our_kernels
             slot.open, now = copy < self._copies and not retired, time.monotonic()
             self._dispatcher.feed()
-            if slot.runs:
+            if slot.busy:
                 self._used_at = now
             else:
                 slot.worker.idle(now)
             spared = now < self._spared_until or not self._capacity.crowded
             staying = slot.open and (self.needs(copy) or (spared and now < self._wanted_until))
-            if not (staying or slot.runs):
+            if not (staying or slot.busy):
                 return
-            if slot.runs and now > slot.due + _GRACE_SECONDS:
+            streams = slot.worker.streams
+            stalled = streams and not slot.runs and now > streams.heard_at + _LONGEST_STEP_SECONDS
+            if stalled or (slot.runs and now > slot.due + _GRACE_SECONDS):
                 raise WorkerLost.because("hung")
             with suppress(TimeoutError):
                 async with asyncio.timeout(_WATCH_SECONDS if staying else _DRAIN_WATCH_SECONDS):

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
-from typing import NoReturn, Self, TypeAlias
+from typing import Any, NoReturn, Self, TypeAlias
 
 import msgspec
 
@@ -15,6 +15,7 @@ from fuseline_service.errors import ServiceError
 from fuseline_service.processes.child import Child, ChildLost, spawn
 from fuseline_service.processes.frames import Failed, Frame
 from fuseline_service.serving.memory import CardFull
+from fuseline_service.serving.streams import Streams
 from fuseline_service.tensors.raw_codec import Array, pack, unpack
 from fuseline_service.worker.abandoned import AbandonedRuns
 from fuseline_service.worker.limits import out_of_memory
@@ -28,6 +29,7 @@ from fuseline_service.worker.messages import (
     Run,
     RunResult,
 )
+from fuseline_service.worker.step_messages import Stepped
 
 _LOAD_SECONDS = 600
 # What large runs left is given back after this long without one. Sooner, and steady traffic would
@@ -35,6 +37,7 @@ _LOAD_SECONDS = 600
 _REST_SECONDS = 2
 _LOAD_ANSWER = Loaded | NoDeviceRoom | Failed
 _ANSWER = RunResult | InvalidRows | Failed
+_NEWS = _ANSWER | Stepped
 _TOO_LARGE = f"exit status {Exit.TOO_LARGE}"
 # Native code ends a process so. An operator, or a system that is short of memory, sends SIGKILL.
 _CRASHES = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", f"exit status {Exit.DEVICE_LOST}")
@@ -87,6 +90,7 @@ class Worker:
         self.our_kernels = load.our_kernels
         self.keeps_runs = False  # until they are answered, so that a crash can be tried again
         self.warm_up = ""
+        self.streams: Streams | None = None  # only if it generates
         self.on_graph_event: Callable[[GraphEvent], None] = lambda event: None
         self._idle_after, self._rest_at = 0, math.inf  # a ticket, and a time
 
@@ -110,6 +114,8 @@ class Worker:
         if isinstance(answer, NoDeviceRoom):
             raise CardFull(self._load.device, answer.missing)
         self.warm_up = answer.warm_up
+        if answer.generation:
+            self.streams = Streams(answer.generation, self._child.send)
 
     def send(self, inputs: Inputs, outputs: list[str], deadline: float, *, fall_back: bool) -> int:
         """Returns the run's ticket."""
@@ -140,8 +146,15 @@ class Worker:
 
     async def listen(self, take: Callable[[RunOutputs | ServiceError], None]) -> NoReturn:
         """Hand each answer to `take`, until the worker is lost."""
+
+        def route(frame: Frame[Any]) -> None:
+            if self.streams is not None and isinstance(frame.message, Stepped):
+                self.streams.take(frame.message)
+            else:
+                take(self._read(frame))
+
         try:
-            await self._child.forward(_ANSWER, lambda frame: take(self._read(frame)))
+            await self._child.forward(_NEWS, route)
         except ChildLost:
             raise self._loss(await self._child.ending()) from None
 

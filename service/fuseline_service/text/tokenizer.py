@@ -1,11 +1,13 @@
 """A model's tokenizer, with the limits on a text's length. It blocks, so it is for threads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from tokenizers import Tokenizer, Truncation
+from tokenizers.decoders import DecodeStream
 
 from fuseline_planner.contract.text import BUILT_TOKENIZER, TextFormat
 from fuseline_service.errors import ServiceError
@@ -19,6 +21,8 @@ Side: TypeAlias = Literal["left", "right"]
 _FIRST_CHARACTERS, _MOST_CHARACTERS = 1 << 13, 1 << 20
 _CHARACTERS_PER_TOKEN = 16
 _SPARE_TOKENS = 256
+_MOST_COUNTED_CHARACTERS = 1 << 18  # of a prompt, to tell its client by how much it is too long
+_CONTEXT_TOKENS = 8  # of a prompt, on which the spelling of its next token may depend
 
 
 class Tokens(NamedTuple):
@@ -65,6 +69,28 @@ class TextTokenizer:
                 f" {remedy}",
             )
         return tokens
+
+    def prompt(self, text: str, context: int, *, special_tokens: bool) -> tuple[list[int], bool]:
+        """Its ids, and whether they are all of them: only the start of a huge text is read."""
+        is_huge = len(text) > max(_MOST_COUNTED_CHARACTERS, _CHARACTERS_PER_TOKEN * context)
+        kept = self._enough_of(text, 0, "right") if is_huge else text
+        try:
+            ids = self._tokenizer.encode(kept, add_special_tokens=special_tokens).ids
+        except Exception as error:  # the library has no class for its errors
+            message = f"the model's tokenizer can't read the prompt: {error}"
+            raise ServiceError("invalid_input", message) from None
+        return ids, len(kept) == len(text)
+
+    def decoder(self, before: Sequence[int]) -> DecodeStream:
+        """For the tokens that follow these. It takes a few microseconds for each."""
+        return self._tokenizer.decode_stream([*before[-_CONTEXT_TOKENS:]], skip_special_tokens=True)
+
+    def spelling(self, token: int) -> str:
+        """It is decoded after itself, since some tokenizers drop the space at a text's start."""
+        once, twice = (
+            self._tokenizer.decode([token] * n, skip_special_tokens=False) for n in (1, 2)
+        )
+        return twice[len(once) :]
 
     def _encode(self, text: str | tuple[str, str], number: int, reading: Reading) -> Tokens:
         parts = [reading.prompt + text] if isinstance(text, str) else list(text)

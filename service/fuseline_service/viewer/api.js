@@ -40,12 +40,23 @@ function exchange(method, path, key, { body, signal, onProgress, timeout = 0 }) 
   });
 }
 
+/** Unlike `exchange`, it answers before the body has ended. Errors under /v1 have OpenAI's form. */
+async function openStream(method, path, key, { body, signal }) {
+  const headers = key ? { Authorization: `Bearer ${key}` } : {};
+  const answer = await fetch(path, { method, headers, body, signal }).catch(() => {
+    throw signal.aborted ? signal.reason : unreachable();
+  });
+  if (answer.ok) return { status: answer.status, response: answer.body };
+  const { error } = await answer.json().catch(() => ({}));
+  return { status: answer.status, response: { error: error?.message, code: error?.code } };
+}
+
 /** A request in the `background` never opens the key dialog, which would take the user's typing. */
 async function call(method, path, how = {}) {
   const role = how.role ?? (method === "GET" ? "read" : "admin");
   for (;;) {
     const key = keyFor(role);
-    const { status, response } = await exchange(method, path, key, how);
+    const { status, response } = await (how.send ?? exchange)(method, path, key, how);
     if (status < 300) return response;
     if (status === 401) {
       if (!how.background && (await replaceKey(role, key))) continue;
@@ -70,6 +81,25 @@ export const setDefaultVersion = (name, version) =>
   call("PATCH", at(name), { body: JSON.stringify({ default_version: version }) });
 export const runTexts = (route, body) =>
   call("POST", route, { role: "read", body: JSON.stringify(body) });
+
+/** Yields the chunks of a completion as they come. */
+export async function* generate(route, fields, signal) {
+  const body = JSON.stringify({ ...fields, stream: true });
+  const stream = await call("POST", route, { role: "read", send: openStream, body, signal });
+  const reader = stream.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = ""; ; ) {
+    const { value, done } = await reader.read();
+    if (done) throw unreachable();
+    const events = (rest + value).split("\n\n");
+    rest = events.pop();
+    for (const data of events.map((event) => event.slice("data: ".length))) {
+      if (data === "[DONE]") return;
+      const chunk = JSON.parse(data);
+      if (chunk.error) throw new ApiError(chunk.error.message, chunk.error.code);
+      yield chunk;
+    }
+  }
+}
 
 /** Asks for the admin key if changes need it. No model can have this name, so nothing changes. */
 export const requireAdminKey = (how) => call("POST", "v2/repository/models/-/unload", how);

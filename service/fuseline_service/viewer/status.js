@@ -16,6 +16,8 @@ const STAGES = {
   "choosing types": "Choosing each layer's type",
   "verifying the model": "Verifying the whole model",
   "timing against stock": "Timing against stock ONNX Runtime",
+  "planning generation": "Planning generation",
+  "verifying generation": "Verifying generation",
   "warming up": "Warming up",
 };
 

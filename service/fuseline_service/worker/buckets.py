@@ -16,18 +16,13 @@ from fuseline_planner.bounds.checking import PastTheTable, check_tables
 from fuseline_planner.bounds.explain import explain_sizes
 from fuseline_planner.contract.batching import Padding
 from fuseline_planner.contract.bounds import Bounds
+from fuseline_planner.runtime.cuda_graphs import bucket
 from fuseline_planner.runtime.sessions import Feeds, Outputs
 
 # Past these, padding is likely to cost more work than a graph saves in launches. Both are guesses.
 _MOST_TOKENS = 2048
 _MOST_VALUES = 1 << 20  # in all inputs: about six images
 _LEAST_LENGTH = 16
-
-
-def bucket(size: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
-    power = 1 << (size - 1).bit_length()
-    return power * 3 // 4 if size <= power * 3 // 4 else power
 
 
 class Padded(NamedTuple):

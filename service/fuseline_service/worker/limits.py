@@ -20,6 +20,15 @@ def out_of_memory(limit: int, *, loading: bool = False) -> ServiceError:
     )
 
 
+def cache_too_large(size: int, limit: int) -> ServiceError:
+    return ServiceError(
+        "out_of_memory",
+        f"the model and a key-value cache of {_amount(size)} need more than the {_amount(limit)} of"
+        " memory that a worker may use; lower the option max_cache_bytes, or raise"
+        " FUSELINE_MAX_WORKER_BYTES",
+    )
+
+
 def over_device_limit(limit: int, *, loading: bool = False) -> ServiceError:
     what, remedy = ("the model", "use a smaller one") if loading else ("the run", "send less")
     return ServiceError(

@@ -1,4 +1,4 @@
-"""A worker's loop: it holds one model version in ONNX Runtime, and runs one batch at a time."""
+"""A worker's loop: it holds one model version, and runs a batch or a step at a time."""
 
 import json
 import logging
@@ -22,6 +22,8 @@ from fuseline_service.processes.parent import Parent
 from fuseline_service.tensors.raw_codec import pack, unpack
 from fuseline_service.worker.abandoned import AbandonedRuns
 from fuseline_service.worker.admission import TooLittleFree
+from fuseline_service.worker.generation.generator import Generator
+from fuseline_service.worker.generation.loading import load_generator
 from fuseline_service.worker.limits import (
     device_full,
     out_of_memory,
@@ -39,6 +41,7 @@ from fuseline_service.worker.messages import (
     RunResult,
 )
 from fuseline_service.worker.runner import Runner, Stop
+from fuseline_service.worker.step_messages import Cancel, Generate
 from fuseline_service.worker.warming import warm_up_inputs
 from fuseline_service.worker.watchdog import Watchdog
 
@@ -46,7 +49,7 @@ log = logging.getLogger(__name__)
 
 _BRIEF_SECONDS = 0.005  # a run this short has not touched much memory
 _WARM_UP_SECONDS = 60
-_ORDER = Run | Rest
+_ORDER = Run | Rest | Generate | Cancel
 
 ReadSample: TypeAlias = Callable[[], Mapping[str, ArrayLike]]
 
@@ -104,57 +107,86 @@ def _explain_load(error: Exception, load: Load) -> NoDeviceRoom | Failed:
     return Failed.of(error)
 
 
-def _serve(parent: Parent, runner: Runner, load: Load, watchdog: Watchdog) -> None:
+def _answer(
+    parent: Parent, runner: Runner, load: Load, watchdog: Watchdog, request: Frame[Run]
+) -> None:
+    run, stop = request.message, Stop()
+    watchdog.watched = (run, stop)
+    try:
+        if watchdog.is_due(run):
+            raise ServiceError("deadline_exceeded", "the deadline passed before the run began")
+        answer = _run(runner, request, stop, load.max_response_bytes)
+    except DeviceLost:
+        raise
+    except Exception as error:
+        watchdog.watched = None
+        refusal = _explain(error, load, watchdog.too_large == run.ticket)
+    else:
+        watchdog.watched = None
+        parent.send(*answer)
+        seconds = answer.message.seconds
+        del answer
+        if seconds > _BRIEF_SECONDS:
+            watchdog.relieve()
+        return
+    request.buffers.clear()  # the error is gone too, and with it the tensors in its traceback
+    watchdog.keep_within_limit()
+    parent.send(refusal)
+
+
+def _serve(
+    parent: Parent, runner: Runner, generator: Generator | None, load: Load, watchdog: Watchdog
+) -> None:
+    """While there are streams, steps and runs take turns."""
+    has_run = False  # since the last step
     while True:
-        stop, request = Stop(), parent.receive(_ORDER)
-        if isinstance(run := request.message, Rest):
+        if generator and generator.busy and (has_run or not parent.has_message()):
+            parent.send(generator.step())
+            has_run = False
+            continue
+        request = parent.receive(_ORDER)
+        if isinstance(request.message, Run):
+            _answer(parent, runner, load, watchdog, request)
+            has_run = bool(generator and generator.busy)
+        elif isinstance(request.message, Rest):
             watchdog.rest(on_gpu=runner.on_gpu)
-            continue
-        watchdog.watched = (run, stop)
-        try:
-            if watchdog.is_due(run):
-                raise ServiceError("deadline_exceeded", "the deadline passed before the run began")
-            answer = _run(runner, request, stop, load.max_response_bytes)
-        except DeviceLost as fault:
-            log.error("the device is lost: %s", fault)
-            os._exit(Exit.DEVICE_LOST)
-        except Exception as error:
-            watchdog.watched = None
-            refusal = _explain(error, load, watchdog.too_large == run.ticket)
-        else:
-            watchdog.watched = None
-            parent.send(*answer)
-            seconds = answer.message.seconds
-            del request, answer
-            if seconds > _BRIEF_SECONDS:
-                watchdog.relieve()
-            continue
-        del request  # the error is gone too, and with it the tensors in its traceback
-        watchdog.keep_within_limit()
-        parent.send(refusal)
+        elif generator:
+            generator.take(request.message)
 
 
 def load_and_serve(
     parent: Parent, load: Load, source: Callable[[], Path], sample: ReadSample
 ) -> None:
     """`source` lays out the uploaded model, and is called only if a request needs that."""
+    try:
+        _load_and_serve(parent, load, source, sample)
+    except DeviceLost as fault:
+        log.error("the device is lost: %s", fault)
+        os._exit(Exit.DEVICE_LOST)
+
+
+def _load_and_serve(
+    parent: Parent, load: Load, source: Callable[[], Path], sample: ReadSample
+) -> None:
     watchdog = Watchdog(AbandonedRuns(load.abandoned), load.max_bytes)
     try:
+        generating = load_generator(load)
+        generator, weights, device_bytes = generating or (None, None, load.max_device_bytes)
         runner = Runner(
             Path(load.built),
             cache(source),
             threads=load.threads,
             device=load.device,
             our_kernels=load.our_kernels,
-            max_device_bytes=load.max_device_bytes,
+            max_device_bytes=device_bytes,
+            weights=weights,
         )
-        loaded = Loaded(_warm_up(runner, load, sample))
-    except DeviceLost as fault:
-        log.error("the device is lost: %s", fault)
-        os._exit(Exit.DEVICE_LOST)
+        loaded = Loaded(_warm_up(runner, load, sample), generator.capability if generator else None)
+    except DeviceLost:
+        raise
     except Exception as error:
         parent.send(_explain_load(error, load))
         return
     watchdog.loaded(lambda: runner.trim(warm_up_inputs(load.warm_up, {})))
     parent.send(loaded)
-    _serve(parent, runner, load, watchdog)
+    _serve(parent, runner, generator, load, watchdog)

@@ -5,6 +5,7 @@ from enum import IntEnum
 from fuseline_planner.contract.graph_events import GraphEvent
 from fuseline_service.processes.frames import Message
 from fuseline_service.tensors.raw_codec import TensorHeader
+from fuseline_service.worker.step_messages import Capability
 
 
 class Exit(IntEnum):
@@ -33,6 +34,7 @@ class Load(Message, frozen=True):
 
 class Loaded(Message, frozen=True):
     warm_up: str  # how the first run went, for the log
+    generation: Capability | None = None
 
 
 class NoDeviceRoom(Message, frozen=True):

@@ -17,7 +17,7 @@ from fuseline_planner.contract.plan import Plan
 from fuseline_planner.runtime.card_session import CardSession
 from fuseline_planner.runtime.failures import Cause, SessionFailure
 from fuseline_planner.runtime.padding import zeroed
-from fuseline_planner.runtime.sessions import Feeds, Outputs, Session, SessionSettings, Stop
+from fuseline_planner.runtime.sessions import Feeds, Held, Outputs, Session, SessionSettings, Stop
 from fuseline_service.worker.admission import check_room
 from fuseline_service.worker.buckets import Buckets
 from fuseline_service.worker.limits import weight_bytes
@@ -50,8 +50,12 @@ class Runner:
         idle_seconds: float = 300,
         our_kernels: bool = True,
         max_device_bytes: int = 0,
+        weights: Held | None = None,
     ) -> None:
-        """Without `our_kernels`, the source model serves every request."""
+        """Without `our_kernels`, the source model serves every request.
+
+        `weights` are those of the built model that are loaded already.
+        """
         # A build leaves this where ONNX Runtime can't run the upload as the plan means it.
         if (loadable := built / "source.onnx").exists():
             source = loadable.absolute
@@ -70,7 +74,8 @@ class Runner:
         self._session: Session | CardSession
         self._buckets: Buckets | None = None
         if self.on_gpu:
-            check_room(device, weight_bytes(built), max_device_bytes)
+            if weights is None:
+                check_room(device, weight_bytes(built), max_device_bytes)
             graphs = our_kernels and bool(plan.placement and plan.placement.cuda_graphs)
             self._session = CardSession(
                 model,
@@ -78,11 +83,12 @@ class Runner:
                 our_kernels=our_kernels,
                 tolerance=plan.verification.tolerance,
                 report=self.graph_events.append,
+                weights=weights,
             )
             if self._session.captures and plan.batching.enabled:
                 self._buckets = Buckets(self._session.input_names, plan.padding, self._bounds)
         else:
-            self._session = Session(model, own, our_kernels=our_kernels)
+            self._session = Session(model, own, our_kernels=our_kernels, weights=weights)
         if max_device_bytes:  # a second copy of the weights would be outside the limit
             literal = replace(literal, provider="cpu")
         if plan.options.precision == "int8":

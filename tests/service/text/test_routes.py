@@ -139,7 +139,7 @@ def test_texts_and_pairs_are_classified(texts):
 
 def test_each_routes_example_works_and_its_answer_has_the_declared_type(texts):
     document = texts.get("/openapi.json")
-    for method, path in text_posts(document):
+    for method, path in (each for each in text_posts(document) if "completions" not in each[1]):
         model = "reranker" if "rerank" in path else "embedder" if "embed" in path else "classifier"
         run_example(texts, document, method, path, model=model)
 

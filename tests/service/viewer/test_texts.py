@@ -6,6 +6,7 @@ import onnx
 import pytest
 from playwright.sync_api import expect
 
+from tests import decoders
 from tests import text_models as tiny
 from tests.service.browser import button
 from tests.service.harness import UNTUNED
@@ -92,3 +93,26 @@ def test_a_folder_with_no_model_or_no_pooling_is_told_what_to_do(page, name, tmp
     button(dialog, "Cancel").click()
     dialog = drop_folder(page, tiny.export(folder, tiny.encoder(), {}))
     expect(send(page, dialog)).to_contain_text("upload it with the option pooling")
+
+
+@pytest.mark.parametrize("label", ["Message", "Text to continue"])
+def test_a_decoders_answer_streams_into_the_box(page, service, name, tmp_path, label):
+    files = {} if label == "Message" else {"tokenizer_config.json": {}}
+    page.goto("/")
+    box = send(page, drop_folder(page, decoders.export(tmp_path / name, decoders.load(), files)))
+    box.get_by_label(label).fill("the fox")
+    with page.expect_response("**/completions") as exchange:
+        button(box, "Run").click()
+    assert exchange.value.headers["content-type"] == "text/event-stream"
+    asked = exchange.value.request.post_data_json | {"stream": False}
+    whole = service.http.post(exchange.value.url, json=asked).json()
+    expect(box.get_by_role("status")).to_contain_text(
+        f"{whole['usage']['completion_tokens']} token"
+    )
+    (choice,) = whole["choices"]
+    expected = choice["message"]["content"] if "message" in choice else choice["text"]
+    assert box.locator(".generated").text_content() == expected != ""
+
+    box.get_by_label(label).fill("a" * 200)
+    button(box, "Run").click()
+    expect(box.get_by_role("alert")).to_contain_text("context holds 160")

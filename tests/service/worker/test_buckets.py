@@ -8,7 +8,8 @@ import pytest
 from fuseline_kernels.targets import select
 from fuseline_planner.bounds.checking import PastTheTable
 from fuseline_planner.contract.bounds import Bounds
-from fuseline_service.worker.buckets import Buckets, bucket
+from fuseline_planner.runtime.cuda_graphs import bucket
+from fuseline_service.worker.buckets import Buckets
 from tests.kernels.cuda.fixtures import card  # noqa: F401
 from tests.planner.building import FIXTURES, Workshop, normal, parse
 

@@ -8,6 +8,7 @@ _ROUTES: dict[Task, str] = {
     "embed": "/v1/embeddings",
     "rerank": "/v1/rerank",
     "classify": "/predict",
+    "generate": "/v1/completions",
 }
 _NO_FILES = (
     "it was uploaded without its tokenizer; upload the exporter's folder or a hub name, as in"

@@ -2,9 +2,11 @@
 
 import asyncio
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,6 +23,8 @@ from fuseline_service.tensors.raw_codec import Array
 from fuseline_service.text.batches import model_inputs, split_by_length
 from fuseline_service.text.tokenizer import Reading, Text, TextTokenizer, Tokens
 from fuseline_service.worker.limits import response_too_large
+
+T = TypeVar("T")
 
 MAX_TEXTS = 2048  # as OpenAI allows
 
@@ -77,6 +81,10 @@ async def run_texts(request: TextRequest, caller: Caller) -> TextResult:
     return TextResult(name, plan, tokenizer.format, rows[:, : request.dimensions], count)
 
 
+async def on_a_thread(tokenize: Callable[[], T]) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, tokenize)
+
+
 def _check_sizes(request: TextRequest, plan: TextPlan, max_response_bytes: int) -> None:
     if not request.texts:
         raise ServiceError("invalid_input", "the list of texts is empty; send at least one")
@@ -117,7 +125,7 @@ async def _tokenized(
     found: list[Tokens] = []
     count = 0
     for first in range(0, len(texts), _TEXTS_IN_A_TURN):
-        found += await asyncio.get_running_loop().run_in_executor(_THREADS, turn, first)
+        found += await on_a_thread(partial(turn, first))
         count += sum(len(text.ids) for text in found[first:])
         # A query is repeated for each document, so the tokens may outgrow the body.
         await share.grow_to(count * _BYTES_IN_A_TOKEN)

@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 from fuseline_kernels import manifest, operator
 from fuseline_kernels.backend import Backend, Candidate, Precision
+from fuseline_kernels.problems.paged_attention import PagedAttention
 from fuseline_kernels.problems.problem import Problem, Weights
 from fuseline_kernels.program import Program
 from fuseline_kernels.tensors import Array, Tensor
@@ -38,6 +39,13 @@ class Trial:
         problem, random = self.problem, np.random.default_rng(0)
         weights = _weights(problem, random)
         inputs = [_random(tensor, random) for tensor in problem.inputs]
+        if isinstance(problem, PagedAttention):  # one prompt, in pages that lie in any order
+            table, sequences, positions = inputs[-3:]
+            table[:], sequences[:], positions[:] = (
+                random.permutation(table.size),
+                0,
+                range(table.size),
+            )
         program = self.backend.build(problem, self.candidate)
         model = _model(program, self.backend.pack(problem, self.candidate, weights))
         settings = settings_for(self.backend, Options.parse(None), threads=0)

@@ -11,6 +11,7 @@ from fuseline_kernels.problems.elementwise import Elementwise, Step
 from fuseline_kernels.problems.experts import Experts, Routing
 from fuseline_kernels.problems.linear import Linear
 from fuseline_kernels.problems.norm import Norm
+from fuseline_kernels.problems.paged_attention import PagedAttention, page_elements
 from fuseline_kernels.problems.pooling import Pooling, Reduction, Scan
 from fuseline_kernels.problems.problem import Problem
 from fuseline_kernels.problems.quantisation import Grid, RowRounding
@@ -122,6 +123,23 @@ PROBLEMS: dict[str, Problem] = {
         outer=1,
         length=_ROWS,
         inner=_WIDTH,
+    ),
+    "paged_attention": PagedAttention(
+        inputs=(
+            *(_X,) * 3,
+            _floats(_ROWS, 2, page_elements(_HEAD, _HEAD)),
+            *(Tensor(np.dtype(np.int32), shape) for shape in ((1, _ROWS), (_ROWS,), (_ROWS,))),
+        ),
+        outputs=(_floats(_ROWS, 2, _HEAD),),
+        rows=_ROWS,
+        heads=2,
+        groups=2,
+        head_size=_HEAD,
+        value_size=_HEAD,
+        q=View(0, (_WIDTH, _HEAD, 1)),
+        k=View(1, (_WIDTH, _HEAD, 1)),
+        v=View(2, (_WIDTH, _HEAD, 1)),
+        scale=_HEAD**-0.5,
     ),
     "scan": Scan(inputs=(_IDS,), outputs=(_IDS,)),
     "unpadding": Unpadding.of(Tensor(np.dtype(bool), (_ROWS, 3))),

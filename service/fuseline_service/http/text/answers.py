@@ -26,7 +26,7 @@ async def openai_embeddings(body: schemas.OpenAIEmbeddings, caller: Caller) -> A
 
 
 async def embed(body: schemas.Embed, caller: Caller) -> Any:
-    result = await _run("embed", body, texts.texts_or_ids(body.inputs), caller)
+    result = await _run("embed", body, texts.texts_or_ids(body.inputs, "inputs"), caller)
     return _vectors(result, normalize=body.normalize is not False)
 
 

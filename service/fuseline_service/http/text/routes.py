@@ -64,7 +64,7 @@ _ROUTES = {
         {"inputs": "What a fine day."},
     ),
 }
-_OPENAI_ERRORS: dict[int | str, dict[str, Any]] = {
+OPENAI_ERRORS: dict[int | str, dict[str, Any]] = {
     status: {"model": schemas.OpenAIError} for status in ("4XX", "5XX")
 }
 
@@ -108,11 +108,11 @@ def text_routes(registry: ModelRegistry, handlers: dict[str, Handler]) -> APIRou
             name=path.strip("/").replace("/", "_"),
             summary=route.summary,
             response_model=route.response,
-            responses=_OPENAI_ERRORS if path.startswith("/v1/") else None,
+            responses=OPENAI_ERRORS if path.startswith("/v1/") else None,
             openapi_extra=json_body(route.body.model_json_schema(), route.example, required=True),
         )(handlers[path])
 
-    @router.get("/v1/models", responses=_OPENAI_ERRORS)
+    @router.get("/v1/models", responses=OPENAI_ERRORS)
     async def list_text_models() -> schemas.OpenAIModelList:
         """The models that take texts."""
         by_model = tasks_by_model(registry).items()
@@ -120,7 +120,7 @@ def text_routes(registry: ModelRegistry, handlers: dict[str, Handler]) -> APIRou
             data=[schemas.OpenAIModel(id=n, tasks=t) for n, t in by_model]
         )
 
-    @router.get("/v1/models/{name}", responses=_OPENAI_ERRORS)
+    @router.get("/v1/models/{name}", responses=OPENAI_ERRORS)
     async def get_text_model(name: Name) -> schemas.OpenAIModel:
         """A model's tasks."""
         tasks = tasks_by_model(registry).get(registry.model(name).name, ())

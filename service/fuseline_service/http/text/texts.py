@@ -47,13 +47,13 @@ def openai_input(given: Any) -> list[str]:
     return texts(given, "input") if isinstance(given, list) else [text(given, "input")]
 
 
-def texts_or_ids(given: Any) -> list[Text]:
-    def one(item: Any, field: str) -> Text:
+def texts_or_ids(given: Any, name: str) -> list[str | list[int]]:
+    def one(item: Any, field: str) -> str | list[int]:
         return list(item) if _is_ids(item) else text(item, field)
 
     if _is_ids(given) or not isinstance(given, list):
-        return [one(given, "inputs")]
-    return [one(item, f"inputs[{place}]") for place, item in enumerate(given)]
+        return [one(given, name)]
+    return [one(item, f"{name}[{place}]") for place, item in enumerate(given)]
 
 
 def texts_or_pairs(given: Any, *, lists_are_batches: bool) -> tuple[list[Text], bool]:

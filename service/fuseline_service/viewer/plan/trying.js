@@ -3,6 +3,7 @@
 import { runTexts } from "../api.js";
 import { h, prose, replace } from "../dom.js";
 import { count, sentence } from "../format.js";
+import { generationForm } from "./generating.js";
 
 const NUMBERS_SHOWN = 6;
 const ONE_A_LINE = "one on each line";
@@ -41,10 +42,14 @@ const TASKS = {
 
 export function trying(model, { text }) {
   if (!text) return null;
-  const content = text.tasks.length
-    ? form(model, TASKS[text.tasks[0]])
-    : h("p", prose(sentence(`this model takes no texts: ${text.reason}`)));
-  return h("section.trying", h("div.heading", h("h2", "Try a text")), h("div.card.padded", content));
+  const card = h("div.card.padded", content(model, text));
+  return h("section.trying", h("div.heading", h("h2", "Try a text")), card);
+}
+
+function content(model, { tasks, generation, reason }) {
+  if (generation) return generationForm(model, generation);
+  if (tasks.length) return form(model, TASKS[tasks[0]]);
+  return h("p", prose(sentence(`this model takes no texts: ${reason}`)));
 }
 
 function form({ name, version }, task) {

@@ -1,0 +1,1 @@
+"""Completing texts and chats, whichever protocol asks for them."""

@@ -1,0 +1,1 @@
+"""OpenAI's routes for completions and chat, streamed or not."""

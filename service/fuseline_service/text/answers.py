@@ -1,0 +1,32 @@
+"""Turns an answer's tokens into text as they come, and ends it at a stop string."""
+
+from collections.abc import Sequence
+
+from tokenizers.decoders import DecodeStream
+
+
+class AnswerText:
+    """It holds back half a character, and whatever may be the start of a stop string."""
+
+    def __init__(self, decoder: DecodeStream, stops: Sequence[str]) -> None:
+        self._decoder, self._stops = decoder, stops
+        self._held = ""
+        self.stopped = False
+
+    def add(self, token: int) -> str:
+        """Returns the text that is certain now."""
+        text = self._held + (self._decoder.step(token) or "")
+        if found := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        certain = next(
+            start
+            for start in range(len(text) + 1)
+            if start == len(text) or any(stop.startswith(text[start:]) for stop in self._stops)
+        )
+        self._held = text[certain:]
+        return text[:certain]
+
+    def rest(self) -> str:
+        """At the end, what was held back turned out to be no stop string."""
+        return self._held

@@ -1,0 +1,1 @@
+"""The loop that generates: it admits sequences, runs a step for them all, and samples."""
