@@ -48,6 +48,7 @@ test-slow: $(INSTALLED) tools
 test-all: test $(OPTIMUM)/.installed
 	$(MAKE) test-slow
 	$(OPTIMUM)/bin/python zoo/text.py build/zoo
+	$(OPTIMUM)/bin/python zoo/decoders.py build/zoo
 	$(PYTEST) -m exhaustive -n 2 $(ARGS)
 	PYTHON=$(BIN)/python tests/kernels/cpu/other_build.sh neon
 
@@ -84,7 +85,8 @@ bench-quantised: $(INSTALLED) zoo
 	$(BIN)/python -m benchmarks.cpu.int8 --peers $(PEERS)/bin/python
 
 bench-serving: $(INSTALLED) $(TRITON)/.installed $(TEXT_PEERS)/.installed \
-		$(LLAMA_CPP)/bin/llama-server build/zoo/minilm.dynamo.onnx
+		$(LLAMA_CPP)/bin/llama-server build/zoo/minilm.dynamo.onnx $(PEERS)/.installed
+	$(PEERS)/bin/python zoo/genai.py build/zoo
 	$(BIN)/python -m benchmarks.serving --triton $(TRITON) $(ARGS)
 
 build/zoo/minilm.dynamo.onnx:

@@ -5,16 +5,23 @@ import os
 import tempfile
 from pathlib import Path
 
+from benchmarks.serving.generation.race import generation
+from benchmarks.serving.generation.steadiness import steadiness
 from benchmarks.serving.measurements import Bench, large, mixed, padded, tiny
 from benchmarks.serving.text.embeddings import embeddings
 
-MEASUREMENTS = {measure.__name__: measure for measure in (tiny, mixed, padded, large, embeddings)}
+MEASUREMENTS = {
+    measure.__name__: measure
+    for measure in (tiny, mixed, padded, large, embeddings, generation, steadiness)
+}
 _NEEDS = {
     "tiny": ("triton",),
     "mixed": ("triton", "minilm"),
     "padded": ("triton", "minilm"),
     "large": ("triton",),
     "embeddings": ("text_peers", "llama_cpp"),
+    "generation": ("decoder", "peers", "text_peers", "llama_cpp"),
+    "steadiness": ("decoder",),
 }
 
 
@@ -23,6 +30,8 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"of {', '.join(MEASUREMENTS)}; default: all")
     parser.add_argument("--triton", type=Path, default=".venv-triton", help="its environment")
     parser.add_argument("--minilm", type=Path, default="build/zoo/minilm.dynamo.onnx")
+    parser.add_argument("--decoder", type=Path, default="build/zoo/smollm.genai")
+    parser.add_argument("--peers", type=Path, default=".venv-peers", help="onnxruntime-genai's")
     parser.add_argument("--text-peers", type=Path, default=".venv-text", help="fastembed's")
     parser.add_argument("--llama-cpp", type=Path, default="build/llama", help="its prefix")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
@@ -40,7 +49,14 @@ def main() -> None:
 
     print(f"{given.threads} threads; {given.rounds} rounds of {given.seconds:g} s for each.")
     with tempfile.TemporaryDirectory() as scratch:
-        paths = (given.triton, given.minilm, given.text_peers, given.llama_cpp)
+        paths = (
+            given.triton,
+            given.minilm,
+            given.decoder,
+            given.peers,
+            given.text_peers,
+            given.llama_cpp,
+        )
         bench = Bench(*paths, Path(scratch), given.threads, given.rounds, given.seconds)
         for name in names:
             print(f"\n### {MEASUREMENTS[name].__doc__}\n", flush=True)

@@ -1,5 +1,6 @@
 """The measurements beside Triton. Each starts its own servers, and yields lines of Markdown."""
 
+import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,6 +26,8 @@ _SETTLE_SECONDS = 0.2  # for the last contender's threads to stop spinning
 class Bench:
     triton: Path
     minilm: Path
+    decoder: Path
+    peers: Path
     text_peers: Path
     llama_cpp: Path
     scratch: Path
@@ -46,6 +49,13 @@ class Bench:
             for label in labels[:: -1 if count % 2 else 1]:
                 time.sleep(_SETTLE_SECONDS)
                 yield label
+
+    def gguf(self, checkpoint: str, kind: str) -> Path:
+        """llama.cpp's file of a checkpoint, with products in that type."""
+        path, script = self.scratch / f"{kind}.gguf", Path(__file__).with_name("to_gguf.py")
+        command = [self.text_peers / "bin/python", "-P", script, checkpoint, kind, path]
+        subprocess.run(command, check=True)
+        return path
 
     @contextmanager
     def both(self, graph: str) -> Iterator[tuple[Path, dict[str, Server]]]:

@@ -94,12 +94,17 @@ def triton(venv: Path, path: Path, threads: int, set_ups: Mapping[str, SetUp]) -
 
 
 @contextmanager
-def llama_cpp(prefix: Path, path: Path, threads: int) -> Iterator[Server]:
-    """Serves embeddings. `prefix` has conda-forge's package, or a build from source."""
+def llama_cpp(
+    prefix: Path, path: Path, threads: int, slots: int, context: int, *switches: str
+) -> Iterator[Server]:
+    """`prefix` has conda-forge's package, or a build from source.
+
+    Each slot holds one request of `context` tokens.
+    """
     port = _free_port()
     flags = {"model": path, "host": "127.0.0.1", "port": port, "threads": threads}
-    flags |= {"parallel": 16, "threads-http": 20, "ctx-size": 16 * 512, "cache-ram": 0}
-    command = [prefix / "bin/llama-server", "--embeddings", "--offline", "--no-ui", "--log-disable"]
+    flags |= {"parallel": slots, "threads-http": 20, "ctx-size": slots * context, "cache-ram": 0}
+    command = [prefix / "bin/llama-server", *switches, "--offline", "--no-ui", "--log-disable"]
     command += [str(word) for key, value in flags.items() for word in (f"--{key}", value)]
     with _running(command, os.environ, port, "/health") as server:
         yield server

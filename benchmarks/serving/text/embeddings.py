@@ -1,6 +1,5 @@
 """The race: 64 paragraphs of prose, in one request and then one by one."""
 
-import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -45,7 +44,6 @@ def embeddings(bench: Bench) -> Iterator[str]:
 def _started(bench: Bench, stack: ExitStack) -> dict[str, Entry]:
     python, here = str(bench.text_peers / "bin/python"), Path(__file__).parent
     folder = Source.parse(f"hf://{REPOSITORY}").locate().model.parents[1]
-    subprocess.run([python, "-P", here / "to_gguf.py", _CHECKPOINT, bench.scratch], check=True)
 
     flags = ["--device", "cpu", "--threads", str(bench.threads)]
     for name in ("int8", "fp32"):
@@ -58,7 +56,9 @@ def _started(bench: Bench, stack: ExitStack) -> dict[str, Entry]:
         child = contender(kind, folder, bench.threads, python, script=here / "library.py")
         entries[label] = partial(Library, stack.enter_context(child))
     for name in ("q8_0", "f16"):
-        server = llama_cpp(bench.llama_cpp, bench.scratch / f"{name}.gguf", bench.threads)
+        server = llama_cpp(
+            bench.llama_cpp, bench.gguf(_CHECKPOINT, name), bench.threads, 16, 512, "--embeddings"
+        )
         entries[f"llama.cpp, {name}"] = partial(
             EmbeddingRoute, stack.enter_context(server).port, name
         )
