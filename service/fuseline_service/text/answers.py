@@ -2,20 +2,20 @@
 
 from collections.abc import Sequence
 
-from tokenizers.decoders import DecodeStream
+from fuseline_service.text.decoding import TokenDecoder
 
 
 class AnswerText:
     """It holds back half a character, and whatever may be the start of a stop string."""
 
-    def __init__(self, decoder: DecodeStream, stops: Sequence[str]) -> None:
+    def __init__(self, decoder: TokenDecoder, stops: Sequence[str]) -> None:
         self._decoder, self._stops = decoder, stops
         self._held = ""
         self.stopped = False
 
     def add(self, token: int) -> str:
         """Returns the text that is certain now."""
-        text = self._held + (self._decoder.step(token) or "")
+        text = self._held + self._decoder.add(token)
         if found := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
             return text[: min(found)]

@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from tokenizers import Tokenizer, Truncation
-from tokenizers.decoders import DecodeStream
 
 from fuseline_planner.contract.text import BUILT_TOKENIZER, TextFormat
 from fuseline_service.errors import ServiceError
+from fuseline_service.text.decoding import TokenDecoder
 from fuseline_service.tensors.raw_codec import Array
 
 Text: TypeAlias = str | tuple[str, str] | list[int]  # a list holds the model's own token ids
@@ -22,7 +22,6 @@ _FIRST_CHARACTERS, _MOST_CHARACTERS = 1 << 13, 1 << 20
 _CHARACTERS_PER_TOKEN = 16
 _SPARE_TOKENS = 256
 _MOST_COUNTED_CHARACTERS = 1 << 18  # of a prompt, to tell its client by how much it is too long
-_CONTEXT_TOKENS = 8  # of a prompt, on which the spelling of its next token may depend
 
 
 class Tokens(NamedTuple):
@@ -81,9 +80,9 @@ class TextTokenizer:
             raise ServiceError("invalid_input", message) from None
         return ids, len(kept) == len(text)
 
-    def decoder(self, before: Sequence[int]) -> DecodeStream:
+    def decoder(self, before: Sequence[int]) -> TokenDecoder:
         """For the tokens that follow these. It takes a few microseconds for each."""
-        return self._tokenizer.decode_stream([*before[-_CONTEXT_TOKENS:]], skip_special_tokens=True)
+        return TokenDecoder(self._tokenizer, before)
 
     def spelling(self, token: int) -> str:
         """It is decoded after itself, since some tokenizers drop the space at a text's start."""

@@ -5,6 +5,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from fuseline_service.text.answers import AnswerText
+from fuseline_service.text.decoding import TokenDecoder
 from fuseline_service.worker.generation.sampling import Sampler
 from fuseline_service.worker.step_messages import Sampling
 from tests import decoders
@@ -52,7 +53,7 @@ def test_penalties_count_the_answers_own_tokens(penalty, expected):
 
 
 def pieces(text, *stops):
-    answer, found = AnswerText(TOKENIZER.decode_stream(), stops), []
+    answer, found = AnswerText(TokenDecoder(TOKENIZER), stops), []
     for token in TOKENIZER.encode(text).ids:
         found.append(answer.add(token))
         if answer.stopped:
