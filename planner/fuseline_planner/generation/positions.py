@@ -17,7 +17,7 @@ from fuseline_planner.generation.dependence import Dependence, Varies
 from fuseline_planner.graph.layout import Layout
 from fuseline_planner.graph.masks import Visibility
 from fuseline_planner.graph.values import Value
-from fuseline_planner.independence.tokens import describe_attention, mask_tensors
+from fuseline_planner.independence.tokens import describe_attention
 from fuseline_planner.lowering.views import Wanted
 from fuseline_planner.lowering.writer import Writer
 from fuseline_planner.partition.claims import Claims
@@ -85,7 +85,7 @@ class _Masks:
         self._decoder, claims = decoder, Claims(decoder.graph)
         self._places: dict[Value, tuple[Wanted, Layout]] = {}
         for layer in decoder.layers:
-            for mask in mask_tensors(layer.block):
+            for mask in layer.block.mask_values:
                 tensor, layout = next(claims.placements(mask))
                 assert tensor.source is not None
                 if dependence.of(tensor.source) == Varies.BY_TOKEN:

@@ -136,8 +136,7 @@ def describe_attention(block: Block) -> str:
 
 def mask_tensors(block: Block) -> list[Value]:
     """The graph's own tensors that a block's masks read, as (batch, queries, keys)."""
-    given = (mask.keep if isinstance(mask, Visibility) else mask for mask in block.masks)
-    return [origin(tensor) for tensor in given if tensor]
+    return [origin(value) for value in block.mask_values]
 
 
 def causal_offsets(block: Block) -> list[Extent]:

@@ -152,15 +152,26 @@ def test_a_merged_decoder_generates_with_its_second_branch(tmp_path):
     assert error_in_steps(tmp_path, ids, decoders.Stock(decoders.load()).logits(ids)) < 1e-4
 
 
-def with_scores_changed(op_type, *constants):
+def with_scores_changed(**steps):
+    """The last layer's go through these operators, each with its constants."""
     model = decoders.load()
     place, softmax = [(n, x) for n, x in enumerate(model.graph.node) if x.op_type == "Softmax"][-1]
-    names = [f"constant{n}" for n in range(len(constants))]
-    model.graph.initializer.extend(map(numpy_helper.from_array, constants, names))
-    step = helper.make_node(op_type, [softmax.input[0], *names], ["changed"])
-    softmax.input[0] = "changed"
-    model.graph.node.insert(place, step)
+    for number, (op_type, constants) in enumerate(steps.items(), place):
+        names = [f"{op_type}{n}" for n in range(len(constants))]
+        model.graph.initializer.extend(map(numpy_helper.from_array, constants, names))
+        step = helper.make_node(op_type, [softmax.input[0], *names], [op_type])
+        softmax.input[0] = op_type
+        model.graph.node.insert(number, step)
     return model
+
+
+def test_a_mask_that_is_scaled_with_the_scores_is_read(tmp_path):
+    """CodeGen divides its scores after it has added the mask."""
+    model = with_scores_changed(Add=[np.zeros((4, 1, 1), "f")], Div=[np.array(4, "f")])
+    ids = decoders.prompt(45)
+    text = planned(tmp_path, model).text
+    assert text.tasks == ("generate",), text.reason
+    assert error_in_steps(tmp_path, ids, decoders.Stock(model).logits(ids)) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -168,8 +179,8 @@ def with_scores_changed(op_type, *constants):
     [
         (lambda: decoders.load("published/whisper_decoder.optimum"), "encoder-decoder"),
         (lambda: decoders.load("smollm.dynamo"), "--task text-generation-with-past"),
-        (lambda: with_scores_changed("Tanh"), "not recognised: only a scale and masks"),
-        (lambda: with_scores_changed("Add", np.float32([1, 2, 3, 4]).reshape(4, 1, 1)), "a bias"),
+        (lambda: with_scores_changed(Tanh=[]), "not recognised: only a scale and masks"),
+        (lambda: with_scores_changed(Add=[np.float32([1, 2, 3, 4]).reshape(4, 1, 1)]), "a bias"),
     ],
     ids=["whisper", "no-cache", "soft-capping", "bias"],
 )

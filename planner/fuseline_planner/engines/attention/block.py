@@ -30,6 +30,12 @@ class Block:
     score_grid: Grid | None = None
     probability_grid: Grid | None = None
 
+    @property
+    def mask_values(self) -> list[Value]:
+        """What its masks read. The matcher may have negated or scaled the graph's own tensors."""
+        given = (mask.keep if isinstance(mask, Visibility) else mask for mask in self.masks)
+        return [value for value in given if value]
+
 
 def _rotations(claims: Claims, block: Block) -> tuple[list[Operation], list[Operation]]:
     """The rotary embeddings of Q and K, and the Concat that appends rotated keys to a cache."""
@@ -51,8 +57,7 @@ def lowered(claims: Claims, block: Block) -> Match:
     operands = Operands(claims, anchor)
     placed = [operands.read(value, in_rows(2)) for value in (block.q, block.k, block.v)]
     placed.append(operands.write(block.out, in_rows(2)))
-    tensors = (mask.keep if isinstance(mask, Visibility) else mask for mask in block.masks)
-    placed += [operands.read(tensor, strided(2)) for tensor in tensors if tensor]
+    placed += [operands.read(value, strided(2)) for value in block.mask_values]
     batch, (q, k, v, out, *views) = operands.views(placed)
     masks = [
         Hide(mask.keep and views.pop(0), mask.causal_offset, mask.fill, mask.replaces)
