@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from fuseline_kernels.extents import evaluate
 from fuseline_kernels.tensors import Array, Sizes
-from fuseline_planner.generation.copying import Copier
+from fuseline_planner.generation.copying import Copier, is_size, operands
 from fuseline_planner.generation.decoder import Decoder, NoGeneration
 from fuseline_planner.generation.dependence import Dependence, Varies
 from fuseline_planner.graph.layout import Layout
@@ -49,18 +49,37 @@ class _AtPosition:
 
 
 def position_tables(decoder: Decoder, wanted: Sequence[ir.Value], context: int) -> list[Array]:
-    """Each has a row for each position. They end early where the model's own tables do."""
-    compute, rows = _AtPosition(decoder, wanted), []
+    """Each has a row for each position. They end early where the model's own tables do.
+
+    They also end where an If picks other tables for a longer sequence, as LongRoPE does. From there
+    on, all the keys in the cache would have to be computed again.
+    """
+    compute, count = _AtPosition(decoder, [*wanted, *_conditions(decoder, wanted)]), len(wanted)
+    rows: list[list[Array]] = []
     for position in range(context):
         try:
-            rows.append(compute(position))
+            row = compute(position)
         except SessionFailure as failure:
             if position < 2:
                 raise NoGeneration(f"it fails on a single token ({failure})") from None
             break
+        if position > 1 and row[count:] != rows[-1][count:]:  # the first has no past, so may differ
+            break
+        rows.append(row)
     if any(first.shape != last.shape for first, last in zip(rows[0], rows[-1], strict=True)):
         raise NoGeneration("outside attention, it reads a tensor that grows with the cache")
-    return [np.stack([row.reshape(-1) for row in table]) for table in zip(*rows, strict=True)]
+    return [np.stack([row[number].reshape(-1) for row in rows]) for number in range(count)]
+
+
+def _conditions(decoder: Decoder, wanted: Sequence[Wanted]) -> list[ir.Value]:
+    """Of the If nodes behind these values."""
+    pending, seen = list(wanted), dict[Wanted, None]()
+    while pending:
+        if (value := pending.pop()) not in seen and not is_size(decoder.graph, value):
+            seen[value] = None
+            pending += operands(value)
+    nodes = (value.producer() for value in seen if isinstance(value, ir.Value))
+    return [x for node in nodes if node and node.op_type == "If" for x in node.inputs if x]
 
 
 def windows(decoder: Decoder, dependence: Dependence, context: int) -> list[int | None]:

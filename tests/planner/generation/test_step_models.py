@@ -152,6 +152,36 @@ def test_a_merged_decoder_generates_with_its_second_branch(tmp_path):
     assert error_in_steps(tmp_path, ids, decoders.Stock(decoders.load()).logits(ids)) < 1e-4
 
 
+def test_the_context_ends_where_long_rope_takes_other_tables(tmp_path):
+    """As onnxruntime-genai's builder writes Phi-3.5."""
+    model, names = decoders.load("published/smollm.genai"), ["cos_cache", "sin_cache"]
+    graph = model.graph
+    tables = {each.name: each for each in graph.initializer if each.name in names}
+
+    def branch(kind, rows):
+        arrays = (numpy_helper.to_array(tables[name])[rows] for name in names)
+        nodes = [
+            helper.make_node("Constant", [], [f"{kind}_{name}"], value=numpy_helper.from_array(x))
+            for name, x in zip(names, arrays, strict=True)
+        ]
+        outputs = [helper.make_empty_tensor_value_info(node.output[0]) for node in nodes]
+        return helper.make_graph(nodes, kind, [], outputs)
+
+    branches = {
+        "then_branch": branch("long", np.arange(100) // 2),
+        "else_branch": branch("short", np.arange(50)),
+    }
+    for table in tables.values():
+        graph.initializer.remove(table)
+    graph.ClearField("value_info")
+    graph.initializer.append(numpy_helper.from_array(np.array(50, np.int32), "short"))
+    place, first = next((n, x) for n, x in enumerate(graph.node) if names[0] in x.input)
+    graph.node.insert(place, helper.make_node("If", ["is_long"], names, **branches))
+    graph.node.insert(place, helper.make_node("Greater", [first.input[6], "short"], ["is_long"]))
+    text = planned(tmp_path, model).text
+    assert (text.tasks, text.max_length) == (("generate",), 50), text.reason
+
+
 def with_scores_changed(**steps):
     """The last layer's go through these operators, each with its constants."""
     model = decoders.load()

@@ -153,8 +153,29 @@ def _evaluated(site: Site, result: Value) -> Value | None:
     return None
 
 
+def _chosen_constants(site: Site) -> list[Value] | None:
+    """The results of an If that only picks among constants, as LongRoPE does among its tables."""
+    if site.node.op_type != "If":
+        return None
+    results = []
+    branches = (map(ir.convenience.get_const_tensor, b.outputs) for b in subgraphs(site.node))
+    for output, a, b in zip(site.node.outputs, *branches, strict=False):
+        if (
+            a is None
+            or b is None
+            or len(a.shape) != len(b.shape)
+            or not a.dtype.is_floating_point()
+        ):
+            return None
+        extents = enumerate(zip(a.shape.numpy(), b.shape.numpy(), strict=True))
+        shape = (m if m == n else site.symbols.fresh(output, axis) for axis, (m, n) in extents)
+        results.append(Value(None, a.dtype.numpy(), Layout.dense(tuple(shape))))
+    return results
+
+
 def rule(site: Site, operands: list[Value]) -> list[Value]:
-    results = classical.results(site) or contributed.results(site) or inferred(site)
+    results = classical.results(site) or contributed.results(site) or _chosen_constants(site)
+    results = results or inferred(site)
     if len(results) == 1 and (constant := _evaluated(site, results[0])):
         return [constant]
     site.produce("opaque", operands, results)
