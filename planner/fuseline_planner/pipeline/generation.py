@@ -115,7 +115,9 @@ def _planned(
         try:
             plan = _verified(plan, planned, decoder, step, form, highest_id, output, target)
         except SessionFailure as failure:
-            raise NoGeneration(f"its steps failed when they were verified ({failure})") from None
+            raise NoGeneration(
+                f"it failed while its steps were being verified ({failure})"
+            ) from None
     return plan, step.context
 
 

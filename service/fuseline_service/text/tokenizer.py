@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, Truncation
 
 from fuseline_planner.contract.text import BUILT_TOKENIZER, TextFormat
 from fuseline_service.errors import ServiceError
-from fuseline_service.text.decoding import TokenDecoder
 from fuseline_service.tensors.raw_codec import Array
+from fuseline_service.text.decoding import TokenDecoder
 
 Text: TypeAlias = str | tuple[str, str] | list[int]  # a list holds the model's own token ids
 Side: TypeAlias = Literal["left", "right"]

@@ -278,6 +278,38 @@ def test_group_query_attention_at_each_step_of_generation(features):
         plan.agrees(feeds, batch=len(lengths), seq=new, past=buffer)
 
 
+def test_group_query_attention_normalises_its_heads_before_it_turns_them():
+    """ONNX Runtime has that on a card alone, so the reference has norms of its own."""
+
+    def model(inside):
+        net = Net()
+        x = tokens(net, width=64)
+        q, k, v = (x @ net.weight(64, width) for width in (64, 32, 32))
+        scales = [net.weight(16), net.weight(16)]
+
+        def normalised(heads, scale, epsilon):
+            split = net.Reshape(heads, [0, 0, -1, 16])
+            return net.Reshape(
+                net.SimplifiedLayerNormalization(split, scale, epsilon=epsilon), [0, 0, -1]
+            )
+
+        if not inside:
+            q, k = normalised(q, scales[0], 0.5), normalised(k, scales[1], 0.1)
+        lengths = net.input("lengths", "batch", dtype=np.int32), net.input("total", dtype=np.int32)
+        operands = [q, k, v, None, None, *lengths, *tables(net, 8)]
+        attributes = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1}
+        if inside:
+            operands += [None] * 5 + scales
+            attributes |= {"qk_norm_epsilon": 0.5, "k_norm_epsilon": 0.1}
+        made = net.model(net.GroupQueryAttention(*operands, outputs=3, **attributes, **MS)[0])
+        made.graph.output[0].name = made.graph.node[-1].output[0] = "out"
+        return made
+
+    feeds = {"lengths": integers(5, 5), "total": np.array(6, np.int32)}
+    plan = Unverified(model(True), like=Unverified(model(False))).agrees(feeds, seq=6)
+    assert plan.engines["attention"] == 1
+
+
 def test_group_query_attention_without_a_cache():
     net = Net()
     feeds = {"lengths": integers(5, 2), "total": np.array(6, np.int32)}

@@ -53,6 +53,14 @@ def _new_tokens(node: FusedNode, counts: tuple[int, int, int]) -> tuple[list[ir.
     return [heads.split_heads(node, *pair, size) for pair in zip(flat, counts, strict=True)], size
 
 
+def _normalised(node: FusedNode, x: ir.Value, which: str) -> ir.Value:
+    """Each head of Q or K alone, as in Qwen3."""
+    epsilon = node.attribute(f"{which}_norm_epsilon", node.attribute("qk_norm_epsilon", 1e-6))
+    if (weight := node.optional(f"{which}_norm_weight")) is None:
+        return x
+    return node.apply("SimplifiedLayerNormalization", x, weight, epsilon=epsilon)
+
+
 def _kept_keys(node: FusedNode, lengths: _Lengths) -> ir.Value:
     """Over (batch, 1, queries or 1, keys read)."""
     apply = node.apply
@@ -97,12 +105,13 @@ def group_query_attention(node: FusedNode) -> Results:
     require(groups > 0 and count % groups == 0, "its heads do not fall into equal groups")
     require(node.attribute("causal", 1), "no kernel has it without its causal mask")
     (q, k, v), size = _new_tokens(node, (count, groups, groups))
+    q, k = _normalised(node, q, "q"), _normalised(node, k, "k")
     lengths = _lengths(node)
     interleaved = node.attribute("rotary_interleaved")
     if node.attribute("do_rotary"):
         rotation = Rotation.at(node, lengths.positions, 1, interleaved)
         q, k = rotation.turn(q, size), rotation.turn(k, size)
-    node.ignore("cos_cache", "sin_cache", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
+    node.ignore("cos_cache", "sin_cache")
     k = heads.after(node, node.optional("past_key"), k)
     v = heads.after(node, node.optional("past_value"), v)
 
