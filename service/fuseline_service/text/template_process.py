@@ -17,6 +17,7 @@ _compiled = lru_cache(16)(compile_template)
 
 def _render(job: Render) -> Rendered | Failed:
     variables = {"messages": job.messages, "add_generation_prompt": True, **job.special_tokens}
+    variables |= {"tools": None, "documents": None}  # as transformers has them; some test for none
     pieces, length = [], 0
     try:
         for piece in _compiled(job.template).generate(variables):

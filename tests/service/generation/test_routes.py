@@ -166,6 +166,15 @@ def test_a_templates_own_refusal_reaches_the_client(chat):
     assert "be polite" in refusal(chat, 400, "invalid_input", messages=rude)
 
 
+def test_a_template_sees_that_there_are_no_tools(chat, tmp_path):
+    template = b"a{% if tools is not none or documents is not none %}bc{% endif %}"
+    decoders.export(tmp_path, decoders.load(), {"chat_template.jinja": template})
+    expect(upload_folder(chat, "tools", tmp_path), 201)
+    answer = chat.openai.chat.completions.create(model="tools", messages=HELLO, max_tokens=1)
+    assert answer.usage.prompt_tokens == 1
+    expect(chat.http.delete("/models/tools"), 204)
+
+
 def test_a_template_is_held_to_its_sandbox_its_time_and_its_size(chat, tmp_path):
     template = """{% set what = messages[0].content %}
     {% if what == 'python' %}{{ messages.__class__.__mro__ }}
