@@ -29,6 +29,7 @@ TINY: dict[str, dict[str, Any]] = {
     "qwen3": {},  # norms on Q and K
     "gemma3_text": {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"]},
     "phi": {"num_key_value_heads": 4},  # half of each head is rotated
+    "glm": {},  # its angles are repeated by NonZero and GatherND
     "phi3": {},  # one product for Q, K and V
 }
 PROMPTS = [

@@ -50,7 +50,7 @@ def error_in_steps(folder, ids, expected):
     return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3", "gemma3_text", "phi", "phi3"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3", "gemma3_text", "phi", "phi3", "glm"])
 def test_the_logits_of_each_family_are_those_of_transformers(tmp_path, family):
     plan = planned(tmp_path, decoders.load(f"decoders/{family}"))
     assert plan.text.tasks == ("generate",), plan.text.reason

@@ -5,10 +5,19 @@ from functools import reduce
 
 import numpy as np
 
-from fuseline_kernels.extents import Extent, ceil_div, maximum, never_negative, product
+from fuseline_kernels.extents import (
+    Extent,
+    ceil_div,
+    evaluate,
+    maximum,
+    never_negative,
+    product,
+    symbols,
+)
+from fuseline_kernels.tensors import Array
 from fuseline_planner.graph import ramps
 from fuseline_planner.graph.layout import Layout, stride_of
-from fuseline_planner.graph.rules.site import Rule, Site, is_small, known, need
+from fuseline_planner.graph.rules.site import SMALL, Rule, Site, is_small, known, need
 from fuseline_planner.graph.symbols import Unreadable, is_usual
 from fuseline_planner.graph.values import Value, made_by
 
@@ -31,6 +40,29 @@ def reduce_prod(site: Site) -> Value:
         raise Unreadable
     total = np.array(product(site.extents(0)), object)
     return known(total.reshape(1) if site.attribute("keepdims", 1) else total, x.dtype)
+
+
+def _fixed_integers(value: Value) -> Array:
+    """The elements of a small constant, or of a ramp that no request changes."""
+    if not (isinstance(value.size, int) and value.size <= SMALL):
+        raise Unreadable
+    if value.is_constant:
+        return value.array()
+    ramp = need(ramps.ramp_of(value))
+    if symbols(ramp.offset, *(n for factor in ramp.flat for n in factor)):
+        raise Unreadable
+    elements = np.array(ramp.offset)
+    for extent, stride in ramp.flat:
+        elements = np.add.outer(elements, np.arange(evaluate(extent, {})) * evaluate(stride, {}))
+    return elements.reshape([evaluate(extent, {}) for extent in value.shape])
+
+
+def non_zero(site: Site) -> Value:
+    """Of `Range < counts`, which is how torch spells repeat_interleave."""
+    low, high = map(_fixed_integers, need(made_by(site[0], "less")).inputs)
+    if not site[0].shape or low.shape != site[0].shape:
+        raise Unreadable
+    return known(np.stack(np.nonzero(low < high)), INT64)
 
 
 def constant_of_shape(site: Site) -> Value:
@@ -113,6 +145,7 @@ RULES: dict[str, Rule] = {
     "ConstantOfShape": constant_of_shape,
     "Gather": gather,
     "GatherND": gather_nd,
+    "NonZero": non_zero,
     "Range": range_,
     "ReduceProd": reduce_prod,
     "Shape": shape,

@@ -7,7 +7,7 @@ import numpy as np
 
 from fuseline_kernels.extents import Extent, ceil_div, floor_div, maximum, product
 from fuseline_planner.graph.rules import opaque
-from fuseline_planner.graph.rules.site import Rule, Site, is_small, need
+from fuseline_planner.graph.rules.site import Rule, Site, is_small, known, need
 from fuseline_planner.graph.symbols import Unreadable
 from fuseline_planner.graph.values import Value
 
@@ -22,6 +22,15 @@ def _reduction(kind: str, site: Site) -> Value:
         1 if axis in axes else n for axis, n in enumerate(x.shape) if keeps or axis not in axes
     )
     return site.operation(kind, [x], x.dtype, tuple(shape), axes=axes)
+
+
+def reduce_max(site: Site) -> Value:
+    """torch's repeat_interleave takes the largest of its counts, and that becomes an extent."""
+    x = site[0]
+    is_counts = x.dtype.kind == "i" and len(x.shape) == 1 and is_small(x) and x.is_constant
+    if not (is_counts and x.size) or site.attribute("noop_with_empty_axes"):
+        return _reduction("max_over", site)
+    return known(x.array().max(keepdims=bool(site.attribute("keepdims", 1))), x.dtype)
 
 
 def softmax(site: Site) -> Value:
@@ -146,7 +155,7 @@ RULES: dict[str, Rule] = {
     "Conv": convolution,
     "LayerNormalization": partial(_norm, True),
     "RMSNormalization": partial(_norm, False),
-    "ReduceMax": partial(_reduction, "max_over"),
+    "ReduceMax": reduce_max,
     "ReduceMean": partial(_reduction, "mean_over"),
     "ReduceSum": partial(_reduction, "sum_over"),
     "Resize": resize,
