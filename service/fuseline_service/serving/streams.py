@@ -84,6 +84,10 @@ class Running:
         self._owner, self.streams = owner, streams
         self.events = asyncio.Queue[Event]()
 
+    @property
+    def seconds_since_step(self) -> float:
+        return time.monotonic() - self._owner.heard_at
+
     async def next_token(self) -> tuple[int, Token]:
         """With the number of its order. Raises what ended any of the streams."""
         if isinstance(event := await self.events.get(), ServiceError):

@@ -122,6 +122,15 @@ def test_a_stalled_worker_meets_the_deadline_and_a_full_queue_refuses(chat):
         eventually(lambda: chat.metric("fuseline_queue_depth", model="own") == 0)
 
 
+def test_waiting_for_pages_counts_against_the_requests_deadline_but_not_the_models(chat):
+    with own_model(chat, max_cache_bytes=5 * PAGE_BYTES):
+        expect(chat.http.patch("/models/own", json={"timeout_ms": 1000}), 200)
+        with long_stream(chat):
+            body = {"model": "own", "prompt": "a", "timeout_ms": 50}
+            assert expect(chat.http.post("/v1/completions", json=body), 504)
+            assert greedy(chat, "own", prompt(4), 2).usage.completion_tokens == 2
+
+
 def test_a_new_version_lets_running_streams_finish(chat):
     with own_model(chat, max_cache_bytes=20 * PAGE_BYTES) as worker:
         stream = long_stream(chat)

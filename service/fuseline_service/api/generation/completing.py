@@ -71,14 +71,24 @@ class Completion:
 
     async def __anext__(self) -> Piece:
         while self._unfinished:
-            async with asyncio.timeout(self._attempt.timeout_ms / 1000):
-                choice, token = await self._running.next_token()
+            choice, token = await self._next_token()
             if choice in self._unfinished:  # a few more may follow a stop string
                 self._count(choice, token)
                 return self._piece(choice, token)
         waited, took = self._first_at - self._begun_at, time.perf_counter() - self._first_at
         self._attempt.ran(waited, took, None)
         raise StopAsyncIteration
+
+    async def _next_token(self) -> tuple[int, Token]:
+        """Without a deadline of its own, a request waits for as long as its worker takes steps."""
+        seconds = self._attempt.timeout_ms / 1000
+        while True:
+            try:
+                async with asyncio.timeout(seconds):
+                    return await self._running.next_token()
+            except TimeoutError:
+                if self._request.timeout_ms or self._running.seconds_since_step >= seconds:
+                    raise
 
     def _count(self, choice: int, token: Token) -> None:
         now, labels = time.perf_counter(), (self.model, self._attempt.number)
@@ -104,7 +114,7 @@ class Completion:
 
 @asynccontextmanager
 async def start_completion(request: CompletionRequest, caller: Caller) -> AsyncIterator[Completion]:
-    """What has not ended when the block does is cancelled. The deadline is for each token."""
+    """What has not ended when the block does is cancelled."""
     registry, machine = caller.registry, caller.registry.machine
     name = request.model or only_model(registry, "generate")
     with Attempt(registry, name, request.version, request.timeout_ms, caller.metrics) as attempt:
