@@ -56,7 +56,7 @@ def test_fields():
     text = "model version timeout_ms truncate truncation_direction"
     generation = """model version timeout_ms max_tokens max_completion_tokens temperature top_p
         top_k seed stop presence_penalty frequency_penalty n ignore_eos stream stream_options user
-        metadata logprobs"""
+        metadata safety_identifier prompt_cache_key logprobs"""
     promised = {
         schemas.UploadQuery: "name options wait activate",
         schemas.ReplanQuery: "version wait activate",

@@ -130,6 +130,7 @@ def test_what_is_not_supported_is_refused_by_name(chat, body, named):
 
 def test_fields_that_ask_for_nothing_are_accepted(chat):
     harmless = {"tools": [], "response_format": {"type": "text"}, "logit_bias": None, "user": "me"}
+    harmless |= {"safety_identifier": "me", "prompt_cache_key": "mine"}
     assert chat.openai.chat.completions.create(**GREEDY, messages=HELLO, max_tokens=1, **harmless)
 
 

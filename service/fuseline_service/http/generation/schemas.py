@@ -39,6 +39,8 @@ class GenerationBody(BaseModel):
     stream_options: StreamOptions | None = None
     user: Ignored = None
     metadata: Ignored = None
+    safety_identifier: Ignored = None  # OpenAI's client has these two in place of `user`
+    prompt_cache_key: Ignored = None
 
 
 class TextCompletion(GenerationBody):
