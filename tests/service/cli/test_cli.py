@@ -154,10 +154,19 @@ def test_a_reader_that_has_left_ends_the_command_quietly(service):
     assert (result.returncode, result.stderr) == (141, b"")
 
 
+def test_plan_removes_the_step_model_of_an_earlier_plan_from_its_output(fuseline, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    for name in ("plan.json", "step.json", "step.onnx", "step.onnx.data"):
+        (out / name).touch()
+    result = fuseline("plan", "encoder.onnx", "--options", json.dumps(UNTUNED), "--output", "out")
+    assert result.returncode == 0, result.stderr
+    assert not list(out.glob("step.*"))
+
+
 @pytest.mark.slow
 def test_plan_compiles_for_a_gpu_that_is_not_here_and_says_it_verified_nothing(fuseline, tmp_path):
     result = fuseline("plan", "encoder.onnx", "--target", "sm_90", "--output", "out")
-    assert "Verified: nothing" in result.stdout, result.stderr
+    assert "Not verified" in result.stdout, result.stderr
     assert any(tmp_path.glob("out/kernels/*.cubin"))
 
 
