@@ -32,7 +32,8 @@ class Decoder {
     fill(program_.guards, &Decoder::guard);
     fill(program_.cubins, &Decoder::text);
     fill(program_.buckets, &Decoder::bucket);
-    if (next_ < words_.size()) fill(program_.updated, &Decoder::input_slot);
+    // This last list is left out where it would be empty.
+    if (next_ + 1 < words_.size()) fill(program_.updated, &Decoder::input_slot);
     require(next_ == words_.size(), "words are left over");
     for (const Term& term : program_.terms)
       require(term.kind != Term::kAxis || (size_t(term.a) < program_.inputs.size() &&
