@@ -1,5 +1,6 @@
 """The way of a decoder's step model: find, write, lower with the plan's decisions, and verify."""
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -38,6 +39,8 @@ from fuseline_planner.text.tasks import TextModel
 from fuseline_planner.verification.compare import describe_error, distance
 from fuseline_planner.verification.tolerance import bound
 
+_log = logging.getLogger(__name__)
+
 # Published tokenizers may end in a few tokens that the model lacks. A prompt with one is refused.
 _SPARE_IDS = 8
 _CARD_CACHE_TYPES: dict[str, DType] = {
@@ -56,13 +59,21 @@ def with_generation(text: TextModel, planned: Planned, output: Path, target: Tar
             planned, text.plan.max_length, text.format.highest_id, output, target
         )
     except NoGeneration as reason:
-        for file in output.glob(f"{Path(STEP_MODEL).stem}.*"):
-            file.unlink()
-        return TextModel(text.source, TextPlan(reason=str(reason)))
+        return _without_generation(text, str(reason), output)
+    except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as defect:
+        _log.exception("planning generation failed")  # the model can still serve /infer
+        cause = f"planning it raised {type(defect).__name__}, which is a bug in Fuseline"
+        return _without_generation(text, cause, output)
     plan = plan.model_copy(update={"chat": text.format.chat.template is not None})
     return replace(
         text, plan=text.plan.model_copy(update={"generation": plan, "max_length": context})
     )
+
+
+def _without_generation(text: TextModel, reason: str, output: Path) -> TextModel:
+    for file in output.glob(f"{Path(STEP_MODEL).stem}.*"):
+        file.unlink()
+    return TextModel(text.source, TextPlan(reason=reason))
 
 
 def _planned(

@@ -220,6 +220,13 @@ def test_a_model_that_cant_generate_says_why(tmp_path, model, words):
     assert not list(tmp_path.glob("step.*"))
 
 
+def test_a_defect_in_planning_generation_does_not_fail_the_upload(tmp_path, monkeypatch):
+    monkeypatch.setattr("fuseline_planner.pipeline.generation.why_rows_mix", lambda _: {}["key"])
+    plan = planned(tmp_path, decoders.load())
+    assert plan.counts.applied and "KeyError, which is a bug" in plan.text.reason
+    assert not list(tmp_path.glob("step.*"))
+
+
 def test_a_wrong_step_model_is_caught(tmp_path, monkeypatch):
     monkeypatch.setattr("fuseline_planner.generation.step_model.windows", lambda *_: [None, 30])
     assert "logits in steps are" in planned(tmp_path, decoders.load()).text.reason

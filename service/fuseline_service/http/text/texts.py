@@ -49,7 +49,11 @@ def openai_input(given: Any) -> list[str]:
 
 def texts_or_ids(given: Any, name: str) -> list[str | list[int]]:
     def one(item: Any, field: str) -> str | list[int]:
-        return list(item) if _is_ids(item) else text(item, field)
+        if _is_ids(item):
+            return list(item)
+        if not isinstance(item, str):
+            raise _invalid(f"`{field}` must be a string, or a list of token ids from 0 up")
+        return text(item, field)
 
     if _is_ids(given) or not isinstance(given, list):
         return [one(given, name)]
