@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from benchmarks.conformance import cases, movement_cases
+from benchmarks.conformance import cases, movement_cases, paged_cases
 from benchmarks.conformance.cases import BOOL, B, Case, M, N, floats
 from benchmarks.conformance.cuda_accuracy import everywhere
 from benchmarks.conformance.cuda_cases import convolution
@@ -16,6 +16,7 @@ from fuseline_kernels.backend import Backend, Candidate, Precision
 from fuseline_kernels.extents import evaluate
 from fuseline_kernels.problems.attention import Hide
 from fuseline_kernels.problems.elementwise import Elementwise, Step
+from fuseline_kernels.problems.paged_attention import PAGE_TOKENS
 from fuseline_kernels.problems.problem import Problem
 from fuseline_kernels.tensors import Array, Tensor, View
 
@@ -30,9 +31,16 @@ class Row:
     target: float | None = None  # the least that the peer's time over ours should be on an H100
     # For the slots where any random numbers won't do, the input at these sizes.
     given: Mapping[int, Callable[[], Array]] = field(default_factory=dict)
+    own_case: Case | None = None  # for a problem whose small inputs must fit together
+
+    @property
+    def small(self) -> dict[str, int]:
+        return self.own_case.sizes[-1] if self.own_case else SMALL
 
     @property
     def case(self) -> Case:
+        if self.own_case:
+            return self.own_case
         experts = getattr(self.problem, "experts", None)
         shaped = {2: lambda indices: indices % experts} if experts else {}
         return Case(type(self.problem).__name__, self.problem, (SMALL,), shaped)
@@ -69,6 +77,20 @@ def _every_id() -> Array:
     return np.random.default_rng(0).permutation(64 * 512).reshape(64, 512)
 
 
+def _step_of_generation(sequences: int, width: int) -> Row:
+    """One token for each sequence, which ends its last page."""
+    case, pages = paged_cases.case("paged", paged_cases.paged(16, 4, 128)), sequences * width
+    shape = (pages, *case.problem.inputs[1].shape[1:])
+    given = {
+        1: lambda: np.resize(np.random.default_rng(0).normal(size=1 << 20).astype("f"), shape),
+        2: lambda: np.random.default_rng(0).permutation(pages).reshape(sequences, width),
+        3: lambda: np.arange(sequences),
+        4: lambda: np.full(sequences, width * PAGE_TOKENS - 1),
+    }
+    sizes = {"rows": sequences, "sequences": sequences, "width": width, "pages": pages}
+    return Row(case.problem, sizes, "copy", given=given, own_case=case)
+
+
 # The tensors of those that race a copy are well past the size of any card's cache.
 ROWS = {
     "linear-gelu": Row(REAL_SIZED["gelu"], {"n": 8192}, "cuBLAS", 0.9),
@@ -94,6 +116,7 @@ ROWS = {
     "attention-one-query": Row(
         cases.attention(128, _CAUSAL, groups=4), {"b": 4, "n": 1, "m": 4096}, "SDPA", 1.0
     ),
+    "attention-paged": _step_of_generation(sequences=64, width=64),
     "attention-padded": Row(_PADDED, {"b": 96, "n": 512, "m": 512}, "SDPA", 1.0, {3: _real_tokens}),
     "embedding": Row(_EMBEDDING, {"b": 64, "n": 512}, "copy", 0.8, {0: _every_id}),
     "max-pool": Row(REAL_SIZED["max-pooling"], {"b": 128, "n": 112, "m": 112}, "copy"),

@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.card.jobs import Result
 from benchmarks.card.machine import Machine
-from benchmarks.card.rows import ROWS, SMALL, Row
+from benchmarks.card.rows import ROWS, Row
 from benchmarks.conformance.cuda_host import Node
 from fuseline_kernels.backend import Precision
 from fuseline_kernels.extents import evaluate, product
@@ -27,9 +27,9 @@ _RACE_SECONDS = 0.5
 
 def _filled(row: Row, slot: int, tensor: Tensor, sizes: Sizes) -> Array:
     """Random numbers, for a card runs cooler and faster on zeros; repeated, to save time."""
-    if slot in row.given and sizes != SMALL:
+    if slot in row.given and sizes != row.small:
         return row.given[slot]().astype(tensor.dtype)
-    sample = row.case.inputs(SMALL)[slot].astype(tensor.dtype).ravel()
+    sample = row.case.inputs(row.small)[slot].astype(tensor.dtype).ravel()
     return np.resize(sample, [evaluate(extent, sizes) for extent in tensor.shape])
 
 
@@ -79,7 +79,7 @@ def measure(machine: Machine, name: str, precision: Precision) -> Result:
     row, backend, repeats = ROWS[name], machine.backend(), _REPEATS
     candidates, weights = row.candidates(backend, precision), row.case.weights()
     if not machine.from_gpu:
-        row, candidates, repeats = replace(row, sizes=SMALL), candidates[:1], 1
+        row, candidates, repeats = replace(row, sizes=row.small), candidates[:1], 1
     backend.prepare((row.problem, candidate) for candidate in candidates)
     programs = [backend.build(row.problem, candidate) for candidate in candidates]
     with ExitStack() as cleanup:

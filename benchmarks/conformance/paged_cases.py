@@ -73,8 +73,12 @@ class PagedCase(Case):
         return [x, cache, table, sequences, positions]
 
 
+def case(name, problem):
+    return PagedCase(name, problem, tuple(map(_sizes, range(len(STEPS)))))
+
+
 CASES = [
-    PagedCase(f"paged-{name}", problem, tuple(map(_sizes, range(len(STEPS)))))
+    case(f"paged-{name}", problem)
     for name, problem in {
         "grouped": paged(6, 2, 64),
         "ungrouped": paged(2, 2, 20, 9),

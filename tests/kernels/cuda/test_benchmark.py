@@ -16,9 +16,10 @@ from benchmarks.card.agenda import agenda
 from benchmarks.card.machine import examine
 from benchmarks.card.models import MODELS
 from benchmarks.card.rows import ROWS
-from benchmarks.card.timing import scores
+from benchmarks.card.timing import measure, scores
 from benchmarks.conformance.cuda_host import Card
 from benchmarks.conformance.cuda_model_host import HostedModel, NeedsOrt, Request
+from fuseline_kernels.problems.paged_attention import PAGE_TOKENS
 from tests.kernels.cuda.fixtures import card  # noqa: F401
 from tests.kernels.cuda.standin import ROOT
 from tests.planner.building import normal, parse, save
@@ -93,6 +94,15 @@ def test_whole_models_come_first_and_every_kernel_is_timed(backend):
     timed = {row.candidates(backend, "auto")[0].kernel for row in ROWS.values()}
     manifest = (ROOT / "kernels" / "build.toml").read_text()
     assert timed == set(re.findall(r"^\[kernels\.(cuda_\w+)\]", manifest, re.MULTILINE))
+
+
+@pytest.mark.slow
+def test_a_step_of_generation_is_timed_on_pages_that_fit_its_table(standin):
+    assert measure(examine(0), "attention-paged", "fp16")["peer"] == "copy"
+    row = ROWS["attention-paged"]
+    table, positions = row.given[2](), row.given[4]()
+    assert sorted(table.flat) == [*range(row.sizes["pages"])]
+    assert positions.max() < table.shape[1] * PAGE_TOKENS
 
 
 @pytest.mark.parametrize(("batch", "reached"), [(1, False), (32, True)])
