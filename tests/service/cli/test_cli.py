@@ -166,7 +166,7 @@ def test_plan_removes_the_step_model_of_an_earlier_plan_from_its_output(fuseline
 @pytest.mark.slow
 def test_plan_compiles_for_a_gpu_that_is_not_here_and_says_it_verified_nothing(fuseline, tmp_path):
     result = fuseline("plan", "encoder.onnx", "--target", "sm_90", "--output", "out")
-    assert "Not verified" in result.stdout, result.stderr
+    assert "Verified: nothing" in result.stdout, result.stderr
     assert any(tmp_path.glob("out/kernels/*.cubin"))
 
 

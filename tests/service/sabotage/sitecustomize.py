@@ -34,8 +34,8 @@ def sabotage_runs(faults):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     honest_init, honest_run = Session.__init__, Session.run
 
-    def init(self, *arguments, our_kernels=False):
-        honest_init(self, *arguments, our_kernels=our_kernels)
+    def init(self, *arguments, our_kernels=False, **named):
+        honest_init(self, *arguments, our_kernels=our_kernels, **named)
         self.kind = "planned" if our_kernels else "source"
 
     def run(self, feeds, *arguments, **named):

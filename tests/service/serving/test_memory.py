@@ -168,7 +168,10 @@ def test_a_worker_that_is_slow_to_end_costs_no_other_version_its_place():
         async def start_worker(copy):
             async with memory.reserve(pool, copy, Footprint(private=1, mapped=0)):
                 yield SimpleNamespace(
-                    our_kernels=False, idle=id, listen=lambda _: asyncio.Event().wait()
+                    our_kernels=False,
+                    streams=None,
+                    idle=id,
+                    listen=lambda _: asyncio.Event().wait(),
                 )
                 await asyncio.sleep(0.5)  # as the system takes back gigabytes
                 ended.append(name)
