@@ -14,7 +14,8 @@ from fuseline_planner.runtime.card import Card, PinnedBuffer
 from fuseline_planner.runtime.cuda_graphs import MAX_GRAPHS, CudaGraphs
 from fuseline_planner.runtime.cuda_provider import staged_nodes
 from fuseline_planner.runtime.failures import DeviceFull, OverDeviceLimit, SessionFailure
-from fuseline_planner.runtime.sessions import Feeds, Held, Outputs, Session, SessionSettings, Stop
+from fuseline_planner.runtime.ort_values import Held
+from fuseline_planner.runtime.sessions import Feeds, Outputs, Session, SessionSettings, Stop
 
 log = logging.getLogger(__name__)
 

@@ -1,64 +1,43 @@
-"""The one place that imports ONNX Runtime and opens its sessions."""
+"""Opens and runs ONNX Runtime's sessions."""
 
-import ctypes
-import math
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
-import numpy as np
-
 import fuseline_kernels
-from fuseline_kernels.tensors import Array, DType
+from fuseline_kernels.tensors import Array
 from fuseline_planner.contract.errors import OutOfMemory, Terminated
 from fuseline_planner.contract.plan import Plan, Runtime
-from fuseline_planner.runtime.card import Card, DeviceTensor
+from fuseline_planner.runtime.card import DeviceTensor
 from fuseline_planner.runtime.failures import SessionFailure, translate
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, on import
-
-import onnxruntime as ort
+from fuseline_planner.runtime.library import load_cuda_libraries, ort
+from fuseline_planner.runtime.ort_values import BFLOAT16, NUMERIC, Held, dtype_of, from_ort, to_ort
 
 __all__ = [
     "AssignedNode",
     "CudaUnavailable",
     "Feeds",
-    "Held",
     "Outputs",
     "Session",
     "SessionSettings",
     "Stop",
     "has_cuda_provider",
-    "held_zeros",
-    "hold",
     "loads",
 ]
 
 Feeds: TypeAlias = Mapping[str, Array]
 Outputs: TypeAlias = dict[str, Any]  # arrays, or lists and dicts for sequences and maps
-Held: TypeAlias = Mapping[str, Any]  # tensors from `hold`, which stay where a session reads them
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_ERRORS_ONLY = 3
 _FATAL_ONLY = 4  # errors reach the caller as exceptions, and need no second telling
 _MAX_FOLDED_BYTES = 64 << 20  # a file of a few bytes can fold into gigabytes
 # A thread this long without work sleeps, in the middle of a run too. On two cores a lone MiniLM
 # lost 2% by it, and two at once gained 15% (38% over stopping only between runs).
 _SPIN_MICROSECONDS = 50
 _SAVED_WEIGHTS = "session.optimized_model_external_initializers_file_name"
-_BFLOAT16 = 16  # its number in ONNX
-_FLOAT_TYPES = {"float32": 1, "float16": 10, "bfloat16": _BFLOAT16}
-# The types of tensor that can be bound to memory on a card, with NumPy's names for them.
-_NUMERIC = {
-    **{f"tensor({sign}int{n})": f"{sign}int{n}" for sign in ("", "u") for n in (8, 16, 32, 64)},
-    **{f"tensor({name})": name for name in ("bool", "float16", "bfloat16")},
-    "tensor(float)": "float32",
-    "tensor(double)": "float64",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +145,7 @@ class Session:
         self.output_names: list[str] = list(dict.fromkeys(port.name for port in outputs))
         self._has_bfloat16 = any("bfloat16" in port.type for port in (*inputs, *outputs))
         ports = (*inputs, *outputs, *self._session.get_overridable_initializers())
-        self.is_numeric = all(port.type in _NUMERIC for port in ports)
+        self.is_numeric = all(port.type in NUMERIC for port in ports)
 
     def run(
         self, feeds: Feeds, names: Sequence[str] | None = None, stop: Stop | None = None
@@ -176,9 +155,9 @@ class Session:
             options = (stop or Stop()).options_without_graph
         try:  # as `_translated`, without its cost on each request
             if self._has_bfloat16:
-                values = {name: _to_ort(array) for name, array in feeds.items()}
+                values = {name: to_ort(array) for name, array in feeds.items()}
                 values.update(self._resident)
-                results = map(_from_ort, self._session.run_with_ort_values(wanted, values, options))
+                results = map(from_ort, self._session.run_with_ort_values(wanted, values, options))
             else:
                 results = self._session.run(wanted, {**feeds, **self._resident}, options)
             return dict(zip(wanted, results, strict=True))
@@ -204,12 +183,12 @@ class Session:
             values = dict(zip(names, binding.get_outputs(), strict=True))
         fetched = fetch(
             {
-                name: DeviceTensor(value.data_ptr(), _dtype_of(value), tuple(value.shape()))
+                name: DeviceTensor(value.data_ptr(), dtype_of(value), tuple(value.shape()))
                 for name, value in values.items()
                 if value.device_name() != "cpu"
             }
         )
-        return {n: fetched[n] if n in fetched else _from_ort(values[n]).copy() for n in names}
+        return {n: fetched[n] if n in fetched else from_ort(values[n]).copy() for n in names}
 
     def graph(
         self, number: int, inputs: Mapping[str, DeviceTensor], outputs: Mapping[str, DeviceTensor]
@@ -221,7 +200,7 @@ class Session:
             binding = self._binding()
             for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
                 for name, (address, dtype, shape) in tensors.items():
-                    kind = _BFLOAT16 if dtype.name == "bfloat16" else dtype
+                    kind = BFLOAT16 if dtype.name == "bfloat16" else dtype
                     bind(name, *self._card, kind, shape, address)
 
         def launch() -> None:
@@ -294,7 +273,7 @@ class Session:
         binding = self._binding()
         for name, array in feeds.items():
             # This copies the input to wherever the nodes that read it run.
-            binding.bind_ortvalue_input(name, _to_ort(array))
+            binding.bind_ortvalue_input(name, to_ort(array))
         binding.synchronize_inputs()
         return binding
 
@@ -304,34 +283,6 @@ class Session:
             yield
         except Exception as error:  # ONNX Runtime's exceptions have no base class of their own
             raise translate(error, self._path) from error
-
-
-def hold(content: Array, onnx_type: int, shape: Sequence[int], settings: SessionSettings) -> Any:
-    """A tensor of these bytes. On a CPU it is they themselves, and on a card a copy."""
-    if settings.provider == "cpu":
-        items = content.view(f"u{content.size // math.prod(shape)}").reshape(shape)
-        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(items, onnx_type)
-    value = _on_card(onnx_type, shape, settings.device)
-    Card(settings.device).upload(value.data_ptr(), content)
-    return ort.OrtValue.from_dlpack(value)  # a view, since a shared weight must not own its memory
-
-
-def held_zeros(dtype: DType, shape: Sequence[int], settings: SessionSettings) -> Any:
-    """It takes all of its memory at once."""
-    onnx_type, size = _FLOAT_TYPES[dtype.name], math.prod(shape) * dtype.itemsize
-    if settings.provider == "cpu":
-        return hold(np.full(size, 0, np.uint8), onnx_type, shape, settings)
-    value = _on_card(onnx_type, shape, settings.device)
-    Card(settings.device).fill(value.data_ptr(), size, 0)
-    return value
-
-
-def _on_card(onnx_type: int, shape: Sequence[int], device: int) -> Any:
-    _load_cuda_libraries()
-    try:
-        return ort.OrtValue.ortvalue_from_shape_and_type(list(shape), onnx_type, "cuda", device)
-    except Exception as error:
-        raise translate(error, Path("/")) from error
 
 
 def loads(model: bytes) -> bool:
@@ -375,7 +326,7 @@ def _options(settings: SessionSettings) -> Any:
 def _open(model: Path | bytes, options: Any, settings: SessionSettings) -> Any:
     providers: list[Any] = [_CPU]
     if settings.provider == "cuda":
-        _load_cuda_libraries()
+        load_cuda_libraries()
         providers.insert(0, (_CUDA, _cuda_options(settings)))
     return ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
 
@@ -392,33 +343,5 @@ def _cuda_options(settings: SessionSettings) -> dict[str, int | str]:
     return options | {name: str(value) for name, value in optional.items() if value}
 
 
-@cache
-def _load_cuda_libraries() -> None:
-    ort.set_default_logger_severity(_ERRORS_ONLY)  # or each session warns of missing plugins
-    ort.preload_dlls()
-
-
 def _on_host(ports: Sequence[Any], places: Sequence[Any]) -> list[str]:
     return [port.name for port, place in zip(ports, places, strict=True) if place.name != "Cuda"]
-
-
-def _dtype_of(value: Any) -> DType:
-    if (name := _NUMERIC[value.data_type()]) == "bfloat16":
-        import ml_dtypes  # noqa: F401  # it teaches NumPy the name
-    return np.dtype(name)
-
-
-def _to_ort(array: Array) -> Any:
-    dense = np.require(array, requirements="C")
-    if dense.dtype.name == "bfloat16":
-        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(dense.view(np.uint16), _BFLOAT16)
-    return ort.OrtValue.ortvalue_from_numpy(dense)
-
-
-def _from_ort(value: Any) -> Any:
-    if value.element_type() != _BFLOAT16:
-        return value.numpy()
-    import ml_dtypes  # late: it would double the time that a worker takes to start
-
-    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
-    return np.frombuffer(data, ml_dtypes.bfloat16).reshape(value.shape())

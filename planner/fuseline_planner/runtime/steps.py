@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import ml_dtypes  # noqa: F401  # it teaches NumPy the name of bfloat16
 import numpy as np
 
 from fuseline_kernels.problems.paged_attention import NO_SEQUENCE, PAGE_TOKENS
@@ -14,14 +13,8 @@ from fuseline_planner.contract import generation as ports
 from fuseline_planner.contract.graph_events import GraphEvent
 from fuseline_planner.runtime.card_session import CardSession
 from fuseline_planner.runtime.cuda_graphs import bucket
-from fuseline_planner.runtime.sessions import (
-    Feeds,
-    Held,
-    Session,
-    SessionSettings,
-    held_zeros,
-    hold,
-)
+from fuseline_planner.runtime.ort_values import Held, dtype_named, held_zeros, hold
+from fuseline_planner.runtime.sessions import Feeds, Session, SessionSettings
 
 
 class Chunk(NamedTuple):
@@ -39,16 +32,20 @@ class SharedWeights(NamedTuple):
     in_step: Held
 
 
+def _card_of(settings: SessionSettings) -> int | None:
+    return settings.device if settings.provider == "cuda" else None
+
+
 def shared_weights(built: Path, form: ports.StepFormat, settings: SessionSettings) -> SharedWeights:
     files = {}
     for name in {weight.file for weight in form.shared}:
         with (built / name).open("rb") as stream:
             files[name] = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-    in_model = {}
+    in_model, card = {}, _card_of(settings)
     for weight in form.shared:
         if weight.name_in_model not in in_model:
             content = np.frombuffer(files[weight.file], np.uint8, weight.size, weight.offset)
-            in_model[weight.name_in_model] = hold(content, weight.onnx_type, weight.shape, settings)
+            in_model[weight.name_in_model] = hold(content, weight.onnx_type, weight.shape, card)
     return SharedWeights(in_model, {w.name: in_model[w.name_in_model] for w in form.shared})
 
 
@@ -64,8 +61,9 @@ class StepSession:
         weights: Held | None = None,
         report: Callable[[GraphEvent], None] = lambda event: None,
     ) -> None:
+        card = _card_of(settings)
         caches = {
-            cache.name: held_zeros(np.dtype(cache.dtype), (pages, *cache.page_shape), settings)
+            cache.name: held_zeros(dtype_named(cache.dtype), (pages, *cache.page_shape), card)
             for cache in form.caches
         }
         path, self._widest = built / ports.STEP_MODEL, -(-form.context // PAGE_TOKENS)

@@ -16,8 +16,9 @@ from fuseline_planner.contract.graph_events import GraphEvent
 from fuseline_planner.contract.plan import Plan
 from fuseline_planner.runtime.card_session import CardSession
 from fuseline_planner.runtime.failures import Cause, SessionFailure
+from fuseline_planner.runtime.ort_values import Held
 from fuseline_planner.runtime.padding import zeroed
-from fuseline_planner.runtime.sessions import Feeds, Held, Outputs, Session, SessionSettings, Stop
+from fuseline_planner.runtime.sessions import Feeds, Outputs, Session, SessionSettings, Stop
 from fuseline_service.worker.admission import check_room
 from fuseline_service.worker.buckets import Buckets
 from fuseline_service.worker.limits import weight_bytes

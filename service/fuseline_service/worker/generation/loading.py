@@ -4,10 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from fuseline_planner.contract.generation import StepFormat
+from fuseline_planner.contract.generation import STEP_MODEL, StepFormat
 from fuseline_planner.contract.graph_events import GraphEvent
 from fuseline_planner.contract.plan import Plan
-from fuseline_planner.runtime.sessions import Held, SessionSettings
+from fuseline_planner.runtime.ort_values import Held
+from fuseline_planner.runtime.sessions import SessionSettings
 from fuseline_planner.runtime.steps import StepSession, shared_weights
 from fuseline_service.worker.admission import check_room
 from fuseline_service.worker.generation.cache_size import cache_bytes, room_on_card
@@ -24,10 +25,11 @@ class Generating(NamedTuple):
 
 def load_generator(load: Load) -> Generating | None:
     built = Path(load.built)
-    plan = Plan.model_validate_json((built / "plan.json").read_bytes())
-    if not (load.our_kernels and plan.text and (generation := plan.text.generation)):
+    if not (load.our_kernels and (built / STEP_MODEL).exists()):
         return None
-    form = StepFormat.read(built)
+    plan = Plan.model_validate_json((built / "plan.json").read_bytes())
+    assert plan.text and plan.text.generation
+    generation, form = plan.text.generation, StepFormat.read(built)
     settings = SessionSettings.of(plan, threads=load.threads, device=load.device)
     settings = replace(settings, shares_cores=True, cuda_graphs=generation.cuda_graphs)
     room, weights_size = None, weight_bytes(built)
