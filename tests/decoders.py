@@ -57,7 +57,7 @@ class Stock:
     """Reads the whole sequence again for each token."""
 
     def __init__(self, model):
-        self._session = text_models.Stock(model).session
+        self._stock = text_models.Stock(model)
 
     def logits(self, ids):
         known = {
@@ -65,13 +65,7 @@ class Stock:
             "attention_mask": [1] * len(ids),
             "position_ids": range(len(ids)),
         }
-        feeds = {
-            port.name: np.array([known[port.name]])
-            if port.name in known
-            else np.zeros((1, port.shape[1], 0, port.shape[3]), "f")
-            for port in self._session.get_inputs()
-        }
-        return self._session.run(None, feeds)[0][0]
+        return self._stock.run(known)
 
     def greedy(self, ids, count):
         ids = list(ids)

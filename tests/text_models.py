@@ -154,6 +154,10 @@ class Stock:
             "token_type_ids": [0] * len(ids) + [1] * len(pair),
             "position_ids": range(len(ids)),
         }
+        return self.run(known, output)
+
+    def run(self, known, output=0):
+        """For one sequence. Any input that is not `known` is an empty key-value cache."""
         feeds = {
             port.name: np.array([known[port.name]])
             if port.name in known

@@ -112,14 +112,9 @@ class Metrics:
         self._catch_up()
         self._series.cache_clear()
         for gone in self._versions.pop(model, set()) - versions:
-            timings: tuple[Histogram, ...] = (
-                self._request,
-                self._queue,
-                self._compute,
-                self._build,
-            )
-            timings += (self._first_token, self._next_token)
-            for metric in (self._requests, self._batch_rows, *timings):
+            timings = (self._request, self._queue, self._compute, self._build)
+            token_timings = (self._first_token, self._next_token)
+            for metric in (self._requests, self._batch_rows, *timings, *token_timings):
                 metric.remove_by_labels({"model": model, "version": str(gone)})
         if versions:
             self._versions[model] = versions

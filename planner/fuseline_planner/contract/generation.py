@@ -54,7 +54,7 @@ class StepFormat(Record):
     shared: tuple[SharedWeight, ...] = ()
 
     def write(self, folder: Path) -> None:
-        (folder / _FORMAT).write_text(self.model_dump_json())
+        (folder / _FORMAT).write_text(self.model_dump_json(), "utf-8")
 
     @classmethod
     def read(cls, folder: Path) -> Self:

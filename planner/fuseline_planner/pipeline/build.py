@@ -70,7 +70,7 @@ def build(
         feeds = [typed_sample(upload.model, sample, n) for n, sample in enumerate(samples, 1)]
         text = text_model(upload, files or {}, options, Path(scratch))
         if options.padding == "auto" and not (text.format and text.format.inputs):
-            # Only pooled results make it unseen.
+            # Skipping leaves zeros at masked tokens, which only a text task is sure not to read.
             options = options.model_copy(update={"padding": "keep"})
         target = Target(backend, options, settings, limits, cache, Journal(journal), say)
         path = output / "model.onnx"

@@ -67,11 +67,13 @@ def _text(text: TextPlan) -> str:
 
 def _generation(plan: GenerationPlan, context: int | None) -> str:
     parts = [
-        f"It can {'chat' if plan.chat else 'generate, but has no chat template,'} within {context}"
-        f" tokens, of which each takes {plan.cache_bytes_per_token:,} bytes of cache"
+        f"It can {'chat' if plan.chat else 'complete texts'} in a context of {context} tokens, and"
+        f" each token takes {plan.cache_bytes_per_token:,} bytes of cache"
     ]
+    if not plan.chat:
+        parts.append("it has no chat template")
     if plan.relative_error is not None:
-        parts.append(f"its steps are {plan.relative_error:.1e} from the source")
+        parts.append(f"its logits differ from the source's by {plan.relative_error:.1e}")
     if plan.reason:
         parts.append(f"sequences take turns, because {plan.reason}")
     return "; ".join(parts)

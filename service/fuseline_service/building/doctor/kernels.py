@@ -41,11 +41,8 @@ class Trial:
         inputs = [_random(tensor, random) for tensor in problem.inputs]
         if isinstance(problem, PagedAttention):  # one prompt, in pages that lie in any order
             table, sequences, positions = inputs[-3:]
-            table[:], sequences[:], positions[:] = (
-                random.permutation(table.size),
-                0,
-                range(table.size),
-            )
+            table[:] = random.permutation(table.size)
+            sequences[:], positions[:] = 0, range(table.size)
         program = self.backend.build(problem, self.candidate)
         model = _model(program, self.backend.pack(problem, self.candidate, weights))
         settings = settings_for(self.backend, Options.parse(None), threads=0)
