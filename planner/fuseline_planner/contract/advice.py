@@ -56,15 +56,16 @@ _FALLBACKS = (
     (
         "slower",
         "whole model",
-        "Nothing: the faster version serves. If your requests have other shapes than those"
+        "There is nothing to do: the faster version serves. If your requests have other shapes"
+        " than those"
         " timed, give one as a `sample`.",
     ),
-    ("slower", "", "Nothing: the faster version serves."),
+    ("slower", "", "There is nothing to do: the faster version serves."),
     (
         "accuracy",
         "",
         "If you can accept that error, give a larger `tolerance`. If you asked for a reduced"
-        " `precision`, ask for a finer one.",
+        " `precision`, ask for a higher one.",
     ),
 )
 
@@ -78,7 +79,7 @@ _NEAR_MISSES = (
     ("", "needs it fixed", "To have it fused, export with that size fixed."),
     (
         "",
-        "needed outside|hands out",
+        "needed outside",
         "If that intermediate is an output that you do not use, export without it.",
     ),
     (
@@ -86,7 +87,7 @@ _NEAR_MISSES = (
         "gathered weights",
         'From transformers, `experts_implementation="batched_mm"` exports a form that is fused.',
     ),
-    ("", "", "If the model is meant to be so, there is nothing to do."),
+    ("", "", "If the model is meant to work this way, there is nothing to do."),
 )
 
 

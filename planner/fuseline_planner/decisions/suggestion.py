@@ -19,13 +19,13 @@ def suggestion(partitions: Collection[Partition], flops: int, policy: Policy) ->
     roundings = {product.row_rounding for part in layers for product in products(part)}
     if "by_tensor" in roundings:
         return (
-            f"this file rounds all the activations of a request with one scale; {_OPTION} gives"
-            " each row its own, which loses less and keeps the rows of a batch independent"
+            f"this file quantises all the activations of a request with one scale; {_OPTION} gives"
+            " each row its own, which is more accurate and keeps the rows of a batch independent"
         )
     if roundings - {None, "by_block"}:
         return (
-            f"this file rounds activations with scales that were fixed in advance; {_OPTION}"
-            " gives each row its own, which loses less"
+            f"this file quantises activations with scales that were fixed in advance; {_OPTION}"
+            " gives each row its own, which is more accurate"
         )
     floats = [part for part in layers if not any(each.integers for each in products(part))]
     weights = sum(each.depth * sum(each.widths) for part in floats for each in products(part))

@@ -14,7 +14,7 @@ from fuseline_planner.partition.claims import Claims, Declined, Engine, Match, r
 from fuseline_planner.partition.operands import Operands
 
 EXPORT_ADVICE = (
-    "each expert is picked out with NonZero and put back with a Scatter, which hides the layer; "
+    "each expert is picked out with NonZero and put back with a Scatter, which can't be fused; "
     'export it with gathered weights, as experts_implementation="batched_mm" does'
 )
 
@@ -77,9 +77,9 @@ def _experts(claims: Claims, total: Operation, outputs: Value, shares: Value) ->
         return None
     pairs = ((claims.made_by(a, *ACTIVATIONS), b) for a, b in gating.orders())
     found = next(((activation, b) for activation, b in pairs if activation), None)
-    activation, linear = require(found, gating, "the experts' gate has no activation that we know")
+    activation, linear = require(found, gating, "the experts' gate has no supported activation")
     parts = (activation.inputs[0], linear)
-    reason = "the experts are not one gated product of gathered weights, without bias"
+    reason = "the experts are not gated feed-forward layers with gathered weights and no bias"
     gate, up = (require(_gathered(claims, part), gating, reason) for part in parts)
     same = gate.x.same_elements(up.x) and all(
         other.indices.same_elements(down.indices) for other in (gate, up)

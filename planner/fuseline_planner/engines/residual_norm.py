@@ -89,7 +89,9 @@ def _narrows(cast: Operation) -> bool:
 def match(claims: Claims, norm: Operation) -> Match | None:
     x, *given = norm.inputs
     width = fixed(norm.attributes["width"], norm, "the width of a row")
-    rows = require(exact_div(product(x.shape), width), norm, "the rows are not whole")
+    rows = require(
+        exact_div(product(x.shape), width), norm, "its input does not divide evenly into rows"
+    )
     vectors = [
         require(along(value, rows, width), norm, "its scale or bias is not one constant row")
         for value in given

@@ -133,7 +133,7 @@ def _layer(block: Block, inputs: Sequence[Value]) -> Layer:
         raise NoGeneration(f"{describe_attention(block)} has no fixed number of heads")
     if block.score_grid or block.probability_grid:
         raise NoGeneration(
-            f"{describe_attention(block)} rounds its scores; upload it with `precision: int8`"
+            f"{describe_attention(block)} quantises its scores; upload it with `precision: int8`"
         )
     return Layer(block, heads, keys, values)
 
@@ -167,7 +167,8 @@ def _cache(block: Block, place: int, inputs: Sequence[Value]) -> Cache:
             if is_whole and seen.layout == _by_head(root.shape, seen.shape, batch * groups, tokens):
                 return Cache(past.root, parts[1], joined, groups, size, factor)
     raise NoGeneration(
-        f"the cache of {where} is no input of shape [batch, heads, tokens, head size]; export the"
+        f"the cache of {where} is not an input of shape [batch, heads, tokens, head size]; export"
+        " the"
         " model again with a recent optimum"
     )
 
@@ -243,5 +244,7 @@ def _presents(graph: SemanticGraph, caches: Sequence[Cache]) -> dict[str, str]:
                     pending += (operand.root for operand in root.producer.inputs)
     for cache in caches:
         if name_of(cache.past) not in presents:
-            raise NoGeneration(f"no output is the next value of {quoted(name_of(cache.past))}")
+            raise NoGeneration(
+                f"no output holds the updated key-value cache for {quoted(name_of(cache.past))}"
+            )
     return presents

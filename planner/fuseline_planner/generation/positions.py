@@ -150,7 +150,7 @@ class _Masks:
             if not ((seen | (bias <= _HIDES)).all() and (seen == seen[0]).all()):
                 raise NoGeneration(
                     f"{describe_attention(layer.block)} adds a bias to its scores, as ALiBi does,"
-                    " which the paged kernels lack"
+                    " which the paged attention kernels do not support"
                 )
             yield seen[0]
 

@@ -118,7 +118,10 @@ def _read_by_position(decoder: Decoder, dependence: Dependence) -> list[ir.Value
         elif decoder.roles.get(decoder.graph.values[wanted]) == "cache":
             raise NoGeneration(f"its cache {quoted(wanted.name or '')} is read outside attention")
         elif (node := wanted.producer()) and any(True for _ in subgraphs(node)):
-            raise NoGeneration(f"the {node.op_type} node {quoted(node.name or '')} is control flow")
+            raise NoGeneration(
+                f"the {node.op_type} node {quoted(node.name or '')} is control flow, which"
+                " generation does not support"
+            )
         elif dependence.of(wanted) == Varies.BY_TOKEN:
             pending += operands(wanted)
     return [x for x in seen if isinstance(x, ir.Value) and dependence.of(x) == Varies.BY_POSITION]

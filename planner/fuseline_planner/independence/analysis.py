@@ -23,7 +23,7 @@ from fuseline_planner.partition.partitions import Partitioning
 P = ParamSpec("P")
 T = TypeVar("T")
 _SUGGESTION = (
-    'masked tokens do not reach the others, so the option "padding": "skip" would save their work'
+    'masked tokens do not affect the others, so the option "padding": "skip" would save their work'
 )
 _NO_MASK = "no input can be a mask of shape [batch, tokens], with both axes dynamic"
 
@@ -74,7 +74,7 @@ def _no_padding(graph: SemanticGraph, reason: str) -> Padding | None:
     """What the plan says where no mask was found."""
     if not any(_is_sequence(*port) for port in required_inputs(graph).items()):
         return None
-    note = "no input was shown to be a mask that keeps padding from the answer"
+    note = "no input was found to be a mask that stops padding from changing the answer"
     return Padding(
         mask="", inputs=(), outputs={}, skipped=False, extensible=False, note=note, reason=reason
     )
@@ -107,7 +107,10 @@ def _padding(
             elif appending.outputs == padding.outputs or not skip:
                 padding = appending
             else:  # the plan has one list of outputs, both to zero and to cut
-                reason = 'an output has tokens that are never skipped; use "padding": "keep"'
+                reason = (
+                    "an output is computed at masked tokens too; to batch texts of different"
+                    ' lengths, use "padding": "keep"'
+                )
                 padding = padding.model_copy(update={"reason": reason})
             note = _saving(packed) if skip else _SUGGESTION
             padding = padding.model_copy(update={"skipped": skip, "note": note})
@@ -172,4 +175,4 @@ def _saving(packed: Packing) -> str:
     ]
     if all(call in packed.calls for call in calls):
         return "masked tokens cost no work"
-    return "masked tokens cost no products or norms, but an attention with a dense mask spans them"
+    return "products and norms skip masked tokens, but attention with a dense mask computes them"

@@ -91,7 +91,7 @@ class AppendedPadding(TokenTracker):
             self.strides[operation.result] = 1
         elif any(map(self._is_cached, operation.inputs)):
             if any(operand.root in self.strides for operand in operation.inputs):
-                raise NotIndependent(f"{describe(operation)} works across the tokens")
+                raise NotIndependent(f"{describe(operation)} mixes values across the tokens")
             self._keys.step(operation)
         elif not (self._extends_cache(operation) or self._sums_earlier_tokens(operation)):
             super().step(operation)
@@ -102,7 +102,7 @@ class AppendedPadding(TokenTracker):
         if not (masks or any(map(self.is_touched, (block.q, block.k, block.v)))):
             return
         if self.varying & symbols(*causal_offsets(block)):
-            raise NotIndependent(f"the causal mask of {where} moves with the number of tokens")
+            raise NotIndependent(f"the causal mask of {where} shifts with the number of tokens")
         for mask in masks:
             self._check_mask(mask, where)
         presents = self._own_cache(block) if has_own_cache(block) else []
@@ -252,7 +252,9 @@ class AppendedPadding(TokenTracker):
             if not (is_self_attention and reaches and self.shows_real_key(block, own_key=True)):
                 raise NotIndependent(f"a mask of {where} may hide every key from a real token")
             if not (block.zeroes_nan or self._is_finite_at_padding(block)):
-                raise NotIndependent(f"{where} may give NaN at padding, which would spread")
+                raise NotIndependent(
+                    f"{where} may give NaN at padding, which would spread to real tokens"
+                )
             self.full_masks_only = True
         if hidden > DEAD_SCORE and not self._score_range(block, own_key) + _UNDERFLOW < -hidden:
             raise NotIndependent(

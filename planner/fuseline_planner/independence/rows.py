@@ -48,7 +48,7 @@ def _batch_axis(inputs: dict[str, Value]) -> Extent:
     first: tuple[str, Extent] | None = None
     for name, value in inputs.items():
         if not value.ranked:
-            raise NotIndependent(f"the input '{name}' is no tensor of numbers with a known rank")
+            raise NotIndependent(f"the input '{name}' is not a numeric tensor of known rank")
         if not value.shape:
             raise NotIndependent(f"the input '{name}' is a scalar, so it has no batch axis")
         if not symbol_name(extent := value.shape[0]):
@@ -75,6 +75,8 @@ def _check_output(rows: RowTracker, output: ir.Value) -> None:
     rows.require_unmixed(value)
     stride = rows.stride_in(value, None)
     if not (isinstance(output.type, ir.TensorType | None) or _is_zip_map(value)):
-        raise NotIndependent(f"the output '{output.name}' is a sequence or a map, with no rows")
+        raise NotIndependent(
+            f"the output '{output.name}' is a sequence or a map, so it has no batch axis"
+        )
     if value.shape[:1] != (rows.axis,) or stride != dense_stride(value.shape, 0):
         raise NotIndependent(f"the first axis of the output '{output.name}' is not the batch")

@@ -27,7 +27,7 @@ class SkippedPadding(TokenTracker):
 
     def inputs(self) -> dict[str, Value]:
         if not symbol_name(self.axis):
-            raise NotIndependent("the mask spans a key-value cache")
+            raise NotIndependent("the mask also covers the tokens in a key-value cache")
         return super().inputs()
 
     def step(self, operation: Operation) -> None:
@@ -55,7 +55,7 @@ class SkippedPadding(TokenTracker):
             by_key = [labelled(value, [None, "k"]) for value in (block.k, block.v)]
             by_key += [self._by_key(mask, where) for mask in masks]
             if self.common_axis(AxisMap(by_key, by_key), operation) != TrackedAxis("k", 1):
-                raise NotIndependent(f"the keys of {where} are not the tokens")
+                raise NotIndependent(f"{where} does not have one key for each token")
             # Hidden keys weigh nothing, because each query that matters sees another key.
             self.hidden_score(block)
             own_key = block.q.shape[1] == self.axis

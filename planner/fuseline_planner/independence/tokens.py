@@ -45,7 +45,9 @@ class TokenTracker(AxisTracker):
             if symbols(self.axis) & symbols(*value.shape):
                 fits = value is self.mask or value.shape[1] == self.axis
                 if not fits or symbols(self.axis) & symbols(*value.shape[2:]):
-                    raise NotIndependent(f"the input '{name}' has tokens on another axis than 1")
+                    raise NotIndependent(
+                        f"the input '{name}' has its tokens on an axis other than 1"
+                    )
                 found[name] = value
         return found
 
@@ -86,7 +88,7 @@ class TokenTracker(AxisTracker):
         for number, extent in enumerate(value.shape):
             if (extent, strides.dense_stride(value.shape, number)) == (self.axis, stride):
                 return number
-        raise NotIndependent(f"the output '{output.name}' has no axis of tokens alone")
+        raise NotIndependent(f"the output '{output.name}' has no separate axis for the tokens")
 
     def _pools(self, operation: Operation) -> bool:
         """Whether it is a sum or a maximum over tokens, to which the hidden ones add nothing."""
@@ -106,7 +108,7 @@ class TokenTracker(AxisTracker):
         return True
 
     def attend(self, block: Block) -> None:
-        raise NotIndependent(f"{describe_attention(block)} works across the tokens")
+        raise NotIndependent(f"{describe_attention(block)} mixes values across the tokens")
 
     def hidden_score(self, block: Block, *, at_ends: bool = False) -> float:
         """What the masks make of a score of 0 at a hidden key. Raises `NotIndependent`."""
@@ -118,7 +120,7 @@ class TokenTracker(AxisTracker):
             lowest = min(lowest, evaluator.score(mask) or 0)
         if lowest > HIDDEN or block.k.shape[1] != self.mask.shape[1]:
             raise NotIndependent(
-                f"no mask hides padding from {describe_attention(block)}, wherever in a row it lies"
+                f"no mask hides padding from {describe_attention(block)} at every position in a row"
             )
         self.uses_mask = True
         return lowest

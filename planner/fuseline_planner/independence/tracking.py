@@ -170,7 +170,7 @@ class AxisTracker:
         return tracked.steps * strides.dense_stride(tensor.shape, number)
 
     def _mixing(self, operation: Operation) -> str:
-        return f"{describe(operation)} works across {self.noun}"
+        return f"{describe(operation)} mixes values across {self.noun}"
 
 
 def describe(operation: Operation) -> str:

@@ -52,8 +52,10 @@ def span_of(tensor: onnx.TensorProto) -> Span | None:
     entries: dict[str, str] = {}
     for entry in tensor.external_data:
         if entry.key not in _KEYS or entry.key in entries:
-            fault = "twice" if entry.key in entries else "that ONNX does not define"
-            raise ModelError(f"{weight} has an external entry {quoted(entry.key)} {fault}")
+            fault = " twice" if entry.key in entries else ", which ONNX does not define"
+            raise ModelError(
+                f"{weight} has the external_data key {quoted(entry.key)}{fault}; {_RESAVE}"
+            )
         entries[entry.key] = entry.value
     location = entries.get("location", "")
     if not location or "\0" in location or _MEMORY_TAG.search(location):
@@ -65,7 +67,7 @@ def span_of(tensor: onnx.TensorProto) -> Span | None:
         )
     offset, length = entries.get("offset", "0"), entries.get("length", "0")
     if not all(re.fullmatch(r"[0-9]{1,19}", number) for number in (offset, length)):
-        raise ModelError(f"the offset or length of {weight} is no count of bytes; {_RESAVE}")
+        raise ModelError(f"the offset or length of {weight} is not a valid byte count; {_RESAVE}")
     size = _bytes_in(tensor, weight)
     if int(length) not in (0, size):
         raise ModelError(f"{weight} has a length of {length} bytes, but its shape takes {size}")
@@ -78,7 +80,7 @@ def _bytes_in(tensor: onnx.TensorProto, weight: str) -> int:
     try:
         bits = ir.DataType(tensor.data_type).bitwidth
     except (TypeError, ValueError):
-        raise ModelError(f"{weight} is external, which its type does not allow") from None
+        raise ModelError(f"{weight} has a type that can't be stored in a data file") from None
     return (math.prod(tensor.dims) * bits + 7) // 8
 
 

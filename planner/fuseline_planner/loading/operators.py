@@ -21,7 +21,7 @@ def check_operators(model: onnx.ModelProto, functions: Functions) -> None:
         if domain == DOMAIN:  # its attributes are machine code, which only we may write
             raise UnsupportedModel(
                 f"the model has operators of the domain '{DOMAIN}', so Fuseline has planned it "
-                "already; upload its source instead"
+                "already; upload the original model instead"
             )
         if operator in _PRECOMPILED:
             raise UnsupportedModel(
@@ -31,7 +31,7 @@ def check_operators(model: onnx.ModelProto, functions: Functions) -> None:
         if domain in _LAYOUT_DOMAINS:
             raise UnsupportedModel(
                 f"the model has operators of the domain '{domain}', so ONNX Runtime has optimised"
-                " it for one machine; upload its source instead"
+                " it for one machine; upload the original model instead"
             )
         if domain not in _DOMAINS and called not in functions:
             raise UnsupportedModel(

@@ -106,4 +106,4 @@ class Boundaries:
             return None
 
         reasons = list(dict.fromkeys(filter(None, map(reason, nodes))))
-        return f"{' and '.join(reasons)} serve unchanged" if reasons else None
+        return f"{' and '.join(reasons)} are left to ONNX Runtime" if reasons else None

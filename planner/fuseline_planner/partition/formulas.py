@@ -186,7 +186,11 @@ class Formula:
                 return Step(step.function, tuple(given))
             view = views[count + tables.index(step)]
             layout = step.data.layout_over(operands.tensor(view.slot))
-            stride = require(layout and stride_of(layout.axes[step.axis]), anchor, "no stride")
+            stride = require(
+                layout and stride_of(layout.axes[step.axis]),
+                anchor,
+                "the axis that it indexes has no single stride",
+            )
             return Lookup(view, register(step.index), stride, step.data.shape[step.axis])
 
         read: list[View | Ramp] = [
@@ -244,7 +248,7 @@ class Formula:
     def _seen(self, value: Value, operand: Value | None) -> Value:
         """An operand of the operation behind `value`, through the same view."""
         seen = operand if value.whole else operand and value.rebased(operand)
-        return require(seen, self._anchor, "no strides describe one of its operands")
+        return require(seen, self._anchor, "one of its operands can't be read as a strided view")
 
     def _applied(self, operation: Operation, terms: list[Term]) -> Term:
         kind, result = operation.kind, operation.result
@@ -290,7 +294,11 @@ class Formula:
         for part in concat.inputs:
             places = Value(None, _INT64, Layout.dense(shape), ramp=replace(along, offset=-start))
             ramp = ramps.ramp_of(self._seen(value, places))
-            index = self._operand(require(ramp, self._anchor, "no strides describe its parts"))
+            index = self._operand(
+                require(
+                    ramp, self._anchor, "the inputs of its Concat can't be read as strided views"
+                )
+            )
             first = self._seen(value, _first(part, axis, shape))
             own = self._lookup(_Table(part, axis, first, index))
             if found is not None:

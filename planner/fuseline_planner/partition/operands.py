@@ -45,7 +45,7 @@ class Operands:
 
     def read(self, value: Value | None, accept: Accept, nearest: bool = False) -> Placed:
         found = [p for p in self._claims.placements(value) if accept(p[1])] if value else []
-        require(bool(found), self._anchor, "no strides describe one of its operands")
+        require(bool(found), self._anchor, "one of its operands can't be read as a strided view")
         tensor, layout = found[-1 if nearest else 0]
         if tensor not in self._inputs:
             self._inputs.append(tensor)
@@ -58,7 +58,9 @@ class Operands:
             for tensor, layout in self._claims.placements(value)
             if layout.is_dense(tensor.size) and shape in (None, tensor.shape)
         )
-        self._inputs.append(require(next(found, None), self._anchor, "an operand is not dense"))
+        self._inputs.append(
+            require(next(found, None), self._anchor, "an operand is not contiguous")
+        )
 
     def write(self, result: Value | None, accept: Accept) -> Placed:
         """Takes the next output, for the farthest permutation of the result that will do.
@@ -69,7 +71,11 @@ class Operands:
             if result and (layout := result.layout_over(result.root, landing)) and accept(layout):
                 self._outputs[source] = tensor.tensor
                 return len(self._outputs) - 1, layout
-        return require(None, self._anchor, "the kernel can't write its result in that order")
+        return require(
+            None,
+            self._anchor,
+            "the kernel can't write its result in the layout that the model needs",
+        )
 
     def write_dense(
         self, result: Value, shape: Shape | None = None, *, keeps_shape: bool = False

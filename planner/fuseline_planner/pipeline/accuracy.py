@@ -22,7 +22,9 @@ from fuseline_planner.verification.workbench import Workbench
 # Shares of the tolerance. Verification runs with ONNX Runtime's fusions, which move the error a
 # little. Where layers must move anyway, room is left for requests that lose more than these.
 _ACCEPTED, _AIM = 0.95, 0.85
-_REASON = "the model is near or past its tolerance, and this layer is among those that lose most"
+_REASON = (
+    "the model is near or past its tolerance, and this layer is among those that add the most error"
+)
 
 
 class TablesTooCoarse(Exception):

@@ -139,4 +139,6 @@ def _defect(path: Path, plan: Plan, whole: Workbench, reference: Reference) -> F
         return Fallback.because("execution", f"the joined branches failed: {failure}")
     if judgement.verdict != "disagrees":
         return None
-    return Fallback.because("mismatch", f"each branch agrees, but joined {judgement.reason}")
+    return Fallback.because(
+        "mismatch", f"each branch is correct alone, but once they are joined {judgement.reason}"
+    )

@@ -60,7 +60,9 @@ def build(
     """
     options.check_target(backend.kind)
     if output.resolve() == model.absolute().parent.resolve():
-        raise InvalidOptions("the output folder holds the model, which could be overwritten")
+        raise InvalidOptions(
+            "the output folder holds the model, which could be overwritten; choose another folder"
+        )
     settings = settings_for(backend, options, threads)
     say = progress or (lambda stage: None)
     with tempfile.TemporaryDirectory(prefix="fuseline-") as scratch:

@@ -27,7 +27,10 @@ from fuseline_planner.verification.workbench import Workbench
 
 _SECONDS = 20.0  # after which the CPU starts no larger request
 _UNCHECKED = "the card's reference was not checked, because the CPU could not run the source"
-_NOISY = "the reference was taken on the CPU, because the card's was not within the tolerance of it"
+_NOISY = (
+    "the reference was taken on the CPU, because the card's results differed from the CPU's by"
+    " more than the tolerance"
+)
 
 
 class WrongOnCard(Exception):
@@ -64,7 +67,7 @@ def _unchecked(reference: Reference) -> Reference:
     for name, floor in reference.nudged_floor.items():
         if floor >= UNRELATED and name not in reference.sensitivity.random:
             raise UnsupportedModel(
-                f"two runs of the model on the card give {quoted(name)} with nothing in common, and"
+                f"two runs of the model on the card give unrelated values for {quoted(name)}, and"
                 " the CPU can't run it to tell whether the card is wrong; check the card with"
                 " `fuseline doctor`, and send a sample or export the model in fp32"
             )

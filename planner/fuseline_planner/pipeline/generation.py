@@ -127,7 +127,7 @@ def _planned(
             plan = _verified(plan, planned, decoder, step, form, highest_id, output, target)
         except SessionFailure as failure:
             raise NoGeneration(
-                f"it failed while its steps were being verified ({failure})"
+                f"it failed while generation was being verified ({failure})"
             ) from None
     return plan, step.context
 
@@ -199,8 +199,8 @@ def _verified(
     error = distance(np.concatenate(found), np.concatenate(expected))
     if not error <= bound(plan.tolerance, floor):
         raise NoGeneration(
-            f"its logits in steps are {describe_error(error)} the source's, and the tolerance is"
-            f" {plan.tolerance:g}"
+            f"when it generates, its logits differ from the source model's {describe_error(error)},"
+            f" and the tolerance is {plan.tolerance:g}"
         )
     measured = {"relative_error": error, "noise_floor": floor, "cuda_graphs": session.replays}
     return plan.model_copy(update=measured)

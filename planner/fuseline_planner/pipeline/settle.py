@@ -111,7 +111,9 @@ def report(
         suggestion=suggestion(verified.decisions, work_of(described).total, bench.policy),
     )
     if bench.upload:
-        plan = plan.with_note("the reference has the file's weights, and rounds no activations")
+        plan = plan.with_note(
+            "the reference uses the file's quantised weights, with activations in floating point"
+        )
     if applied(verified.decisions):
         for table in rounded_tables(bench.graph.model):
             plan = plan.with_note(f"the tied embedding table {quoted(table)} is stored in 8 bits")

@@ -77,7 +77,9 @@ def typed_sample(model: ir.Model, sample: Sample, number: int) -> dict[str, Arra
         except (ValueError, TypeError, OverflowError):
             intact = False
         if not intact:
-            raise InvalidSample(f"'{name}' of sample {number} is no tensor of {dtype.name} values")
+            raise InvalidSample(
+                f"'{name}' of sample {number} is not a tensor of {dtype.name} values"
+            )
     return feeds
 
 

@@ -46,7 +46,7 @@ def runnable(upload: Source, settings: SessionSettings, folder: Path, *, offline
             save_model(exact(source.model, on_any_cpu=on_any_cpu), source.path)
             failure = _failure(source.path, settings)
     if failure:
-        where = " on the CPU, where the source must run for this card" * settings.source_on_cpu
+        where = " on the CPU, which stands in for this card" * settings.source_on_cpu
         raise UnsupportedModel(f"ONNX Runtime can't load the model{where}: {failure}") from failure
     return source
 

@@ -71,7 +71,7 @@ def compare_with_cpu(library: str, device: int) -> float:
     with np.errstate(all="ignore"):
         error = float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
     if not error <= _ALLOWED:
-        raise WrongResult(f"a result on the card is {error:.1e} from the CPU's")
+        raise WrongResult(f"a result on the card differs from the CPU's by {error:.1e}")
     return error
 
 

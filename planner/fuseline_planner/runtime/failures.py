@@ -58,7 +58,9 @@ def translate(error: Exception, model: Path) -> Exception:
     if "terminate flag" in evidence:
         return Terminated("the run was stopped before it finished")
     if _OVER_LIMIT in evidence:
-        return OverDeviceLimit("the tensors pass the limit on device memory; send a smaller batch")
+        return OverDeviceLimit(
+            "the tensors exceed the limit on device memory; send a smaller batch"
+        )
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(evidence):
         return OutOfMemory("the tensors do not fit in memory; send a smaller batch")
     if _GUARD in evidence:

@@ -36,7 +36,8 @@ def append_pooling(
     """Adds an output to the model, and returns its name and its width."""
     if (opset := model.opset_imports.get("", 0)) < _OLDEST_OPSET:
         raise NoTask(
-            f"pooling needs opset {_OLDEST_OPSET} or later, and it has {opset}; export it again"
+            f"pooling needs opset {_OLDEST_OPSET} or later, and the model has {opset}; export it"
+            " with a newer one"
         )
     names = Names(model)
     head = _Head(Writer(names, prefix="pooling/"), opset, tokens, mask, has_cache)
@@ -49,7 +50,7 @@ def append_pooling(
         if layer.weight.shape[1] != width:
             raise InvalidCompanion(
                 f"{quoted(layer.file)} takes vectors of {layer.weight.shape[1]} numbers, but the"
-                f" pooling gives {width}; upload the files of one model"
+                f" pooling gives {width}; upload files that all come from the same model"
             )
         vector, width = head.dense(vector, layer), len(layer.weight)
     vector.name, vector.type = names.new("pooling/embedding"), ir.TensorType(ir.DataType.FLOAT)

@@ -109,7 +109,7 @@ def _classifier(text: TextModel, width: int, config: ModelConfig) -> TextModel:
     if named and sorted(named) != list(range(width)):
         raise InvalidCompanion(
             f"'config.json' names {len(named)} labels, but the model has {width} scores;"
-            " upload the files of one model"
+            " upload files that all come from the same model"
         )
     labels = tuple(str(named.get(number, f"LABEL_{number}")) for number in range(width))
     tasks = ("rerank", "classify") if width == 1 else ("classify",)

@@ -88,7 +88,7 @@ class Benchmark:
         cases += [typed_sample(bench.graph.model, one, n) for n, one in enumerate(samples, 1)]
         cases = cases or small_and_large(bench)
         if not cases:
-            raise InvalidInput("the model ran on no generated input; give shapes or a sample")
+            raise InvalidInput("the model failed on every generated input; give shapes or a sample")
         return [self._reference(feeds) for feeds in cases]
 
     def run(
@@ -113,7 +113,10 @@ class Benchmark:
                 say(f"comparing case {number} of {len(references)}")
                 cases.append(self._case(planned, rivals, reference, plan))
         except SessionFailure as failure:
-            raise InvalidInput(f"the two can't be compared on these inputs: {failure}") from failure
+            raise InvalidInput(
+                "the planned model and stock ONNX Runtime can't be compared on these inputs:"
+                f" {failure}"
+            ) from failure
         return Comparison(
             target=plan.target,
             hardware=bench.policy.backend.hardware,
@@ -167,7 +170,9 @@ class Benchmark:
             self._check_shape(name, shape)
         graph, sizes = self._bench.graph, self._bench.sizer.read(shapes)
         if (feeds := model_inputs(graph, sizes, np.random.default_rng(0), shapes)) is None:
-            raise InvalidInput("not every input follows from these shapes; give more, or a sample")
+            raise InvalidInput(
+                "these shapes do not determine every input's shape; give more shapes, or a sample"
+            )
         return lifelike(feeds) if self._bench.at_int8 else feeds
 
     def _check_shape(self, name: str, shape: Sequence[int]) -> None:

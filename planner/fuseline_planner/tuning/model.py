@@ -46,7 +46,7 @@ _LAYOUT_LOST = (
     " layout of its convolutions"
 )
 _CACHE_LOST = (
-    "at the samples, the whole model is faster with ONNX Runtime's GroupQueryAttention, which"
+    "on the samples, the whole model is faster with ONNX Runtime's GroupQueryAttention, which"
     " copies its cache less often"
 )
 

@@ -56,7 +56,7 @@ def confirmed(
     try:
         doubt = _doubt(session, request := _request(session, bench, samples), is_noise)
     except (SessionFailure, OutOfMemory, Terminated) as failure:
-        request, doubt = None, f"a probe of that failed ({failure})"
+        request, doubt = None, f"the test run to confirm it failed ({failure})"
     if doubt or request is None:
         return independence.without_batching(
             f"the graph shows its rows to be independent, but {doubt}"
@@ -70,7 +70,7 @@ def confirmed(
             " send texts of equal length"
         )
         padding = padding.model_copy(update={"extensible": False, "reason": reason})
-    reason = f"{independence.batching.reason}, and a probe confirms it"
+    reason = f"{independence.batching.reason}, and a test run confirms it"
     return replace(independence, batching=Batching(enabled=True, reason=reason), padding=padding)
 
 
@@ -101,7 +101,7 @@ def _doubt(session: Session, whole: TimedRun | None, is_noise: _IsNoise) -> str 
         _joined([one.outputs for one in alone]), whole.outputs
     ).items():
         if not is_noise(name, error):
-            return f"in a probe '{name}' moved by {error:.1e} with the other rows of its batch"
+            return f"in a test run '{name}' changed by {error:.1e} when its rows were batched"
     return None
 
 
@@ -123,7 +123,7 @@ def _padding_doubt(
     feeds = {**feeds, padding.mask: np.ones_like(feeds[padding.mask])}
     appended = min(_APPENDED, *(feeds[name].shape[1] - 1 for name in padding.inputs))
     if appended < 1:
-        return "the model ran on no probe with more than one token"
+        return "no test input with more than one token was available to confirm it"
     short, padded = dict(feeds), dict(feeds)
     for name in padding.inputs:
         short[name], padded[name] = feeds[name][:, :-appended].copy(), feeds[name].copy()
@@ -131,10 +131,10 @@ def _padding_doubt(
     try:
         expected, longer = timed_run(session, short).outputs, timed_run(session, padded).outputs
     except (SessionFailure, OutOfMemory, Terminated) as failure:
-        return f"a probe of that failed ({failure})"
+        return f"the test run to confirm it failed ({failure})"
     for name, axis in padding.outputs.items():
         longer[name] = longer[name].take(range(longer[name].shape[axis] - appended), axis)
     for name, error in output_errors(longer, expected).items():
         if not is_noise(name, error):
-            return f"in a probe '{name}' moved by {error:.1e} when padding was added"
+            return f"in a test run '{name}' changed by {error:.1e} when padding was added"
     return None

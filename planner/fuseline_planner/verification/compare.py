@@ -62,10 +62,10 @@ def non_finite(result: Any) -> set[str]:
 
 
 def describe_error(error: float) -> str:
-    """Ends a sentence such as "'y' is ... the source's"."""
+    """Ends a sentence such as "'y' differs from the source model's ..."."""
     if math.isinf(error):
-        return "different in its shape, zeros, NaN or infinities from"
-    return f"{error:.1e} from"
+        return "in shape, zeros, NaN or infinities"
+    return f"by {error:.1e}"
 
 
 def _float_error(actual: Array, expected: Array) -> float:

@@ -98,7 +98,7 @@ def _judge_output(
     in_source = non_finite([request.outputs[name] for request in reference.requests])
     for run in runs:
         if stray := run.non_finite - in_source:
-            reason = f"'{name}' holds {min(stray)}, and the source's does not"
+            reason = f"the output '{name}' holds {min(stray)}, and the source model's does not"
             return Judgement("disagrees", UNRELATED, reason, (run.request,))
 
     def result(verdict: Verdict, reason: str, among: Sequence[_OutputError] = runs) -> Judgement:
@@ -112,7 +112,10 @@ def _judge_output(
     for group in groups:
         if (min if may_tie else max)(run.error for run in group) > limit:
             how_far = describe_error(_worst(group).error)
-            reason = f"'{name}' is {how_far} the source's, and {limit:.1e} is allowed"
+            reason = (
+                f"the output '{name}' differs from the source model's {how_far}, and"
+                f" {limit:.1e} is allowed"
+            )
             return result("disagrees", reason, group)
 
     noise = _describe_noise(name, floor, reference)
@@ -125,7 +128,10 @@ def _judge_output(
         uncompared = f"'{name}' was not compared, except for {sought}: {noise}"
         return result(verdict, uncompared if error > tolerance else noise)
     if error > tolerance:
-        return result("agrees", f"'{name}' was held to {limit:.1e}, not the tolerance: {noise}")
+        return result(
+            "agrees",
+            f"'{name}' was allowed an error of {limit:.1e}, more than the tolerance: {noise}",
+        )
     return Judgement("agrees", error)
 
 
@@ -135,7 +141,7 @@ def _worst(runs: Sequence[_OutputError]) -> _OutputError:
 
 def _describe_noise(name: str, floor: float, reference: Reference) -> str:
     amount = f"by {floor:.0%}" if floor >= 0.01 else f"by {floor:.1e}"
-    cause = "it amplifies rounding or adds it up"
+    cause = "it amplifies rounding errors or accumulates them"
     if name in reference.sensitivity.random:
         cause = "it draws random numbers"
     elif name in reference.sensitivity.quantised:

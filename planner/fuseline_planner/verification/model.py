@@ -132,7 +132,9 @@ def _retreat(bench: Workbench, decisions: Decisions, judgement: Judgement) -> De
     if judgement.verdict == "unsure":
         unchecked = [part for part, made in applied(decisions).items() if made.error is None]
         verdict = Decision.declined(
-            "unavailable", "no input could show it or the whole model to be right"
+            "unavailable",
+            "no input was found on which this kernel or the whole model could be checked; send a"
+            " sample",
         )
         return decisions | dict.fromkeys(unchecked, replace(verdict, depends_on_weights=True))
     if judgement.verdict == "fails":
@@ -149,15 +151,13 @@ def _retreat(bench: Workbench, decisions: Decisions, judgement: Judgement) -> De
         by_error = sorted(finer, key=lambda part: decisions[part].error or 0)
         for part in by_error[len(by_error) // 2 :]:
             group, step = finer[part]
-            refined = refine(
-                PartitionVerifier(bench, part), decisions[part], step, f"the model's {reason}"
-            )
+            refined = refine(PartitionVerifier(bench, part), decisions[part], step, reason or "")
             result |= dict.fromkeys(group, refined)
         return result
     if (judgement.error or 0) <= bench.rounding.tolerance:
         return all_declined(decisions, "accuracy", f"in the planned model {reason}")
     return all_declined(
-        decisions, "mismatch", f"each kernel agrees, but in the whole model {reason}"
+        decisions, "mismatch", f"each kernel is correct alone, but in the whole model {reason}"
     )
 
 
@@ -171,9 +171,14 @@ def _report(
         notes.append(_how_kernels_were_checked(len(kernels.keys() & compared), len(kernels)))
     errors = [made.error for made in kernels.values() if made.error is not None]
     if not whole and (worst := max(errors, default=0)) > bench.tolerance:
-        notes.append(f"rounding explains why one kernel is {worst:.1e} from its source nodes")
+        notes.append(
+            f"rounding explains why one kernel differs from its source nodes by {worst:.1e}"
+        )
     if not outcome.settings.ort_fusions:
-        notes.append("ONNX Runtime's own fusions are off, because the model agrees without them")
+        notes.append(
+            "ONNX Runtime's own fusions are off, because the model passes verification only"
+            " without them"
+        )
     outputs = reference.nudged_floor | reference.fused_floor
     floors = [min(reference.floor(name, bench.tolerance), UNRELATED) for name in outputs]
     shapes = {repr(shapes): shapes for shapes in (shapes_of(r.feeds) for r in reference.requests)}

@@ -207,7 +207,7 @@ class PartitionVerifier:
                 inputs = "inputs" if self._activations is None else "a real run's activations"
                 return Decision.declined(
                     "accuracy" if found.error <= rounds.of_partition() else "mismatch",
-                    f"{found.reason}, on {inputs} of {shapes}",
+                    f"{found.reason}, on {inputs} with the shapes {shapes}",
                 )
         if refusals and not agreed:
             raise refusals[0]

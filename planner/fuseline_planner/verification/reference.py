@@ -100,7 +100,7 @@ def take_reference(bench: Workbench, samples: Sequence[Feeds]) -> Reference:
         )
     if not firsts:
         notes.append(
-            "the whole model was not compared, because the source ran on no generated input "
+            "the whole model was not compared, because the source failed on every generated input "
             f"({generated.last_failure}); send a sample to have it compared"
         )
 

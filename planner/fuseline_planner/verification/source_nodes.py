@@ -135,5 +135,5 @@ class SourceNodes:
 
 
 def _differs(error: float, limit: float, where: str = "") -> Comparison:
-    reason = f"the kernel is {describe_error(error)} its source nodes{where}"
+    reason = f"the kernel differs from its source nodes {describe_error(error)}{where}"
     return Comparison("differs", error, f"{reason}, and {limit:.1e} is allowed")

@@ -88,7 +88,7 @@ def test_gemm_with_a_matrix_addend_is_a_near_miss(net):
 def test_gelu_with_another_constant_is_no_gelu(net, x, lookalike):
     plan = checked(net, lookalike(net, net.linear(x, 12, 20)))
     assert plan.problem("linear_epilogue").activation == "identity"
-    assert "this is no gelu" in plan.misses("linear_epilogue")
+    assert "this is not gelu" in plan.misses("linear_epilogue")
 
 
 def test_a_weight_that_is_also_an_input_is_no_constant(net, x):

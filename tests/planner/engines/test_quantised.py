@@ -272,11 +272,11 @@ def test_a_half_precision_product_by_block_keeps_its_integers():
 
 
 NEAR_MISSES = {
-    "no kernel has weights of 2 bits": lambda net, x: by_block(net, x, DEPTH, WIDTH, bits=2),
-    "no kernel has its g_idx": lambda net, x: by_block(
+    "no kernel supports weights of 2 bits": lambda net, x: by_block(net, x, DEPTH, WIDTH, bits=2),
+    "no kernel supports its g_idx": lambda net, x: by_block(
         net, x, DEPTH, WIDTH, block=16, more=[np.arange(DEPTH, dtype=np.int32) % 2]
     ),
-    "no kernel has weights of the type int16": lambda net, x: (
+    "no kernel supports weights of the type int16": lambda net, x: (
         x @ weight(net, DEPTH, WIDTH, dtype=np.int16)
     ),
     "needs its first operand from DynamicQuantizeLinear": lambda net, x: net.MatMulInteger(
@@ -298,7 +298,7 @@ def test_activations_of_16_bits_are_a_near_miss_and_cost_nothing_else(opset, dom
     net, fine = Net(opset), grid(1 / 4096, dtype=np.int16)
     x = net.DequantizeLinear(net.QuantizeLinear(tokens(net), *fine, **domain), *fine, **domain)
     plan = checked(net, x @ weight(net, DEPTH, WIDTH))
-    assert "no kernel has activations of the type int16" in plan.misses("linear_epilogue")
+    assert "no kernel supports activations of the type int16" in plan.misses("linear_epilogue")
     assert plan.engines == {"linear_epilogue": 1}
     assert plan.independence.batching.enabled
 

@@ -98,7 +98,7 @@ def without_keepdims(net, x):
 LOOKALIKES = {
     "the exponent is not 2": lambda net, x: net.layer_norm(x, WIDTH, exponent=4.0),
     "not the last ones": lambda net, x: net.layer_norm(x, WIDTH, axis=0),
-    "not divided by its own statistic": without_keepdims,
+    "not divided by its own standard deviation or RMS": without_keepdims,
     "not one constant row": lambda net, x: net.LayerNormalization(x, net.weight(WIDTH, 1)),
 }
 

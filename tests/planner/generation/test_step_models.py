@@ -229,7 +229,7 @@ def test_a_defect_in_planning_generation_does_not_fail_the_upload(tmp_path, monk
 
 def test_a_wrong_step_model_is_caught(tmp_path, monkeypatch):
     monkeypatch.setattr("fuseline_planner.generation.step_model.windows", lambda *_: [None, 30])
-    assert "logits in steps are" in planned(tmp_path, decoders.load()).text.reason
+    assert "when it generates, its logits differ" in planned(tmp_path, decoders.load()).text.reason
 
 
 @pytest.mark.parametrize(

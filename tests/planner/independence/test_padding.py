@@ -100,7 +100,10 @@ def test_what_comes_before_the_first_norm_may_mix_tokens_but_then_the_length_mat
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (lambda: encoder(lambda net, x, w: x.mean(1)), "ReduceMean .* works across the tokens"),
+        (
+            lambda: encoder(lambda net, x, w: x.mean(1)),
+            "ReduceMean .* mixes values across the tokens",
+        ),
         (lambda: encoder(lambda net, x, w: (x * (1.0 - w)).sum(1)), "ReduceSum .* across"),
         (lambda: encoder(lambda net, x, w: (x * w.cut(1, -1, -(2**62), -1)).sum(1)), "across"),
         (lambda: encoder(lambda net, x, w: net.Gather(x, 1, axis=1)), "only some of the tokens"),

@@ -171,7 +171,7 @@ def test_images_of_any_size_may_be_batched_unless_their_rows_meet(name):
 
 def test_a_skip_from_the_mean_of_the_batch_is_refused():
     plan = planned(lambda net, x: x + doubled(net, halved(net, x).mean(0)), ("n", 3, "h", "w"))
-    assert "works across the batch's rows" in plan.independence.batching.reason
+    assert "mixes values across the batch's rows" in plan.independence.batching.reason
 
 
 def zipped(body, outputs="seq(map(int64, float)) maps", label="int64"):
@@ -194,7 +194,7 @@ ZIP = "maps = ai.onnx.ml.ZipMap<classlabels_int64s = [3, 4]>(shares)"
 def test_a_list_with_a_map_for_each_row_may_be_batched(tmp_path, label):
     model = zipped(f"shares = Softmax<axis = 1>(scores) {ZIP}", label=label)
     batching = Workshop(tmp_path, model).build().plan.batching
-    assert batching.enabled and batching.reason.endswith("a probe confirms it"), batching.reason
+    assert batching.enabled and batching.reason.endswith("a test run confirms it"), batching.reason
 
 
 @pytest.mark.parametrize(
@@ -214,7 +214,7 @@ def test_the_probe_compares_maps_too(tmp_path, monkeypatch):
     monkeypatch.setattr(analysis, "independent_rows", lambda graph: None)
     monkeypatch.setattr(analysis, "_padding", lambda *_: (None, None))
     plan = Workshop(tmp_path, zipped(f"shares = Softmax<axis = 0>(scores) {ZIP}")).build().plan
-    assert not plan.batching.enabled and "in a probe 'maps' moved" in plan.batching.reason
+    assert not plan.batching.enabled and "in a test run 'maps' changed" in plan.batching.reason
 
 
 def test_a_fixed_batch_size_is_the_reason():
@@ -268,7 +268,7 @@ def test_what_is_shown_of_random_graphs_is_so():
 def test_the_probe_confirms_it_and_the_option_turns_it_off(tmp_path):
     workshop = Workshop(tmp_path, layers())
     batching = workshop.build().plan.batching
-    assert batching.enabled and batching.reason.endswith("a probe confirms it")
+    assert batching.enabled and batching.reason.endswith("a test run confirms it")
     assert not workshop.build(batching="off").plan.batching.enabled
 
 
@@ -279,4 +279,4 @@ def test_the_probe_catches_a_wrong_proof(tmp_path, monkeypatch):
     plan = (
         Workshop(tmp_path, net.model(net.Softmax(net.input("x", "batch", 4), axis=0))).build().plan
     )
-    assert not plan.batching.enabled and "in a probe" in plan.batching.reason
+    assert not plan.batching.enabled and "in a test run" in plan.batching.reason

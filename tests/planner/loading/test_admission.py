@@ -49,7 +49,7 @@ PLACES = {
 @pytest.mark.parametrize("place", PLACES)
 def test_operators_that_bring_code_are_refused_at_any_depth(tmp_path, place):
     for operator, said in [
-        (f"{DOMAIN}.Kernel", "upload its source"),
+        (f"{DOMAIN}.Kernel", "upload the original model"),
         ("com.microsoft.EPContext", "an EPContext node, which holds compiled code"),
         ("com.microsoft.Snpe", "compiled code"),
         ("com.microsoft.nchwc.Conv", "optimised it for one machine"),
@@ -63,7 +63,7 @@ def test_operators_that_bring_code_are_refused_at_any_depth(tmp_path, place):
 @pytest.mark.parametrize(("domain", "name"), [(DOMAIN, "Kernel"), ("com.microsoft", "EPContext")])
 def test_a_function_of_the_same_name_does_not_excuse_them(tmp_path, domain, name):
     text = f"{PORTS} {{ y = {domain}.{name}(x, c) }} {define(name, 'y = Neg(x)', domain)}"
-    with pytest.raises(UnsupportedModel, match=r"upload (its source|the model that)"):
+    with pytest.raises(UnsupportedModel, match=r"upload (the original model|the model that)"):
         load_model(save(tmp_path, parse(text)))
 
 

@@ -60,7 +60,7 @@ def test_a_body_serves_unchanged_and_may_read_a_kernels_result():
     for flag in (True, False):
         plan.agrees({"flag": np.array(flag)})
     assert plan.left == {"If"}
-    assert plan.only("portable").note == "control-flow bodies serve unchanged"
+    assert plan.only("portable").note == "control-flow bodies are left to ONNX Runtime"
 
 
 def test_a_local_function_is_fused_like_its_body():

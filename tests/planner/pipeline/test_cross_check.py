@@ -87,5 +87,5 @@ def test_a_bf16_source_is_checked_against_a_widened_copy(tmp_path):
 @pytest.mark.usefixtures("garbage")
 def test_garbage_that_the_cpu_cannot_check_is_never_called_verified(tmp_path):
     nodes = "h = Cast<to = 16>(x)  s = Add(h, h)  y = Cast<to = 1>(s)"  # the CPU has no such Add
-    with pytest.raises(UnsupportedModel, match="'y' with nothing in common"):
+    with pytest.raises(UnsupportedModel, match="unrelated values for 'y'"):
         built(tmp_path, parse(f"{PORTS} {{ {nodes} }}"))

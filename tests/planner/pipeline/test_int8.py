@@ -106,7 +106,7 @@ def test_decoders_are_in_int8(tmp_path, name):
 def test_the_source_of_a_quantised_file_has_its_weights_and_rounds_no_activations(tmp_path, form):
     shop = published(tmp_path, f"minilm.{form}")
     plan = shop.build(precision="int8").plan
-    assert "rounds no activations" in plan.verification.note
+    assert "activations in floating point" in plan.verification.note
     operators = {node.op_type for node in onnx.load(shop.output / "source.onnx").graph.node}
     assert not operators & {"DynamicQuantizeLinear", "QuantizeLinear", "MatMulInteger"}
 
@@ -161,7 +161,7 @@ def test_the_layer_that_loses_most_moves_and_the_cache_does_not_pass_that_on(tmp
         assert set(outcomes(built.plan)) == {"applied"}
         assert 0 < shop.error(feeds) < 8e-2
     assert built.plan_cached
-    assert "among those that lose most" in built.plan.partitions[3].note
+    assert "among those that add the most error" in built.plan.partitions[3].note
 
 
 def test_the_samples_decide_which_layers_move(tmp_path):

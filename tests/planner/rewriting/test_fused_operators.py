@@ -325,7 +325,7 @@ def test_a_feature_that_no_kernel_has_is_a_near_miss_and_its_node_stays(feature)
     outputs = group_query(net, extra=extra, **{n: v for n, v in given.items() if n == feature})
     feeds = {"lengths": integers(5, 5), "total": np.array(6, np.int32)}
     plan = Unverified(net.model(*outputs)).agrees(feeds, seq=6, past=0)
-    assert f"no kernel has its {feature}" in plan.misses("attention")
+    assert f"no kernel supports its {feature}" in plan.misses("attention")
     assert plan.left == {"GroupQueryAttention"}
 
 

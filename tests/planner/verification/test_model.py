@@ -80,7 +80,7 @@ def test_a_model_that_is_wrong_while_its_kernels_agree_leaves_the_source_to_serv
     shop = Workshop(tmp_path, layers(w2=LATER))
     plan = shop.build(backend=WrongInTheWholeModel(1.002, monkeypatch)).plan
     assert set(outcomes(plan)) == {"mismatch"}
-    assert "in the whole model 'y'" in plan.partitions[0].fallback.message
+    assert "in the whole model the output 'y'" in plan.partitions[0].fallback.message
     assert plan.verification.scope == "model"
     assert shop.error(X) < 1e-5
 

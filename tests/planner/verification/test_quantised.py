@@ -77,7 +77,7 @@ def product(plan):
 
 def assert_caught_alone(plan):
     assert product(plan).fallback.code == "mismatch"
-    assert product(plan).fallback.message.startswith("the kernel is")
+    assert product(plan).fallback.message.startswith("the kernel differs from its source nodes")
     assert plan.counts.unexpected_fallback == 1
 
 

@@ -163,7 +163,7 @@ def read(claims: Claims, second: Operation) -> Block | None:
     where = f"axis {axes[0]}" if len(axes) == 1 else f"axes {axes}"
     require(over_keys, softmax, f"Softmax is over {where}, not the keys")
     plain = not addend and second.attributes.get("alpha", 1) == 1
-    require(plain, second, "the product with V has a factor or an addend")
+    require(plain, second, "the product with V has a scale or a bias")
 
     def flat(value: Value) -> Value:
         return require(value.reshaped((count, *value.shape[-2:])), second, MISFIT)

@@ -15,7 +15,7 @@ from fuseline_planner.partition.claims import fixed, require
 
 # Attributes that the kernels lack, with the values that turn them off.
 OFF = {"softcap": 0, "left_window_size": -1, "right_window_size": -1}
-MISFIT = "its operands do not fit each other"
+MISFIT = "the shapes of its inputs do not match each other"
 
 
 def _by_head(operation: Operation, value: Value, attribute: str) -> Value:
@@ -57,7 +57,9 @@ def _masks(
     if mask:
         fits = all(m in (1, n) for m, n in zip(mask.shape[::-1], shape[::-1], strict=False))
         require(
-            fits and mask.shape[-1:] == shape[-1:], operation, "its mask is not one of all keys"
+            fits and mask.shape[-1:] == shape[-1:],
+            operation,
+            "its mask does not have an entry for each key, or does not broadcast to the scores",
         )
         flat = mask.broadcast(shape).reshaped((shape[0] * shape[1], *shape[2:]))
         flat = require(flat, operation, MISFIT)
@@ -75,9 +77,15 @@ def read(operation: Operation) -> Block:
     given: dict[int, Value | None] = operation.attributes["operands"]
     node = operation.nodes[0]
     for name, off in OFF.items():
-        require(operation.attributes.get(name, off) == off, operation, f"no kernel has its {name}")
-    require(given.get(6) is None, operation, "no kernel takes its nonpad_kv_seqlen")
-    require(not any(v.name for v in node.outputs[3:]), operation, "it hands out its scores")
+        require(
+            operation.attributes.get(name, off) == off, operation, f"no kernel supports its {name}"
+        )
+    require(given.get(6) is None, operation, "no kernel supports its nonpad_kv_seqlen")
+    require(
+        not any(v.name for v in node.outputs[3:]),
+        operation,
+        "its attention scores are needed outside it",
+    )
 
     q = _by_head(operation, operation.inputs[0], "q_num_heads")
     cache = [_by_head(operation, value, "kv_num_heads") for value in operation.inputs[1:3]]
@@ -85,7 +93,11 @@ def read(operation: Operation) -> Block:
     new_keys = cache[0].shape[2]
     for place, new in enumerate(list(cache)):
         past, present = given.get(4 + place), node.outputs[1 + place : 2 + place]
-        require(bool(past) or not any(v.name for v in present), operation, "its cache has no past")
+        require(
+            bool(past) or not any(v.name for v in present),
+            operation,
+            "it outputs a key-value cache, but takes none as input",
+        )
         if past:
             cache[place] = _appended(operation, past, operation.inputs[1 + place], new)
             recipe = cache[place].source

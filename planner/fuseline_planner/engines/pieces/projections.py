@@ -127,7 +127,7 @@ def projection_at(claims: Claims, operation: Operation) -> Projection | None:
     for addend in operation.inputs[2:]:
         vector = along(addend, found.rows, found.size[1])
         if vector is None:
-            raise Declined(operation, "what it adds is not one constant row")
+            raise Declined(operation, "its bias is not one constant row")
         found = replace(found, biases=((vector, operation.attributes["beta"]),))
     if is_quantised(operation):
         require(found.integers, operation, "it does not read whole columns of its integer weights")

@@ -18,7 +18,7 @@ KINDS = ("rotary", "rotary_embedding")
 def _standard(operation: Operation) -> list[Value]:
     """The operands of ONNX's RotaryEmbedding, in the shapes that a raised one has."""
     x, *tables = operation.inputs[:3]
-    reason = "its tables do not fit its input"
+    reason = "its cos and sin tables do not match its input's shape"
     shape: Shape
     places: Shape  # the tables' extents along the first three axes of `shape`
     if len(x.shape) == 4:
@@ -59,7 +59,7 @@ def in_epilogue(operands: Operands, operation: Operation, rows: Extent, width: i
     """The rotation of a product's result, for which it takes the call's next output."""
     x, cos, sin = operands_of(operation)
     head_size = fixed(x.shape[1], operation, "the head size")
-    reason = "it does not turn each row of the projection as whole heads of an even size"
+    reason = "it does not rotate each row of the projection as whole heads of an even size"
     require(in_rows(1)(x.layout) and head_size % 2 == 0 == width % head_size, operation, reason)
     batch, (x_view, *views) = operands.views(
         [
@@ -75,7 +75,11 @@ def in_epilogue(operands: Operands, operation: Operation, rows: Extent, width: i
     whole = x_view.offset == 0 and product(batch[axis] for axis in axes) == rows
     require(whole and found == ([(heads, head_size)] if heads > 1 else []), operation, reason)
     cos_by_head, sin_by_head, out_by_head = (sum(v.strides[axis] for axis in others) for v in views)
-    require(cos_by_head == sin_by_head == 0, operation, "its heads have tables of their own")
+    require(
+        cos_by_head == sin_by_head == 0,
+        operation,
+        "its cos and sin tables differ from head to head",
+    )
 
     def by_row(view: View, *between: Extent) -> View:
         outer = (view.strides[axis] for axis in axes)

@@ -58,7 +58,7 @@ def _weight(
     """It has one scale, or one for each place along the axis, or for each block of this size."""
     bits = _BITS.get(integers.dtype.name)
     if bits is None:
-        raise UnknownFormat(f"no kernel has weights of the type {integers.dtype.name}")
+        raise UnknownFormat(f"no kernel supports weights of the type {integers.dtype.name}")
     if len(integers.shape) != 2 or integers.size == 0:
         raise UnknownFormat("its weight is not one matrix")
     shape: Any = integers.shape
@@ -133,7 +133,7 @@ def dequantize_linear(site: Site) -> Value:
             x.shape,
         )
     if not _loader(x) and x.dtype in (np.int16, np.uint16):
-        raise UnknownFormat(f"no kernel has activations of the type {x.dtype.name}")
+        raise UnknownFormat(f"no kernel supports activations of the type {x.dtype.name}")
     if _loader(x) or x.dtype not in (np.int8, np.uint8) or scale.size != 1:
         raise Unreadable
     numbers = {"scale": need(scale.scalar), "zero": need(zero_point.scalar) if zero_point else 0.0}
@@ -180,13 +180,13 @@ def matmul_nbits(site: Site) -> Value:
     depth, width, size = (site.attribute(name, 0) for name in ("K", "N", "block_size"))
     bits = site.attribute("bits", 4)
     if bits not in (4, 8):
-        raise UnknownFormat(f"no kernel has weights of {bits} bits")
+        raise UnknownFormat(f"no kernel supports weights of {bits} bits")
     if site.optional(4):
-        raise UnknownFormat("no kernel has its g_idx, which reorders the blocks")
+        raise UnknownFormat("no kernel supports its g_idx, which reorders the blocks")
     known = {"K", "N", "accuracy_level", "bits", "block_size"}
     for name, attribute in site.node.attributes.items():
         if name not in known and attribute.value:
-            raise UnknownFormat(f"no kernel has its {name}")
+            raise UnknownFormat(f"no kernel supports its {name}")
     if min(depth, width, size) <= 0:
         raise Unreadable
     blocks, is_packed = -(-depth // size), bool(zero_point and zero_point.dtype == np.uint8)

@@ -128,5 +128,7 @@ def read(graph: SemanticGraph, f: Operation) -> Spelling | Lookalike | None:
                 return Spelling(kind, (shaped,), inner + outer)
             slope = f"{found[1, 0]:.6g} x, not {argument[1, 0]:.6g} x"
             what = slope if len(found) == 1 else "a cubic with other constants"
-            lookalike = Lookalike("activation", f, f"this is no {kind}: {f.kind} is given {what}")
+            lookalike = Lookalike(
+                "activation", f, f"this is not {kind}: the argument of {f.kind} is {what}"
+            )
     return lookalike

@@ -181,7 +181,7 @@ def _read(last: Operation, form: _Form) -> Spelling | Lookalike | None:
         axes = reduction.attributes["axes"]
         return Lookalike("norm", reduction, f"the mean is over axes {axes}, not the last ones")
     if not _per_row(form.statistic, width):
-        return Lookalike("norm", last, "a row is not divided by its own statistic")
+        return Lookalike("norm", last, "a row is not divided by its own standard deviation or RMS")
 
     d, base = matcher.uncast(form.x), matcher.uncast(square.inputs[0])
     centring = _Matcher()

@@ -15,7 +15,7 @@ def _kept_keys(node: FusedNode, name: str, batch: Extent, count: ir.Value) -> ir
     apply, mask, shape = node.apply, node.as_int64(node[name]), node.tensor(name).shape
     if len(shape) in (2, 3):
         return node.unsqueeze(apply("Less", 0, mask), *((1, 2) if len(shape) == 2 else (1,)))
-    require(shape in ((batch,), (2 * batch,)), f"no kernel has a {name} of this shape")
+    require(shape in ((batch,), (2 * batch,)), f"no kernel supports a {name} of this shape")
     keys = node.count(count)
     if shape == (batch,):  # how many keys each row has
         return apply("Less", keys, node.unsqueeze(mask, 1, 2, 3))
@@ -57,7 +57,7 @@ def quantised_attention(node: FusedNode) -> Results:
 def _attend(node: FusedNode, projected: ir.Value, total: int) -> Results:
     count = node.attribute("num_heads")
     widths = list(node.attribute("qkv_hidden_sizes", None) or [total // 3] * 3)
-    require(len(widths) == 3 and sum(widths) == total, "its weights are not those of Q, K and V")
+    require(len(widths) == 3 and sum(widths) == total, "its weights do not split into Q, K and V")
     sizes = [heads.head_size(width, count) for width in widths]
     q, k, v = (
         heads.split_heads(node, node.cut(projected, 2, start, width), count, size)

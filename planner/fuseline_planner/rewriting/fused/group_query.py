@@ -102,8 +102,8 @@ def _present(node: FusedNode, lengths: _Lengths, groups: int, size: int, x: ir.V
 def group_query_attention(node: FusedNode) -> Results:
     node.require_opset(12)
     count, groups = node.attribute("num_heads"), node.attribute("kv_num_heads")
-    require(groups > 0 and count % groups == 0, "its heads do not fall into equal groups")
-    require(node.attribute("causal", 1), "no kernel has it without its causal mask")
+    require(groups > 0 and count % groups == 0, "num_heads is not a multiple of kv_num_heads")
+    require(node.attribute("causal", 1), "no kernel supports it without a causal mask")
     (q, k, v), size = _new_tokens(node, (count, groups, groups))
     q, k = _normalised(node, q, "q"), _normalised(node, k, "k")
     lengths = _lengths(node)

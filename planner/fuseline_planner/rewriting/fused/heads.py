@@ -6,7 +6,10 @@ from fuseline_planner.rewriting.fused.node import FusedNode, Operand, require
 
 
 def head_size(width: int, heads: int) -> int:
-    require(heads > 0 and width > 0 and width % heads == 0, "its input is not made of whole heads")
+    require(
+        heads > 0 and width > 0 and width % heads == 0,
+        "its input's width does not divide evenly into heads",
+    )
     return width // heads
 
 

@@ -105,7 +105,7 @@ class FusedNode:
     def check_all_read(self, results: Results) -> None:
         features = [n for n, given in self._node.attributes.items() if given.value not in _OFF]
         for name in (*self._inputs, *features):
-            require(name in self._read, f"no kernel has its {name}")
+            require(name in self._read, f"no kernel supports its {name}")
         for place, value in enumerate(self._node.outputs):
             wanted = self.is_used(place) and place not in results
             require(not wanted, f"no kernel gives its output '{value.name}'")

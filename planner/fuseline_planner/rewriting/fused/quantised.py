@@ -38,7 +38,9 @@ def _dequantised(node: FusedNode, name: str, axis: int | None = None) -> ir.Valu
     require(node.tensor(scale).dtype == np.float32, "its scales are not fp32")
     if node.tensor(scale).shape in ((), (1,)):
         return node.apply("DequantizeLinear", *operands)
-    require(axis is not None and node.rank(scale) == 1, f"no kernel has its kind of {scale}")
+    require(
+        axis is not None and node.rank(scale) == 1, f"no kernel supports the shape of its {scale}"
+    )
     node.require_opset(AXIS_SINCE)
     return node.apply("DequantizeLinear", *operands, axis=axis)
 
@@ -79,7 +81,10 @@ def _picked(node: FusedNode, name: str, bits: int, count: int) -> ir.Value:
         numbers = np.pad(numbers, ((0, 0), (0, count % 2)))
         packed = node.apply("Gather", numbers[:, ::2] | numbers[:, 1::2] << 4, node["indices"])
     else:
-        require(node.tensor(name).shape == (rows, -(-count * bits // 8)), f"its {name} do not fit")
+        require(
+            node.tensor(name).shape == (rows, -(-count * bits // 8)),
+            f"the shape of its {name} does not match its other inputs",
+        )
         packed = node.apply("Gather", table, node["indices"])
     picked = node.apply("Cast", packed, to=_FLOAT)
     if bits == 8:
@@ -96,12 +101,17 @@ def _picked(node: FusedNode, name: str, bits: int, count: int) -> ir.Value:
 def gather_block_quantized(node: FusedNode) -> Results:
     data, bits, block = node.tensor("data"), node.attribute("bits", 4), node.attribute("block_size")
     axes = node.attribute("gather_axis") % 2, node.attribute("quantize_axis", 1) % 2
-    require(len(data.shape) == 2 and axes == (0, 1), "it does not pick rows of blocks")
-    require(bits in (4, 8), f"no kernel has weights of {bits} bits")
+    require(
+        len(data.shape) == 2 and axes == (0, 1),
+        "a kernel needs a 2-D table with gather_axis 0 and quantize_axis 1",
+    )
+    require(bits in (4, 8), f"no kernel supports weights of {bits} bits")
     block, kept = block or 128, [0] * node.rank("indices")
     width = node.width("data") * (8 // bits if data.dtype == np.uint8 else 1)
     blocks = node.width("scales")
-    require(width == blocks * block or blocks == 1, "its last block is a short one")
+    require(
+        width == blocks * block or blocks == 1, "its rows are not a multiple of block_size long"
+    )
     rows = node.apply(
         "Reshape", _picked(node, "data", bits, width), [*kept, blocks, width // blocks]
     )

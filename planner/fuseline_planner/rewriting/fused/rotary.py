@@ -53,12 +53,14 @@ class Rotation:
 def rotary_embedding(node: FusedNode) -> Results:
     x, by_head = node["input"], node.rank("input") == 4
     width, turned = node.width("input"), 2 * node.width("cos_cache")
-    require(node.attribute("scale", 1.0) == 1, "no kernel has its scale")
+    require(node.attribute("scale", 1.0) == 1, "no kernel supports a scale other than 1")
     given, heads = node.attribute("rotary_embedding_dim"), node.attribute("num_heads")
     require(given in (0, turned), "its cos_cache is not half as wide as its rotary_embedding_dim")
     head_size = width if by_head else width // heads if heads else turned
     require(given or head_size == turned, "its cos_cache is not half as wide as a head")
-    require(head_size and width % head_size == 0, "its input is not made of whole heads")
+    require(
+        head_size and width % head_size == 0, "its input's width does not divide evenly into heads"
+    )
 
     positions = node["position_ids"]
     if node.rank("position_ids") < 2:  # the position of the first token
