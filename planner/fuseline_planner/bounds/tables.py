@@ -21,9 +21,9 @@ from fuseline_planner.graph.rules.site import is_small, need
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.symbols import Unreadable
 from fuseline_planner.graph.values import Operation, Value
+from fuseline_planner.rewriting.quantised.patterns import VIEWS
 
 _MOST_STEPS = 64
-_RESHAPES = {"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 # These line their operands up, so one with too few rows makes them fail.
 _JOINS = {"Add", "And", "Attention", "Div", "Mul", "Or", "RotaryEmbedding", "Sub", "Sum", "Where"}
 
@@ -133,7 +133,7 @@ def _unshaped(indices: Value) -> Value:
         if indices.base and not Layout((tuple(spread),), layout.offset).is_dense(root.size):
             return indices
         producer = root.producer
-        if not (producer and producer.kind == "opaque" and _op_type(producer) in _RESHAPES):
+        if not (producer and producer.kind == "opaque" and _op_type(producer) in VIEWS):
             return root
         indices = producer.inputs[0]
 

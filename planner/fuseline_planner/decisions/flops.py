@@ -16,13 +16,13 @@ from fuseline_kernels.tensors import Sizes
 from fuseline_planner.graph.rules.opaque import reads
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.loading.normalise import subgraphs
+from fuseline_planner.rewriting.quantised.patterns import VIEWS
 
 Dimensions: TypeAlias = tuple[int, ...]
 OperandShapes: TypeAlias = Mapping[int, Dimensions]  # by position; an absent one is left out
 
 _UNRANKED_INPUT = (2, 128)
 _USUAL_TRIPS, _MOST_TRIPS = 32, 1 << 16  # exporters give a loop that ends by itself a huge count
-_VIEWS = {"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 
 
 class _Estimate(NamedTuple):
@@ -65,7 +65,7 @@ class _Estimator:
         if estimate.flops:
             return int(estimate.flops)
         result = self._graph.values.get(node.outputs[0])
-        if node.op_type in _VIEWS or (result and result.base):
+        if node.op_type in VIEWS or (result and result.base):
             return 0
         reduces = "Reduce" in node.op_type or "Pool" in node.op_type
         return estimate.per_element * prod(largest if reduces else self._shapes[node.outputs[0]])

@@ -17,14 +17,13 @@ from fuseline_planner.generation.dependence import Dependence, Varies
 from fuseline_planner.graph.layout import Layout
 from fuseline_planner.graph.masks import Visibility
 from fuseline_planner.graph.values import Value
+from fuseline_planner.independence.mask_values import HIDDEN
 from fuseline_planner.independence.tokens import describe_attention
 from fuseline_planner.lowering.views import Wanted
 from fuseline_planner.lowering.writer import Writer
 from fuseline_planner.partition.claims import Claims
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Session, SessionSettings
-
-_HIDES = -1e4  # a score that is lowered by this much weighs nothing
 
 
 class _AtPosition:
@@ -147,7 +146,7 @@ class _Masks:
                     seen = seen & (np.arange(position + 1) <= evaluate(mask.causal_offset, sizes))
                 bias = bias + np.where(seen, 0, mask.fill)
             seen = bias == 0
-            if not ((seen | (bias <= _HIDES)).all() and (seen == seen[0]).all()):
+            if not ((seen | (bias <= HIDDEN)).all() and (seen == seen[0]).all()):
                 raise NoGeneration(
                     f"{describe_attention(layer.block)} adds a bias to its scores, as ALiBi does,"
                     " which the paged attention kernels do not support"

@@ -25,13 +25,13 @@ from fuseline_planner.graph.spellings import activations, norms, rotary, softmax
 from fuseline_planner.graph.spellings.raising import raised
 from fuseline_planner.graph.symbols import Constraints, Symbols, Unreadable
 from fuseline_planner.graph.values import FLOATS, UNKNOWN, Value
+from fuseline_planner.rewriting.opsets import OLDEST_OPSET
 
 _log = logging.getLogger(__name__)
 
 RULES: dict[str, Rule] = views.RULES | indices.RULES | pointwise.RULES | products.RULES
 RULES |= layers.RULES | windows.RULES | quantised.RULES | paged.RULES
 SPELLINGS = (norms.read, activations.read, softmax.read, rotary.read, rotary.widen)
-OLDEST_OPSET = 11
 PASSES = 5  # a pass may find that two extents are one; the next then reads with that known
 
 

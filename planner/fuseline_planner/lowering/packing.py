@@ -12,8 +12,7 @@ from fuseline_planner.graph.rules.site import known
 from fuseline_planner.independence.packing import Form, Packing
 from fuseline_planner.lowering.arithmetic import Arithmetic
 from fuseline_planner.lowering.writer import Writer, describe
-
-_AXES_AS_INPUT = 18  # the opset from which ReduceMax and ReduceMin take their axes so
+from fuseline_planner.rewriting.opsets import takes_axes_as_input
 
 
 @dataclass(frozen=True)
@@ -142,7 +141,7 @@ class Packer:
         return self._reshaped(apply("Sub", counted, self._integers(1)), (-1,))
 
     def _over_tokens(self, op_type: str, value: ir.Value) -> ir.Value:
-        if self.opset < _AXES_AS_INPUT:
+        if not takes_axes_as_input(op_type, self.opset):
             return self.writer.apply(op_type, value, axes=[1])
         return self.writer.apply(op_type, value, self._integers([1]))
 

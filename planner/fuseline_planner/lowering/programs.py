@@ -12,7 +12,7 @@ from fuseline_kernels.extents import Symbolic, symbol_name, symbols
 from fuseline_kernels.program import Program
 from fuseline_kernels.tensors import Array, Tensor
 from fuseline_planner.graph.semantic import SemanticGraph
-from fuseline_planner.lowering.writer import Writer, describe
+from fuseline_planner.lowering.writer import Writer, declared_shape, describe
 
 # ORT runs a node on the host if it reads a value that was computed from shapes, unless another of
 # its inputs is on the card, or is a constant of more than this many elements.
@@ -121,7 +121,6 @@ def lazy_weights(program: Program, pack: Callable[[], Sequence[Array]]) -> list[
             return ir.tensor(waiting.pop(slot))
 
         tensor = program.weights[slot]
-        shape = ir.Shape([n if isinstance(n, int) else str(n) for n in tensor.shape])
-        return ir.LazyTensor(load, ir.DataType.from_numpy(tensor.dtype), shape)
+        return ir.LazyTensor(load, ir.DataType.from_numpy(tensor.dtype), declared_shape(tensor))
 
     return [lazy(slot) for slot in range(len(program.weights))]

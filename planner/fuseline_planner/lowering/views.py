@@ -17,6 +17,7 @@ from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.graph.symbols import Constraints, Symbols, Unreadable
 from fuseline_planner.graph.values import Derived, Operation, Value
 from fuseline_planner.lowering.formats import in_order_of
+from fuseline_planner.lowering.writer import declared_shape
 from fuseline_planner.partition.claims import Claims, Declined
 from fuseline_planner.partition.formulas import Formula, is_expressible, tables_of
 from fuseline_planner.partition.operands import Operands
@@ -58,8 +59,7 @@ class Views:
         def load() -> ir.TensorProtocol:
             return ir.tensor(np.array(value.array(), wanted.dtype, order="C"))
 
-        shape = ir.Shape([n if isinstance(n, int) else str(n) for n in wanted.shape])
-        return ir.LazyTensor(load, ir.DataType.from_numpy(wanted.dtype), shape)
+        return ir.LazyTensor(load, ir.DataType.from_numpy(wanted.dtype), declared_shape(wanted))
 
     def formula(self, key: Wanted, wanted: Tensor) -> tuple[Elementwise, list[Wanted]] | None:
         """The problem that makes it in the wanted form, and that problem's inputs."""

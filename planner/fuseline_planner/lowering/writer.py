@@ -10,9 +10,13 @@ import onnx_ir as ir
 from fuseline_kernels.tensors import Array, Tensor
 
 
+def declared_shape(tensor: Tensor) -> ir.Shape:
+    return ir.Shape([n if isinstance(n, int) else str(n) for n in tensor.shape])
+
+
 def describe(value: ir.Value, tensor: Tensor) -> ir.Value:
     value.type = ir.TensorType(ir.DataType.from_numpy(tensor.dtype))
-    value.shape = ir.Shape([n if isinstance(n, int) else str(n) for n in tensor.shape])
+    value.shape = declared_shape(tensor)
     return value
 
 

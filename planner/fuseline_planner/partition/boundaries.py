@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from fuseline_planner.graph.capture import OLDEST_OPSET
 from fuseline_planner.graph.values import Operation, Value
 from fuseline_planner.loading.normalise import subgraphs
 from fuseline_planner.partition.claims import Claims, Match
 from fuseline_planner.partition.partitions import Partition
+from fuseline_planner.rewriting.opsets import OLDEST_OPSET
 
 
 class Boundaries:

@@ -13,10 +13,9 @@ from fuseline_kernels.tensors import Tensor
 from fuseline_planner.rewriting.fused import OPERATORS
 from fuseline_planner.rewriting.fused.node import Computed, FusedNode, NotExpandable
 from fuseline_planner.rewriting.names import Names
+from fuseline_planner.rewriting.opsets import OLDEST_OPSET
 from fuseline_planner.rewriting.origins import Expansion, mark_expanded
 from fuseline_planner.rewriting.quantised.patterns import follows_convolution
-
-OLDEST_OPSET = 11
 
 
 class Unexpanded(NamedTuple):

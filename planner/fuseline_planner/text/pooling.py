@@ -15,11 +15,11 @@ from fuseline_planner.contract.errors import InvalidCompanion, quoted
 from fuseline_planner.contract.text import Pooling
 from fuseline_planner.lowering.writer import Writer
 from fuseline_planner.rewriting.names import Names
+from fuseline_planner.rewriting.opsets import takes_axes_as_input
 from fuseline_planner.text.companions import NoTask
 from fuseline_planner.text.sentence_transformers import Dense, Layer
 
-_OLDEST_OPSET = 11  # which has CumSum
-_AXES_AS_INPUT = {"Unsqueeze": 13, "ReduceSum": 13, "ReduceMax": 18, "ReduceL2": 18}
+_CUMSUM_SINCE = 11  # the first opset with CumSum
 _TINY = 1e-12  # for a row with no token, and a vector of zeros
 
 
@@ -34,9 +34,9 @@ def append_pooling(
     has_cache: bool,
 ) -> tuple[str, int]:
     """Adds an output to the model, and returns its name and its width."""
-    if (opset := model.opset_imports.get("", 0)) < _OLDEST_OPSET:
+    if (opset := model.opset_imports.get("", 0)) < _CUMSUM_SINCE:
         raise NoTask(
-            f"pooling needs opset {_OLDEST_OPSET} or later, and the model has {opset}; export it"
+            f"pooling needs opset {_CUMSUM_SINCE} or later, and the model has {opset}; export it"
             " with a newer one"
         )
     names = Names(model)
@@ -140,7 +140,7 @@ class _Head:
         return self.apply("Slice", self.apply("Shape", x), *map(self._integers, ([first], [2])))
 
     def _over(self, op_type: str, x: ir.Value, axis: int, **attributes: int) -> ir.Value:
-        if self._opset < _AXES_AS_INPUT[op_type]:
+        if not takes_axes_as_input(op_type, self._opset):
             return self.apply(op_type, x, name=None, axes=[axis], **attributes)
         return self.apply(op_type, x, self._integers([axis]), name=None, **attributes)
 

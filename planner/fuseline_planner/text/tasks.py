@@ -125,8 +125,9 @@ def _embedder(
     scratch: Path,
 ) -> TextModel:
     modules = Modules(files)
-    text = _with(text, {"tasks": ("embed",), **_prompts(files)}, {})
-    text = _with(text, {}, {"pools_prompt": modules.pools_prompt})
+    text = _with(
+        text, {"tasks": ("embed",), **_prompts(files)}, {"pools_prompt": modules.pools_prompt}
+    )
     if outputs.get(_POOLED, (0, 0))[0] == 2 and not options.pooling:
         plan: dict[str, object] = {
             "dimensions": outputs[_POOLED][1],

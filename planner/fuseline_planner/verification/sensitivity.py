@@ -8,6 +8,7 @@ import onnx_ir as ir
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.loading.normalise import subgraphs
 from fuseline_planner.probes.contents import is_float
+from fuseline_planner.rewriting.quantised.patterns import INT8_ACCURACY_LEVEL
 
 _RANDOM = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"}
@@ -17,7 +18,6 @@ _DISCONTINUOUS = frozenset(
     {"ArgMax", "ArgMin", "Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Hardmax", "Less"}
     | {"LessOrEqual", "Mod", "MoE", "NonMaxSuppression", "NonZero", "Round", "Sign", "TopK"}
 )
-_INT8_ACTIVATIONS = 4
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def quantises(node: ir.Node) -> bool:
 
 def may_round_rows(node: ir.Node) -> bool:
     is_by_block = node.op_type == "MatMulNBits"
-    return is_by_block and node.attributes.get_int("accuracy_level") == _INT8_ACTIVATIONS
+    return is_by_block and node.attributes.get_int("accuracy_level") == INT8_ACCURACY_LEVEL
 
 
 def _outputs_behind(graph: SemanticGraph, starts: Callable[[ir.Node], bool]) -> set[str]:

@@ -16,13 +16,13 @@ from fuseline_planner.graph.rules.site import Rule, Site, UnknownFormat, deferre
 from fuseline_planner.graph.symbols import Unreadable
 from fuseline_planner.graph.values import FLOATS, Value
 from fuseline_planner.rewriting.quantised.patterns import (
+    INT8_ACCURACY_LEVEL,
     dynamic_product_behind,
     pair_behind,
 )
 from fuseline_planner.rewriting.quantised.unrounding import dequantised_parts
 
 _BITS: dict[str, Literal[4, 8]] = {"int4": 4, "uint4": 4, "int8": 8, "uint8": 8}
-_INT8_ROWS = 4  # the accuracy level at which MatMulNBits may round its input
 
 
 def _loader(value: Value) -> Callable[[], Array] | None:
@@ -214,7 +214,7 @@ def matmul_nbits(site: Site) -> Value:
     )
     weight = _matrix(stored, x.dtype, (width, depth)).swapped()
     given: dict[str, Any] = {"beta": 1.0} if bias else {}
-    if site.attribute("accuracy_level") == _INT8_ROWS:
+    if site.attribute("accuracy_level") == INT8_ACCURACY_LEVEL:
         given["rounding"] = "by_block"
     return product_of(site, x, weight, *filter(None, [bias]), **given)
 

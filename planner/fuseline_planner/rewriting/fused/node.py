@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from fuseline_kernels.tensors import Array, Tensor
 from fuseline_planner.rewriting.names import Names
+from fuseline_planner.rewriting.opsets import takes_axes_as_input
 
 # An int or a list becomes an int64 constant, and a float one of the node's own type.
 Operand: TypeAlias = ir.Value | Array | int | float | list[int]
@@ -20,7 +21,6 @@ Computed: TypeAlias = dict[Hashable, list[ir.Value]]
 
 _MOST_SHARED = 16  # elements of a constant
 _OFF = (0, -1, "", "NONE")  # the values with which these operators turn a feature off
-_AXES_AS_INPUT = 13  # the opset from which Unsqueeze and ReduceSum take their axes so
 
 
 class NotExpandable(Exception):
@@ -159,7 +159,7 @@ class FusedNode:
         return self.apply("Slice", x, [start], [start + length], [axis])
 
     def over_axes(self, op_type: str, x: ir.Value, axes: list[int], **attributes: Any) -> ir.Value:
-        if self._opset < _AXES_AS_INPUT:
+        if not takes_axes_as_input(op_type, self._opset):
             return self.apply(op_type, x, axes=axes, **attributes)
         return self.apply(op_type, x, axes, **attributes)
 

@@ -9,6 +9,7 @@ from fuseline_kernels.problems.quantisation import Grid
 from fuseline_kernels.tensors import Array
 
 AXIS_SINCE = 13  # the opset from which DequantizeLinear takes a scale for each column
+INT8_ACCURACY_LEVEL = 4  # the accuracy_level at which MatMulNBits may quantise its input
 VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 # ORT runs these on integers if it finds them between a DequantizeLinear and a QuantizeLinear.
 _LEFT_TO_ORT = ("AveragePool", "Conv", "ConvTranspose", "GlobalAveragePool", "MaxPool")
