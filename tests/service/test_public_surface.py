@@ -89,7 +89,8 @@ def test_metrics_and_their_documentation(service):
         first_token_seconds next_token_seconds kv_cache_bytes
     """)
     assert set(re.findall(r"# TYPE fuseline_(\w+)", service.http.get("/metrics").text)) == promised
-    assert set(re.findall(r"`fuseline_(\w+)`", (ROOT / "docs/http-api.md").read_text())) == promised
+    page = (ROOT / "docs/reference/metrics.md").read_text()
+    assert set(re.findall(r"`fuseline_(\w+)`", page)) == promised
 
 
 def test_commands_and_flags():
@@ -113,11 +114,10 @@ def test_variables_and_their_documentation():
     limits = """UPLOAD_BYTES UPLOAD_FILES NODES NESTING BUILD_SECONDS BUILD_BYTES BUILDS
         LOADED_MODELS WORKER_BYTES CACHE_BYTES REQUEST_BYTES JSON_DEPTH ELEMENTS RESPONSE_BYTES
         INFLIGHT_BYTES TRANSFER_SECONDS TOTAL_WORKER_BYTES DEVICE_BYTES"""
-    pages = {"running": words(settings), "security": {f"MAX_{name}" for name in words(limits)}}
-    assert {name.upper() for name in Settings.model_fields} == set.union(*pages.values())
-    for page, promised in pages.items():
-        text = (ROOT / f"docs/{page}.md").read_text()
-        assert set(re.findall(r"`FUSELINE_(\w+)`", text)) == promised
+    promised = words(settings) | {f"MAX_{name}" for name in words(limits)}
+    assert {name.upper() for name in Settings.model_fields} == promised
+    page = (ROOT / "docs/reference/settings.md").read_text()
+    assert set(re.findall(r"`FUSELINE_(\w+)`", page)) == promised
 
 
 def test_python_names():
