@@ -13,7 +13,7 @@ from fuseline_planner.bounds.scanning import holding
 from fuseline_planner.contract.bounds import SizeRange, SizeRules
 
 _MOST_SIZES = 1 << 21  # that are tried along one axis
-_SAMPLES = 1 << 13  # that must bear out that a guard on several axes is a rule for each
+_SAMPLES = 1 << 13  # sizes tried to confirm that a guard on several axes splits into one for each
 
 
 def size_rules(guards: Iterable[Guard]) -> SizeRules:

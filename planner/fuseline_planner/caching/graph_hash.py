@@ -11,7 +11,7 @@ from fuseline_planner.contract.options import Options
 from fuseline_planner.rewriting.quantised.roles import is_part_of_weight
 
 _FORMAT = 1
-# Their float operands are no weights: they decide the result's shape.
+# Their float operands are not weights: they decide the result's shape.
 _SIZED_BY_FLOATS = frozenset({"Resize", "Upsample", "OneHot"})
 _NAME = re.compile(r"[^\W\d]\w*+(?!\()")  # in an axis such as `past + seq`; not a function's
 

@@ -1,4 +1,4 @@
-"""What a tuning result or a built model holds for, apart from the model itself."""
+"""The part of a cache key that names the target and the software versions."""
 
 import hashlib
 from functools import cache

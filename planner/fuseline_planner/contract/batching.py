@@ -15,14 +15,14 @@ class Batching(Record):
 
 
 class Padding(Record):
-    """What is shown about tokens that a mask hides. With no mask, it only gives the reason."""
+    """What the analysis found about masked tokens. With no mask, it only gives the reason."""
 
     mask: str  # the input, of shape [batch, tokens], that is 0 at padding; "" if there is none
     inputs: tuple[str, ...]  # those whose axis 1 counts tokens
     outputs: dict[str, int]  # those that have an axis of tokens, and which it is
     skipped: bool  # masked tokens cost no work, and the outputs are 0 there
     # Zeros may be appended to a request's tokens, if its mask holds 0 and 1 and starts each row
-    # with 1. Its answer is then the longer one, less as many tokens at the end.
+    # with 1. Its answer is then the padded answer with the appended tokens cut off.
     extensible: bool
     note: str
     reason: str | None = None  # why texts of different lengths can't share a batch
@@ -32,7 +32,7 @@ class Padding(Record):
     full_masks_only: bool = False  # only a request whose mask is all 1 may be extended
 
     def extensible_length(self, inputs: Mapping[str, npt.NDArray[Any]]) -> int:
-        """A request's tokens in a row, if more may be appended; otherwise 0."""
+        """The number of tokens in each of the request's rows, or 0 if it may not be padded."""
         if not self.extensible:
             return 0
         mask = inputs[self.mask]

@@ -38,7 +38,7 @@ class SizeRange(Record):
 
 class SizeRules(Record):
     ranges: Mapping[str, SizeRange] = Field(default_factory=dict)  # by symbol
-    others: tuple[Guard, ...] = ()  # those that come down to no range along one axis
+    others: tuple[Guard, ...] = ()  # guards that can't be expressed as a range along one axis
 
 
 class ReadInput(Record):
@@ -88,7 +88,7 @@ class LengthBound(Record):
     rows: int
     needed: Extent
     inputs: tuple[str, ...]
-    clamps: bool  # it is sliced, which past the end gives too few rows, and no error of its own
+    clamps: bool  # a Slice reads it, so a read past the end gives too few rows, not an error
 
 
 class Bounds(Record):
@@ -102,7 +102,7 @@ class Bounds(Record):
 
     @staticmethod
     def either(flag: str, *, if_true: Bounds, if_false: Bounds) -> Bounds:
-        """Of a model that is two models, between which a boolean input chooses."""
+        """The bounds of a model whose boolean input chooses between two branches."""
         return Bounds(branches=Branches(flag=flag, if_true=if_true, if_false=if_false))
 
     def for_request(self, inputs: Mapping[str, Array]) -> Bounds:
@@ -115,7 +115,7 @@ class Bounds(Record):
         return chosen.for_request(inputs)
 
     def sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
-        """Of the symbols, but for those of inputs that are missing or have the wrong rank."""
+        """The size of each symbol, except where its input is missing or has the wrong rank."""
         return {
             name: shapes[source][axis]
             for name, (source, axis) in self.symbols.items()

@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 
 class TemplateRefusal(TemplateError):
-    """The template's own verdict on the messages."""
+    """The template rejected the messages by calling `raise_exception`."""
 
 
 class _GenerationTag(Extension):

@@ -1,4 +1,4 @@
-"""What `fuseline bench` found of a planned model and stock ONNX Runtime. Every field is public."""
+"""The result of `fuseline bench`: a planned model against stock. Every field is public."""
 
 from typing import Literal
 
@@ -9,7 +9,7 @@ from fuseline_planner.contract.record import Record
 class SideTiming(Record):
     best_ms: float
     median_ms: float
-    noise: float  # how far the best time is from itself, as a share of it
+    noise: float  # the relative difference between the best times of even and odd rounds
 
 
 class CaseTiming(Record):

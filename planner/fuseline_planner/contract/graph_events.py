@@ -1,4 +1,4 @@
-"""What becomes of CUDA graphs as a model serves, in the words by which it is counted."""
+"""The CUDA graph events that are counted while a model serves."""
 
 from typing import Literal, TypeAlias
 

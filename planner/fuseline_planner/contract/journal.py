@@ -1,6 +1,6 @@
 """Records each kernel before it is launched, so that a build that crashed can go on without it.
 
-The file has a line for each launch that began and did not end. A finished one is cut off again.
+The file has a line for each launch that began and did not end. It is removed when that ends.
 """
 
 import os

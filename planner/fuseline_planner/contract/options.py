@@ -10,7 +10,7 @@ from fuseline_planner.contract.engines import ENGINE_NAMES
 from fuseline_planner.contract.errors import InvalidOptions, quoted
 from fuseline_planner.contract.stable_json import stable_json
 
-# Released hashes spell these out, in this order, even at their defaults. Never add to them.
+# Released hashes include these options, in this order, even at their defaults. Never add to them.
 _FIRST_OPTIONS = (
     "tuning",
     "precision",

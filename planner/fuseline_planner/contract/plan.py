@@ -226,7 +226,7 @@ class Plan(Record):
         return self.model_copy(update={"verification": verification})
 
     def without_kernels(self, reason: Fallback) -> Self:
-        """The plan of the same model once its source serves it, exactly as it is written."""
+        """This plan with every applied partition fallen back, so that the source model serves."""
         declined = {"state": "fallback", "fallback": reason, "kernel": None, "saved": ()}
         declined |= {"workspace_bytes": 0, "deterministic": True, "timing": {}, "precision": None}
         partitions = tuple(

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 from fuseline_planner.contract.record import Record
 
-# The Open Inference Protocol's names, and two of ours for outputs that are no tensors.
+# The Open Inference Protocol's names, and two of ours for outputs that are not tensors.
 Datatype: TypeAlias = Literal[
     "BOOL",
     "UINT8",

@@ -23,7 +23,7 @@ Scoring: TypeAlias = Literal["softmax", "sigmoid", "none"]
 
 
 class TextPlan(Record):
-    """The part of a plan that says what came of the companion files."""
+    """The part of a plan that is derived from the companion files."""
 
     tasks: tuple[Task, ...] = ()
     reason: str | None = None  # why there is no task, with the remedy

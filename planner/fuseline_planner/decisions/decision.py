@@ -1,4 +1,4 @@
-"""What is to become of each partition. Lowering is a function of the graph and of these."""
+"""The decision for each partition. Lowering is a function of the graph and of these."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field

@@ -73,7 +73,7 @@ class _Estimator:
     def _control_flow(
         self, node: ir.Node, bodies: Sequence[ir.Graph], largest: Dimensions
     ) -> _Estimate:
-        """The dearer branch, or the body for each trip. A Scan's body is given whole sequences."""
+        """The costlier branch, or the body times its trips. A Scan's body gets whole sequences."""
         for body in bodies:
             for inner, outer in zip(body.inputs[::-1], node.inputs[::-1], strict=False):
                 self._shapes[inner] = () if outer is None else self._shape(outer)

@@ -1,4 +1,4 @@
-"""Finds the layers that lose most to int8, with few runs of the whole model.
+"""Finds the layers that add the most error in int8, with few runs of the whole model.
 
 The errors of different layers are unrelated, so their squares add up. A group's loss is the square
 of the error that the model has with only that group in int8. Halving the group with the greatest
@@ -25,10 +25,10 @@ class _Group(Generic[Layer]):
 def layers_to_move(
     work: Mapping[Layer, int], error_with: Callable[[Sequence[Layer]], float], accepted: float = 1
 ) -> list[Layer] | None:
-    """Those that must leave int8, for an error of at most 1; None if even all are not enough.
+    """The layers to move out of int8 for an error of at most 1; None if moving all is not enough.
 
     `work` has each layer's arithmetic, with similar layers next to each other. `error_with` runs
-    the model with the given layers in int8, and the others in floats. None moves if the error
+    the model with the given layers in int8, and the others in floats. No layer moves if the error
     with all of them in int8 is at most `accepted`.
     """
     layers = list(work)

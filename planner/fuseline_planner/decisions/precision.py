@@ -41,7 +41,7 @@ def multiply_adds(partition: Partition, sizes: Sizes) -> int:
 
 
 def is_quantised(decision: Decision) -> bool:
-    """Whether the option has made a kernel round. One with no int8 form stays in floats."""
+    """Whether a chosen kernel computes in int8. One with no int8 form stays in floats."""
     return any(candidate.precision == "int8" for candidate in decision.candidates)
 
 

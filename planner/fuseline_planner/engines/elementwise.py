@@ -1,4 +1,4 @@
-"""Chains of functions of single elements, grown backwards from the last one.
+"""Chains of elementwise operations, grown backwards from the last one.
 
 On CUDA a chain also takes integers, casts, lookups and Concat, and is a kernel of ours however
 short it is, so that nothing is left to ORT between the other engines.

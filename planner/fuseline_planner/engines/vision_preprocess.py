@@ -108,7 +108,7 @@ def _gathered(claims: Claims, first: Operation, image: Value, roles: str) -> Pip
 
 
 def _is_preprocessing(pipeline: Pipeline, image: Value) -> bool:
-    """Arithmetic on any tensor of rank 4 is not: something must say that this is a picture."""
+    """Rank 4 is not enough: it takes uint8 input, a resize or a constant for each channel."""
     by_channel = any(vector.scalar is None for _, vector in pipeline.affine.all_steps())
     telling = image.dtype == np.uint8 or pipeline.resize is not None or by_channel
     return telling and pipeline.operations[-1].result.dtype in FLOATS

@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 RULES: dict[str, Rule] = views.RULES | indices.RULES | pointwise.RULES | products.RULES
 RULES |= layers.RULES | windows.RULES | quantised.RULES | paged.RULES
 SPELLINGS = (norms.read, activations.read, softmax.read, rotary.read, rotary.widen)
-PASSES = 5  # a pass may find that two extents are one; the next then reads with that known
+PASSES = 5  # a pass may find that two extents are equal, which the next pass then uses
 
 
 def capture(model: ir.Model) -> SemanticGraph:
@@ -105,7 +105,7 @@ def _read(model: ir.Model, symbols: Symbols) -> SemanticGraph:
 def _by_rule(
     site: Site, defects: dict[ir.Node, str], formats: dict[ir.Node, str]
 ) -> Sequence[Value]:
-    """Nothing if the node is opaque. A rule that fails costs its node alone, and is reported."""
+    """Empty if the node is opaque. If a rule raises, only its node is unfused and reported."""
     node = site.node
     name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
     rule = None if site.opset < OLDEST_OPSET else RULES.get(name)
@@ -129,7 +129,7 @@ def _by_rule(
 
 
 def _named(result: Value, output: ir.Value) -> Value:
-    """The result as the value that this output of its node is."""
+    """Binds a rule's result to the node's output."""
     if result.base and result.dtype not in FLOATS and is_small(result):
         result = known(result.array(), result.dtype)  # one extent of a shape may be a plain number
     elif isinstance(result.source, ir.Value):

@@ -101,13 +101,13 @@ class Symbols:
         self.assumptions[guard] = None
 
     def expect(self, low: Extent, high: Extent) -> None:
-        """Assumes low <= high where the model runs without it, so only if that is usual."""
+        """Assumes low <= high, which the model does not need, only if usual requests meet it."""
         if not is_usual(high - low):
             raise Unreadable
         self.assume(low, "<=", high)
 
     def settled(self, extent: Extent) -> Extent:
-        """A minimum or maximum that the graph relies on is the operand that usually wins."""
+        """Replaces a min or max that must equal another extent by its usual result."""
         match terms(extent):
             case (((clamp,), 1),) if clamp in self._clamps:
                 for low, high in (clamp.operands, clamp.operands[::-1]):

@@ -197,7 +197,7 @@ class Value:
 
     @property
     def is_inspectable(self) -> bool:
-        """Whether matchers may read the root. Float weights are not in the graph hash, so no."""
+        """Whether matchers may read the root. Never float weights, which are not hashed."""
         root = self.root
         limit = 1 if self.dtype in FLOATS else INSPECTED_ELEMENTS
         return root.is_constant and isinstance(root.size, int) and 0 < root.size <= limit

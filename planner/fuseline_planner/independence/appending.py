@@ -46,9 +46,9 @@ class _CachedKeys(TokenTracker):
 
 
 class AppendedPadding(TokenTracker):
-    """What it tracks stays the same at the request's own tokens. All else stays the same whole."""
+    """Padding leaves tracked tensors unchanged at real tokens, and other tensors everywhere."""
 
-    hidden = DEAD_SCORE  # no one asked for this, so it must be exact
+    hidden = DEAD_SCORE  # the client did not ask for padding, so it must change nothing
     fixed_positions = (0,)
 
     def __init__(self, rows: RowTracker, mask: Value, blocks: Mapping[Operation, Block]) -> None:
@@ -129,7 +129,7 @@ class AppendedPadding(TokenTracker):
         raise NotIndependent("the mask is not as long as the cache and the new tokens together")
 
     def _check_assumptions(self) -> None:
-        """A request that the plan does not provide for must not pass once it is longer."""
+        """Padding must not make a request that breaks the plan's assumptions meet them."""
         if self.varying & symbols(self.past):
             raise NotIndependent("the mask does not have one entry for each token")
         longer = {name: symbol(name) + 1 for name in self.varying}

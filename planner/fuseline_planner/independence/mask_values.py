@@ -20,7 +20,7 @@ _DEEPEST = 24  # operations between the mask and the tensor
 
 @dataclass(frozen=True)
 class MaskEvaluator:
-    """Works out the one number that a view holds, given the mask's; None if it can't."""
+    """Works out the one number that a view holds where the mask is `given`; None if it can't."""
 
     mask: Value
     stride: Extent  # of the tokens in question, in the views that are read

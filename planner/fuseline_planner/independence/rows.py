@@ -38,7 +38,7 @@ def independent_rows(graph: SemanticGraph) -> RowTracker:
 
 
 def _limits(guard: Guard, batch: Extent) -> bool:
-    """Whether a request with rows may fail to meet it."""
+    """Whether some batch size above 0 could break the guard."""
     if (guard.left, guard.relation) == (batch, "<=") and isinstance(guard.right, int):
         return guard.right < ENDLESS
     return guard != Guard(1, "<=", batch)

@@ -17,7 +17,7 @@ from fuseline_planner.independence.tracking import NotIndependent, TrackedAxis
 
 
 class SkippedPadding(TokenTracker):
-    """What it tracks may hold anything at hidden tokens. All else is computed as in the source.
+    """Tracked tensors may hold anything at masked tokens. Others are computed as in the source.
 
     So the embeddings, the positions and the masks may depend on the tokens in any way.
     """

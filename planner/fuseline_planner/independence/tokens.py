@@ -35,7 +35,7 @@ class TokenTracker(AxisTracker):
         self.fixed_reads: set[int] = set()
         self.uses_mask = False
         self.past: Extent = 0  # entries of the mask that are for a key-value cache
-        self.masked: set[Value] = set()  # roots whose values at hidden tokens are what hides them
+        self.masked: set[Value] = set()  # roots computed from the mask, so needed at masked tokens
         self.interior = {part for block in blocks.values() for part in block.operations[1:]}
 
     def inputs(self) -> dict[str, Value]:

@@ -44,7 +44,7 @@ class AxisTracker:
         self.graph, self.axis = graph, axis
         self.strides = dict(inputs)
         self.mixed: dict[Value, str] = {}
-        self.varying = symbols(axis)  # and the extents that only a mixed value can tell
+        self.varying = symbols(axis)  # and, later, the extents that depend on a mixed value
 
     def run(self) -> None:
         for operation in self.graph.operations:

@@ -1,6 +1,6 @@
 """Checks that each external tensor lies within a plain file in the model's own folder.
 
-ONNX Runtime reads the same entries later, so what two readers could take differently is refused.
+ONNX Runtime reads the same entries later, so any entry that it could read otherwise is refused.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Tells, by its first bytes, what a file is that was sent in the place of another."""
+"""Identifies, by its first bytes, a file that was uploaded by mistake."""
 
 import re
 from pathlib import Path
@@ -35,7 +35,7 @@ _OTHER_FORMATS = (
 
 
 def failed_download(path: Path) -> tuple[str, str] | None:
-    """What came in the file's place, and the remedy. Weights may start with any other bytes."""
+    """What a failed download left, and the remedy. Any other bytes could be weights."""
     return _identify(path, _FAILED_DOWNLOADS)
 
 

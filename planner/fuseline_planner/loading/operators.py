@@ -17,7 +17,7 @@ _PRECOMPILED = ("EPContext", "Snpe")
 def check_operators(model: onnx.ModelProto, functions: Functions) -> None:
     for node in all_nodes(model):
         domain, operator, _ = called = callee(node)
-        # A function of the same name excuses none of the first three: a kernel would win over it.
+        # The first three checks ignore local functions: ONNX Runtime prefers a kernel of that name.
         if domain == DOMAIN:  # its attributes are machine code, which only we may write
             raise UnsupportedModel(
                 f"the model has operators of the domain '{DOMAIN}', so Fuseline has planned it "

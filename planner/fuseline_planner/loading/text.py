@@ -1,4 +1,4 @@
-"""Refuses names that are not UTF-8, which Protocol Buffers hands over as bytes without a word."""
+"""Refuses names that are not UTF-8, which Protocol Buffers silently returns as bytes."""
 
 from collections.abc import Iterator
 

@@ -18,7 +18,7 @@ INLINE_BYTES = 1024
 
 def map_weights(model: ir.Model, folder: Path, sizes: Mapping[str, int]) -> None:
     """Map each checked data file once: onnx-ir would hold a descriptor open for every tensor."""
-    # A mapping holds a descriptor too, so where they would run out the smallest files are read.
+    # A mapping holds a file descriptor too. If those would run out, read the smallest files.
     spare = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
     contents: dict[str, mmap.mmap | bytes] = {}
     for rank, location in enumerate(sorted(sizes, key=sizes.__getitem__, reverse=True)):

@@ -33,7 +33,7 @@ class _Indices(NamedTuple):
 
 @dataclass(frozen=True)
 class CardPacker(Packer):
-    """What no kernel of ours can move, such as doubles, it leaves to ORT's nodes."""
+    """It uses ORT's nodes for tensors that no kernel of ours can move, such as doubles."""
 
     card: Card
 

@@ -27,7 +27,7 @@ def in_order_of(layout: Layout, wanted: Tensor) -> Layout | None:
 
 
 class Formats:
-    """Remembers each form in which a tensor exists, so that like kernels need no conversion."""
+    """Remembers each form in which a tensor exists, so that none is converted twice."""
 
     def __init__(self, writer: Writer, card: Card | None) -> None:
         self._writer, self._card = writer, card

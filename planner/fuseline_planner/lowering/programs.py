@@ -111,7 +111,7 @@ class Operators:
 
 
 def lazy_weights(program: Program, pack: Callable[[], Sequence[Array]]) -> list[ir.LazyTensor]:
-    """Packed when the first is saved, and let go of one by one, so that few are in memory."""
+    """Weights are packed when the first is saved, and freed one by one, to save memory."""
     waiting: dict[int, Array] = {}
 
     def lazy(slot: int) -> ir.LazyTensor:

@@ -37,7 +37,7 @@ class Views:
         self._operations: set[Operation] = set()  # of the recipes
 
     def value(self, key: Wanted) -> Value | None:
-        """What it holds, unless that is not for this class to make."""
+        """The value for the key, or None if it is not a constant, a view or a recipe."""
         if isinstance(key, Derived):
             if key not in self._recipes:
                 self._recipes[key] = self._read(key)
@@ -47,7 +47,7 @@ class Views:
         return value if is_ours and key not in self._claims.written else None
 
     def constant(self, key: Wanted, wanted: Tensor) -> ir.TensorProtocol | None:
-        """In the wanted form. None for a weight that has it, and for a large broadcast."""
+        """The constant in the wanted form; None for a weight already in it, or a big broadcast."""
         value = self._turned(key, wanted)
         if not (value and value.is_constant and isinstance(value.size, int)):
             return None

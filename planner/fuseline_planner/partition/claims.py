@@ -40,7 +40,7 @@ class Match:
     results: Sequence[Value]  # the roots that the pattern is there to compute
     calls: Sequence[Call] = ()
     kept: Sequence[Operation] = ()  # those of `operations` that ORT runs between the calls
-    shared: Sequence[Operation] = ()  # made needless, but other matches may make them so too
+    shared: Sequence[Operation] = ()  # mask operations that it replaces, as other matches may too
     inherited_on: frozenset[str] = frozenset()
     unsupported: str | None = None
     defect: str | None = None
@@ -85,7 +85,7 @@ class Claims:
         return next(self.readers(result, *kinds), None) if self.graph.sole_use(result) else None
 
     def sizes_itself(self, operation: Operation) -> bool:
-        """Whether only running its node tells an extent of its result."""
+        """Whether a size of its result is known only once its node has run."""
         names = symbols(*operation.result.shape)
         return any(self.graph.symbols[name][0].producer() in operation.nodes for name in names)
 
@@ -122,4 +122,4 @@ class Claims:
 class Engine:
     anchors: frozenset[str]  # the kinds of operation at which a match may start
     match: Callable[[Claims, Operation], Match | None]
-    backwards: bool = False  # it is shown consumers before producers
+    backwards: bool = False  # its anchors are tried from the outputs towards the inputs

@@ -80,7 +80,7 @@ class Operands:
     def write_dense(
         self, result: Value, shape: Shape | None = None, *, keeps_shape: bool = False
     ) -> Placed:
-        """Unless the kernel goes by its output's axes, that may be a Reshape of the result."""
+        """Takes the next output, which may be a Reshape of the result unless `keeps_shape`."""
         shape = result.shape if shape is None else shape
         if not isinstance(result.source, ir.Value):
             return self.write(result.reshaped(shape), lambda layout: layout.is_dense(result.size))

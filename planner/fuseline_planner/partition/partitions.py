@@ -33,7 +33,7 @@ class Partition:
     id: int  # its place in the canonical order
     engine: str
     nodes: tuple[ir.Node, ...]
-    inputs: tuple[ir.Value, ...]  # all that it reads, but for constants and what counts positions
+    inputs: tuple[ir.Value, ...]  # all that it reads, except constants and position ranges
     outputs: tuple[ir.Value, ...]
     calls: tuple[Call, ...] = ()
     saved: tuple[ir.Value, ...] = ()  # intermediates among the outputs

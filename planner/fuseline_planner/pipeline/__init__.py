@@ -1,1 +1,1 @@
-"""The way of a model, stage by stage. Start at `build.py`."""
+"""The stages of a build, in order. Start at `build.py`."""

@@ -122,7 +122,7 @@ def _reference(
 
 
 def _that_run(whole: Workbench, requests: Sequence[Feeds]) -> list[Feeds]:
-    """The source also computes what only the other branch reads, which made-up inputs may fail."""
+    """The requests that the whole source runs: nodes that feed the other branch may fail."""
     source, running = Session(whole.source, whole.settings.literal()), []
     for feeds in requests:
         with suppress(SessionFailure, OutOfMemory, Terminated):

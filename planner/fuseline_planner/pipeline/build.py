@@ -1,4 +1,4 @@
-"""The way of a model: load it, plan it, and write what is to be served."""
+"""Builds a model: load it, plan it, and write what is to be served."""
 
 import hashlib
 import tempfile

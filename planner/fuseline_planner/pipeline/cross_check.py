@@ -1,4 +1,4 @@
-"""Holds a reference from a card against the CPU's, before anything is verified by it."""
+"""Checks the source model's answers on a card against the CPU's, before they are trusted."""
 
 import tempfile
 import time
@@ -63,7 +63,7 @@ def checked_reference(bench: Workbench, samples: Sequence[Feeds]) -> Reference:
 
 
 def _unchecked(reference: Reference) -> Reference:
-    """With no CPU to compare with, a reference must at least be near itself."""
+    """If the CPU can't run the source, two runs on the card must at least resemble each other."""
     for name, floor in reference.nudged_floor.items():
         if floor >= UNRELATED and name not in reference.sensitivity.random:
             raise UnsupportedModel(
@@ -91,7 +91,7 @@ def _second_opinion(
 ) -> Reference:
     """The CPU's reference, if the source on the card is within its noise.
 
-    The noise is the CPU's alone, because a card that computes garbage is far from itself too.
+    The noise is the CPU's alone, because a faulty card's own runs would differ widely too.
     """
     graph, found = recognise(source.model, "cpu")  # which can measure noise in half precision
     host = Workbench(source.path, graph, Sizer(graph), bench.policy, on_cpu, bench.journal)

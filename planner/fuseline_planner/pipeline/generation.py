@@ -1,4 +1,4 @@
-"""The way of a decoder's step model: find, write, lower with the plan's decisions, and verify."""
+"""Builds a decoder's step model: find, write, lower with the plan's decisions, and verify."""
 
 import logging
 import math
@@ -79,7 +79,7 @@ def _without_generation(text: TextModel, reason: str, output: Path) -> TextModel
 def _planned(
     planned: Planned, context: int, highest_id: int, output: Path, target: Target
 ) -> tuple[GenerationPlan, int]:
-    """And the context that the model has."""
+    """Returns the plan, and the model's context length."""
     target.say("planning generation")
     # Of a merged model's two branches, only the one with more inputs reads the cache.
     bench = max(planned.benches, key=lambda bench: len(bench.graph.model.graph.inputs))

@@ -47,7 +47,7 @@ def contents(
     rng: np.random.Generator,
     length: int,
 ) -> Array:
-    """`length` is the longest that a sequence may be said to be."""
+    """`length` is the value for an input that holds sequence lengths."""
     made: Any
     if dtype.kind in "OSU":
         return np.array(rng.choice(["a", "small", "red", "fox"], shape), object)
@@ -56,7 +56,7 @@ def contents(
     elif dtype.kind == "b" or (value.is_graph_input() and "mask" in (value.name or "").lower()):
         made = mask(shape, rng)
     elif is_float(dtype) and len(shape) <= 1 and np.prod(shape) <= 4:
-        made = rng.uniform(0.75, 1.25, shape)  # a few loose numbers are rates and scales
+        made = rng.uniform(0.75, 1.25, shape)  # a tiny float input is usually a rate or a scale
     elif is_float(dtype):
         made = rng.standard_normal(shape, np.float32)
     elif dtype in (np.uint8, np.int8):

@@ -1,4 +1,4 @@
-"""Suits a partition's inputs to a product that rounds its rows to integers."""
+"""Adapts a partition's test inputs to a product that quantises its rows."""
 
 from collections.abc import Iterator, Mapping
 

@@ -18,7 +18,7 @@ from fuseline_planner.probes.sizes import Scale, Sizer
 from fuseline_planner.runtime.failures import SessionFailure
 from fuseline_planner.runtime.sessions import Feeds, Outputs, Session, Stop
 
-_PATIENCE_SECONDS = 30  # made-up numbers can send a Loop round for ever
+_PATIENCE_SECONDS = 30  # generated inputs can make a Loop run for ever
 _ATTEMPTS = 24
 
 

@@ -1,1 +1,1 @@
-"""Small ONNX-to-ONNX passes that bring a file's meaning into the open, before capture."""
+"""Small ONNX-to-ONNX passes that put a model in the form that capture can read."""

@@ -1,4 +1,4 @@
-"""Spells ONNX Runtime's fused operators (com.microsoft), and QLinearMatMul, out in plain ones.
+"""Expands ONNX Runtime's fused operators (com.microsoft), and QLinearMatMul, into plain ones.
 
 The engines then need no second spelling. Lowering puts a fused node back where no kernel of ours
 took its place, so expanding never makes a model slower.
@@ -25,7 +25,7 @@ class Unexpanded(NamedTuple):
 
 
 def fused_nodes(model: ir.Model) -> list[ir.Node]:
-    """Less the quantised sums and activations between convolutions, which ORT runs best."""
+    """The nodes to expand. Quantised nodes between convolutions stay: ORT runs those best."""
     return [
         node
         for node in model.graph

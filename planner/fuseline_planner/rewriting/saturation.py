@@ -145,7 +145,7 @@ class _Shifter:
         self._replace(node, operand.zero_point, zero_point)
 
     def keep_in_floats(self, node: ir.Node) -> None:
-        """A sum of one term hides where the input comes from, and the optimiser leaves it in."""
+        """Insert a one-input Sum, which hides the DequantizeLinear from the optimiser."""
         if x := node.inputs[0]:
             node.replace_input_with(0, self._after(x, "Sum", x).outputs[0])
 

@@ -1,4 +1,4 @@
-"""The source model: the upload, or a repaired copy where ONNX Runtime can't run it rightly."""
+"""The source model: the upload, or a repaired copy where ONNX Runtime can't run it correctly."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path

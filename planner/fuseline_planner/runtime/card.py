@@ -52,7 +52,7 @@ def lay_out(tensors: Mapping[str, _Shaped], start: int = 0) -> tuple[dict[str, D
 
 
 class Card:
-    """For the thread that makes it. It raises what a session does, and its copies wait."""
+    """Use it on the thread that creates it. Copies block, and errors are a session's."""
 
     def __init__(self, device: int) -> None:
         try:
@@ -131,7 +131,7 @@ class PinnedBuffer:
     def arrays(self, like: Mapping[str, _Shaped]) -> tuple[Array, dict[str, Array]]:
         """A block of bytes, and uninitialised arrays in it where `lay_out` puts them.
 
-        They are the caller's to keep. While it does, later ones are in ordinary memory.
+        The caller may keep them. Until it frees them, later calls return unpinned memory.
         """
         places, size = lay_out(like)
         block = self._lend(size)

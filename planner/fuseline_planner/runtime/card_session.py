@@ -19,7 +19,7 @@ from fuseline_planner.runtime.sessions import Feeds, Outputs, Session, SessionSe
 
 log = logging.getLogger(__name__)
 
-# A run whose inputs and outputs pass this takes long enough to hide its launches.
+# A run with larger inputs and outputs is not captured: its launch overhead hardly counts.
 _GRAPH_BUFFER_BYTES = 32 << 20
 _KEPT_FOR_GRAPHS_BYTES = 256 << 20  # what an idle model may hold on to, besides its weights
 _KEPT_PINNED_BYTES = 8 << 20
@@ -42,7 +42,7 @@ class CardSession:
         weights: Held | None = None,
         resident: Held | None = None,
     ) -> None:
-        """`tolerance` is how far a replay may be from a plain run, where runs are free to vary."""
+        """`tolerance` is the error allowed to a replay, unless runs must be deterministic."""
         buffer_bytes = _GRAPH_BUFFER_BYTES
         if settings.cuda_graphs and settings.max_device_bytes:
             buffer_bytes = min(buffer_bytes, settings.max_device_bytes // 16)
@@ -83,10 +83,10 @@ class CardSession:
             self.run(feeds)
 
     def trim(self, feeds: Feeds) -> None:
-        """Give back what runs have left, but for graphs that hold little. Any feeds will do."""
+        """Free the memory that runs have left, but keep small graphs. Any feeds will do."""
         for buffer in self._pinned:
             buffer.shrink(_KEPT_PINNED_BYTES)
-        # A full set makes way for the shapes that come now.
+        # A full set of graphs is dropped, to make room for the shapes of current requests.
         is_modest = self._grown_bytes <= _KEPT_FOR_GRAPHS_BYTES and not self._graphs.is_full
         if self._session and self._graphs and is_modest:
             self._session.trim(feeds, device=False)
@@ -100,7 +100,7 @@ class CardSession:
         if not self.captures:
             return plain(names)
         if stop:
-            stop.check()  # a replay does not look
+            stop.check()  # a replay does not check the stop flag itself
         if (outputs := self._graphs.replay(feeds, names)) is not None:
             return outputs
         with self._counting_growth():

@@ -24,7 +24,7 @@ from fuseline_planner.runtime.sessions import Feeds, Outputs, Session
 log = logging.getLogger(__name__)
 
 MAX_GRAPHS = 128
-_REMEMBERED_SHAPES = 1024  # that have come once
+_REMEMBERED_SHAPES = 1024  # sets of shapes that have been seen but not captured
 _POISON = 0xFF  # NaN as any float, so an output that a graph fails to write can't pass
 
 # A call to CUDA from another thread would spoil a capture, so such a thread takes this first.
@@ -94,8 +94,8 @@ class CudaGraphs:
     ) -> Outputs:
         """Answer with a plain run, and take these shapes one step nearer to a replay.
 
-        They are noted the first time, captured the second, and verified the third. That is on
-        other values than the capture's, as a rule, so what it left in memory can't pass.
+        They are noted the first time, captured the second, and verified the third. The third
+        run usually has other inputs, so stale results from the capture can't pass the check.
         """
         key = _key(feeds)
         if key in self._graphs:

@@ -15,7 +15,7 @@ _OUT_OF_MEMORY = re.compile(
     r"|size overflowed|SafeIntOnOverflow|tensor would require more than",  # too large to try
     re.IGNORECASE,
 )
-_OVER_LIMIT = "Available memory of"  # an arena's words, and only those on a card have a limit
+_OVER_LIMIT = "Available memory of"  # from ONNX Runtime's arena; only a card's has a limit
 # After any of these, every later call on the CUDA context fails too.
 _STICKY = re.compile(
     r"illegal.(memory access|address|instruction)|misaligned.address|launch.fail(ure|ed)"
@@ -44,7 +44,7 @@ class SessionFailure(Exception):
 
 
 class OverDeviceLimit(OutOfMemory):
-    """The session would pass its own limit on the card's memory."""
+    """The session would exceed its own limit on the card's memory."""
 
 
 class DeviceFull(OutOfMemory):

@@ -1,4 +1,4 @@
-"""Makes the source model's answers what a model that skips padding gives."""
+"""Zeroes the source model's outputs at masked tokens, as a model that skips padding does."""
 
 from contextlib import suppress
 

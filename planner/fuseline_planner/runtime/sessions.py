@@ -32,7 +32,7 @@ Feeds: TypeAlias = Mapping[str, Array]
 Outputs: TypeAlias = dict[str, Any]  # arrays, or lists and dicts for sequences and maps
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_FATAL_ONLY = 4  # errors reach the caller as exceptions, and need no second telling
+_FATAL_ONLY = 4  # errors reach the caller as exceptions, so they need not be logged too
 _MAX_FOLDED_BYTES = 64 << 20  # a file of a few bytes can fold into gigabytes
 # A thread this long without work sleeps, in the middle of a run too. On two cores a lone MiniLM
 # lost 2% by it, and two at once gained 15% (38% over stopping only between runs).
@@ -49,8 +49,8 @@ class SessionSettings:
     ort_fusions: bool = True
     source_on_cpu: bool = False  # ONNX Runtime's own kernels can't be trusted on the card
     deterministic: bool = False  # some of ONNX Runtime's reductions use atomics without it
-    shares_cores: bool = False  # with other sessions, which threads that spin when idle would slow
-    frugal: bool = False  # it runs now and then beside another copy, so memory counts, not time
+    shares_cores: bool = False  # with other sessions, so idle threads must not spin
+    frugal: bool = False  # save memory, not time: it runs rarely, beside another copy
     cuda_graphs: bool = False  # runs may be captured; a model with copies or branches won't load
     max_device_bytes: int = 0  # for weights and tensors; 0 is no limit
     stream: int = 0  # a CUstream for the provider to work on, in place of its own
@@ -123,7 +123,7 @@ class Session:
         weights: Held | None = None,  # in place of the file's, so that sessions can share them
         resident: Held | None = None,  # inputs that every run gets
     ) -> None:
-        """Give weights by a path: given bytes, ONNX Runtime keeps them beside the weights."""
+        """Pass a model with weights as a path: ONNX Runtime would keep bytes as a second copy."""
         self._path, self._settings = model if isinstance(model, Path) else Path("/"), settings
         options = _options(settings)
         if our_kernels:

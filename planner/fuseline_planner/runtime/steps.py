@@ -82,7 +82,7 @@ class StepSession:
         """Returns the logits that follow each chunk."""
         rows, sequences = sum(len(chunk.tokens) for chunk in chunks), len(chunks)
         width = max(len(chunk.pages) for chunk in chunks)
-        if self.replays:  # a graph has fixed shapes, so few must do for all steps
+        if self.replays:  # a graph has fixed shapes, so round up to a few sizes
             rows, sequences, width = bucket(rows), bucket(sequences), self._widest
         tokens, positions = np.zeros((rows, 1), np.int64), np.zeros(rows, np.int32)
         owners = np.full(rows, NO_SEQUENCE, np.int32)

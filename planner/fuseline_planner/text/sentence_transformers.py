@@ -106,7 +106,7 @@ class Modules:
         return tuple(_MODES[name][0] for name in names)
 
     def layers(self) -> list[Layer]:
-        """What follows the pooling. A last Normalize is left out, for a request may cut first."""
+        """What follows the pooling. A final Normalize is left out: a request may truncate."""
         layers: list[Layer] = []
         for module in self._listed[: -1 if self.ends_normalized else None]:
             if module.kind == "Dense":

@@ -75,7 +75,7 @@ class _SignatureTuner:
         self._default, self._best = default, default.candidates
         self._stream = timed_stream(bench.settings.device)
         self._defects: list[str] = []
-        # A crash can't be laid to one configuration, so the next build leaves the signature alone.
+        # A crash can't be traced to one configuration, so the next build skips this signature.
         self._key = self._verifier().key(())
         self._timing = {} if bench.journal.crashed(self._key) else self._beside_stock()
 

@@ -76,7 +76,7 @@ def small_and_large(bench: Workbench) -> list[Feeds]:
 
 
 def stock_wins(timings: Sequence[PairedTimes]) -> bool:
-    """It wins beyond the noise at some shape, and on the geometric mean of them all."""
+    """Whether stock wins beyond the noise at some shape, and on the geometric mean of all."""
     wins_somewhere = any(one.verdict == "slower" for one in timings)
     return wins_somewhere and _ratio(timings) > (1 + MODEL_MARGIN) ** len(timings)
 
@@ -173,7 +173,7 @@ class _ModelTuner:
         return self._verify(without) if stock_wins(self._trial(verified, without)) else verified
 
     def without_slow_kernels(self, verified: Verified) -> Verified:
-        """Only the whole model shows what a kernel's going costs in conversions, copies and graphs.
+        """Times the whole model without each slow kernel, which may add conversions and copies.
 
         A loss too small for a verdict is carried into the next trial, so that several can add up.
         """

@@ -80,7 +80,7 @@ def _time(
     verifier: PartitionVerifier, variants: Sequence[_Variant], case: Example, *others: Session
 ) -> list[Times]:
     sessions = [*(variant.session for variant in variants), *others]
-    # A crash here can't be laid to one variant, so the next build does not tune this signature.
+    # A crash here can't be traced to one variant, so the next build does not tune this signature.
     with verifier.bench.journal.running(_timing_key(verifier)):
         return time_interleaved(
             [partial(s.run, feeds_for(s, case.feeds)) for s in sessions], _TIMING_SECONDS

@@ -12,8 +12,8 @@ MODEL_MARGIN = 0.03  # the lead, beyond the noise, by which a whole model counts
 _CONFIG_MARGIN = 0.03
 _SAMPLE_SECONDS = 1e-3  # a shorter run is repeated, for the clock and the wake-up of threads
 _FEWEST_ROUNDS, _ENOUGH_ROUNDS, _MOST_ROUNDS = 2, 6, 30
-_LEAD = 1.03  # over the default, that is worth going past the time for
-_CHANCE = 0.02  # of taking as many rounds as a winner must, by luck; six of six just do
+_LEAD = 1.03  # a lead over the default that is worth extra rounds to confirm
+_CHANCE = 0.02  # the p-value that a winner's count of rounds must reach; six of six just does
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Times:
 
     @property
     def best(self) -> float:
-        """What else the machine does can only add time, so the least varies least."""
+        """The minimum is the steadiest statistic, since other load can only add time."""
         return min(self.rounds)
 
     @property
@@ -33,7 +33,7 @@ class Times:
 
     @property
     def noise(self) -> float:
-        """How far it is from itself: the best of its even rounds against that of its odd ones."""
+        """The relative difference between the best of the even rounds and of the odd ones."""
         return abs(min(self.rounds[::2]) - min(self.rounds[1::2])) / self.best
 
     def beats(self, other: "Times", margin: float) -> bool:

@@ -21,7 +21,7 @@ from fuseline_planner.runtime.sessions import Feeds, Outputs
 # As a share of the root mean square of the largest block that shares a scale. The coarsest kernel
 # has 28 steps for that much, and rounding is off by a step over the root of 12.
 _NOISE = 1 / (28 * math.sqrt(12))
-# A right kernel loses about as much as the noise does. Few results may be further off by chance.
+# A right kernel loses about as much as the noise does. A small sample may be further off.
 _MARGIN, _DEVIATIONS = 2, 4
 _ENOUGH_RESULTS, _MOST_RUNS = 128, 32
 

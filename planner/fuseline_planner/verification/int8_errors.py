@@ -13,7 +13,7 @@ from fuseline_planner.verification.compare import output_errors
 def int8_errors(
     actual: Outputs, expected: Outputs, feeds: Feeds, padding: Padding | None
 ) -> dict[str, float]:
-    """Of each output, at the real tokens alone. A key-value cache counts as one output.
+    """The error of each output, at the real tokens alone. A key-value cache counts as one output.
 
     Nobody reads a masked token's result, and under left padding it may lose ten times as much. And
     the last layer of a cache loses twice as much as the logits do, which are what it is there for.

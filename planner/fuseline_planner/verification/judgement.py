@@ -56,7 +56,7 @@ def judge(session: Session, reference: Reference, tolerance: float) -> Judgement
 def judge_again(
     bench: Workbench, session: Session, reference: Reference, verification: Verification
 ) -> Judgement:
-    """Judges a model that is verified already on other requests, with no lower a noise floor."""
+    """Judges a verified model on new requests, with at least the plan's noise floor."""
     # The plan has one floor for all outputs, and a very noisy one must not excuse the others.
     if not says_nothing(verification.tolerance, floor := verification.noise_floor or 0):
         outputs = (name for request in reference.requests for name in request.outputs)

@@ -84,14 +84,14 @@ def journal_key(decisions: Decisions) -> str:
 def _run_model(
     bench: Workbench, decisions: Decisions, reference: Reference, path: Path
 ) -> _Outcome:
-    """Judges the model at `path`, and before it is blamed, rules out the other causes."""
+    """Judges the model at `path`. If it disagrees, rules out noise and ORT's fusions first."""
 
     def run(settings: SessionSettings, against: Reference) -> _Outcome:
         judgement = _judge_file(bench, decisions, against, path, settings)
         return _Outcome(judgement, settings, against)
 
     fused = run(bench.settings, reference)
-    # Where one ulp happened to turn no quantiser, the floor hides how noisy the model is.
+    # If the one-ulp nudge happened to flip no quantiser, the floor understates the noise.
     was_lucky = reference.sensitivity.quantised and not any(
         says_nothing(bench.tolerance, reference.floor(name, bench.tolerance))
         for name in reference.sensitivity.quantised

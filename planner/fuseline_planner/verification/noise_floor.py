@@ -1,4 +1,4 @@
-"""Measures how far the source model is from itself, output by output."""
+"""Measures how much two correct runs of the source model differ, output by output."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence

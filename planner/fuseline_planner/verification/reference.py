@@ -1,4 +1,4 @@
-"""The source model's answers, and how far it is from itself: the noise floor."""
+"""The source model's answers, and its noise floor: how much two correct runs differ."""
 
 import threading
 from collections.abc import Iterable, Sequence
@@ -62,7 +62,7 @@ class Reference:
         """The noise floor of an output."""
         nudged, fused = self.nudged_floor.get(name, 0), self.fused_floor.get(name, 0)
         # Fusions that move an output much further than rounding does are wrong, not noisy. But
-        # behind a quantiser they round at other places, and behind chance they are another draw.
+        # after a quantiser they round elsewhere, and after a random operator they draw anew.
         is_noise = name in self.sensitivity.quantised | self.sensitivity.random
         return max(nudged, fused) if is_noise or fused <= bound(tolerance, nudged) else nudged
 

@@ -100,7 +100,7 @@ class SourceNodes:
     def _limits(
         self, example: Example, candidates: Candidates, allowed: float, ulp: float
     ) -> dict[str, float]:
-        """The largest error of each output that is no mismatch, near ties aside."""
+        """The largest acceptable error of each output, near ties aside."""
         feeds, expected = example.feeds, example.expected
         floors = output_errors(self._run(nudged(feeds, self._rng, ulp)) or expected, expected)
         limits = {name: bound(allowed, floor) for name, floor in floors.items()}

@@ -9,12 +9,12 @@ from fuseline_kernels.backend import Backend, Precision
 from fuseline_planner.graph.semantic import SemanticGraph
 from fuseline_planner.rewriting.origins import type_before_widening
 
-_FLOORS = 4  # a right result is about one noise floor from the source's, and at times a few
-_LOOSEST_BOUND = 0.1  # to be within a bound above this says nothing of a result
+_FLOORS = 4  # a correct result is usually off by about one noise floor, and at times by a few
+_LOOSEST_BOUND = 0.1  # a looser bound would let wrong results pass too
 
 
 def bound(tolerance: float, floor: float) -> float:
-    """The largest error that is no mismatch."""
+    """The largest acceptable error."""
     return max(tolerance, _FLOORS * floor)
 
 

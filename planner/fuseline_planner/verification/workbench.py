@@ -37,7 +37,7 @@ class Workbench:
     settings: SessionSettings
     journal: Journal
     packing: Packing | None = None  # only if padding is skipped
-    upload: Path | None = None  # what stock ONNX Runtime is timed on, if the source means another
+    upload: Path | None = None  # what stock is timed on, if `source` is its float version
 
     @cached_property
     def values(self) -> dict[str, ir.Value]:
@@ -69,7 +69,7 @@ class Workbench:
         return lower(self.graph, policy.backend, chosen, only, self.packing, policy.conversions)
 
     def write(self, decisions: Decisions, path: Path) -> None:
-        """With no kernel applied this is the source itself, which assumes nothing."""
+        """Writes the planned model, or the source model itself if no kernel is applied."""
         chosen = choices(decisions)
         if chosen or self.packing:
             self._save(self.lower(chosen), path)

@@ -20,7 +20,7 @@ MISFIT = "its mask or one of its operands does not line up with the scores"
 
 @dataclass(frozen=True)
 class Scores:
-    """The way from the first product to some point before the Softmax."""
+    """The operations from the product of Q and K to some point before the Softmax."""
 
     operations: tuple[Operation, ...]
     scale: float

@@ -1,4 +1,4 @@
-"""Grows a chain of functions of single elements backwards from its last one."""
+"""Grows a chain of elementwise operations backwards from its last one."""
 
 import heapq
 
@@ -14,7 +14,7 @@ HELD_EXACTLY = (FLOATS - {np.dtype(np.float64)}) | {np.dtype(bool)}
 
 
 def is_computable(claims: Claims, operation: Operation) -> bool:
-    """A CPU's kernel has fp32 registers alone, and leaves what sizes alone decide to ORT."""
+    """The CPU kernel computes only in fp32, and leaves shape arithmetic to ORT."""
     if claims.target == "cuda":
         return is_expressible(operation)
     result = operation.result

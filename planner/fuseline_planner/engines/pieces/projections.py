@@ -187,9 +187,9 @@ def linear_call(
     activation: Activation = "identity",
     rotations: Sequence[Operation] = (),
 ) -> Call:
-    """Fewer results than projections make a gated product; more save the preactivation.
+    """With fewer results than projections the call is gated; with more it saves the preactivation.
 
-    The result of one of `rotations` takes the place of that of the projection which it turns.
+    The result of one of `rotations` replaces the result of the projection that it rotates.
     """
     first = projections[0]
     operands = Operands(claims, first.operations[0])

@@ -10,7 +10,7 @@ _NARROW: dict[str, WeightFormat] = {"float16": "fp16", "bfloat16": "bf16"}
 
 
 def stored_as(graph: SemanticGraph, weights: Iterable[Value]) -> WeightFormat:
-    """The narrow format that holds all of them exactly, if there is one."""
+    """The 16-bit format that holds all the weights exactly, or else "fp32"."""
     widened = {(graph.stored_type(weight).name, weight.dtype.name) for weight in weights}
     stored, computed = widened.pop()
     return "fp32" if widened or stored == computed else _NARROW.get(stored, "fp32")

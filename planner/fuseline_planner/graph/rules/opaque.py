@@ -17,13 +17,13 @@ from fuseline_planner.loading.normalise import subgraphs
 
 # For these, shape inference takes extents to be equal, or bounds to be in range, without proof.
 OPTIMISTIC = {*pointwise.RULES, "Einsum", "Expand", "MatMul", "MatMulInteger", "Slice", "Split"}
-# Exporters spell shape arithmetic with these too. None makes much more than it is given.
+# Exporters spell shape arithmetic with these too. Their results stay small.
 EVALUATED = {"CumSum", "GatherElements", "OneHot", "Pad", "ScatterElements", "ScatterND", "Sum"}
 _SIGNS = {ast.Add: 1, ast.Sub: -1}
 
 
 def reads(node: ir.Node) -> list[ir.Value]:
-    """The node's inputs, and the values of its own graph that its bodies reach out for."""
+    """The node's inputs, and the values of its own graph that its subgraphs read."""
     found = [value for value in node.inputs if value is not None]
     for body in subgraphs(node):
         inner = {*body.inputs, *body.initializers.values()}
@@ -179,6 +179,6 @@ def rule(site: Site, operands: list[Value]) -> list[Value]:
     if len(results) == 1 and (constant := _evaluated(site, results[0])):
         return [constant]
     site.produce("opaque", operands, results)
-    for result in results:  # a random operator varies with nothing to show for it
+    for result in results:  # a random operator varies though it has no operands
         result.from_data |= not operands
     return results

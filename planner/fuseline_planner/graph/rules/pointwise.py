@@ -71,7 +71,7 @@ _ON_WHOLE_FLOATS: dict[str, Callable[..., Any]] = {
 
 
 def _fraction(number: Symbolic | float) -> tuple[Extent, Extent]:
-    """Only of numbers by which fp32 multiplies an extent exactly."""
+    """The numerator and denominator, if fp32 multiplies an extent by the number exactly."""
     if isinstance(number, Symbolic):
         return number, 1
     if not abs(number) < 2**24 or float(number).as_integer_ratio()[1] > 64:

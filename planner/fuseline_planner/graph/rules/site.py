@@ -15,7 +15,7 @@ from fuseline_planner.graph.symbols import Symbols, Unreadable
 from fuseline_planner.graph.values import Operation, Value, ViewStep
 
 SMALL = 256  # elements; shapes, axes and the like, which are worth computing at once
-MOST_EFFORT = 64  # operators behind one constant; ORT computes what takes more
+MOST_EFFORT = 64  # operators that we evaluate for one constant; ORT folds deeper ones
 T = TypeVar("T")
 
 

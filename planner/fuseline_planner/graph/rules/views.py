@@ -195,7 +195,7 @@ def concat(site: Site) -> Value:
     parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
     if len(parts) == 1:
         return parts[0]
-    # ORT overlooks the other extents of an empty part, so a part that is surely filled leads.
+    # ORT overlooks the other extents of an empty part, so take the shape from a non-empty one.
     shape = list(max(parts, key=lambda part: never_negative(part.shape[axis] - 1)).shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
     others = {(*part.shape[:axis], *part.shape[axis + 1 :]) for part in parts}

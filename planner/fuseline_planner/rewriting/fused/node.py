@@ -1,4 +1,4 @@
-"""One fused node while it is spelled out: what it is given, and the nodes that replace it."""
+"""One fused node during its expansion: its inputs, and the nodes that replace it."""
 
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -16,7 +16,7 @@ from fuseline_planner.rewriting.opsets import takes_axes_as_input
 # An int or a list becomes an int64 constant, and a float one of the node's own type.
 Operand: TypeAlias = ir.Value | Array | int | float | list[int]
 Results: TypeAlias = Mapping[int, ir.Value]  # by their place among the fused node's outputs
-# What earlier nodes have computed, by how. Layers then share their positions, masks and tables.
+# Earlier results, by operator and operands, so that layers share positions, masks and tables.
 Computed: TypeAlias = dict[Hashable, list[ir.Value]]
 
 _MOST_SHARED = 16  # elements of a constant
@@ -136,7 +136,7 @@ class FusedNode:
         return results
 
     def finish(self, results: Results) -> Results:
-        """Gives results of its own, to take the fused node's names, and shares all the rest."""
+        """Returns unshared results, which take the fused node's names. Other values are shared."""
         own = {value for node in self.nodes for value in node.outputs}
         results = {
             place: value if value in own else self._add("Identity", 1, [value], {})[0]

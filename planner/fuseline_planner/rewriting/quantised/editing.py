@@ -34,7 +34,7 @@ class Editor:
         return node.outputs[0]
 
     def again(self, before: ir.Node, node: ir.Node, x: ir.Value) -> ir.Value:
-        """What the node gives for another first operand."""
+        """Adds a copy of the node with `x` as its first operand."""
         attributes: dict[str, Any] = dict(node.attributes)
         return self.add(before, node.op_type, x, *node.inputs[1:], stands_for=node, **attributes)
 

@@ -1,4 +1,4 @@
-"""Moves a static file's roundings to where they cost least. No result changes."""
+"""Moves QuantizeLinear-DequantizeLinear pairs to where they cost least. No result changes."""
 
 from collections.abc import Callable
 

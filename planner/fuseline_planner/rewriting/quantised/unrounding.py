@@ -1,4 +1,4 @@
-"""Takes a file's rounding of activations out, so that kernels may round each row by itself."""
+"""Removes a file's quantisation of activations, so that kernels can scale each row alone."""
 
 import onnx_ir as ir
 
