@@ -10,8 +10,8 @@ from fuseline_kernels.problems.problem import Problem, Weights
 from fuseline_kernels.program import Program
 from fuseline_kernels.tensors import Array
 
-# "auto" is the problem's own types, with TF32 products on CUDA. "int8" lets a kernel quantise a
-# product's rows and weights; one that has no such product takes it as "auto".
+# "auto" keeps the problem's own types, with TF32 matmuls on CUDA. "int8" lets a kernel quantise a
+# matmul's activations and weights; a kernel without a matmul treats it as "auto".
 Precision: TypeAlias = Literal["auto", "fp32", "fp16", "bf16", "int8"]
 
 
@@ -36,14 +36,14 @@ class Backend(ABC):
 
     @abstractmethod
     def candidates(self, problem: Problem, precision: Precision) -> tuple[Candidate, ...]:
-        """What can run the problem, the default first; raises a `SupportError` if nothing can.
+        """The ways to run the problem, the default first. Raises a `SupportError` if there is none.
 
         This is pure and cheap, and needs no device.
         """
 
     @abstractmethod
     def workspace_bytes(self, problem: Problem, candidate: Candidate) -> Extent:
-        """An upper bound, known before anything is built."""
+        """An upper bound on the kernel's scratch memory, known before anything is built."""
 
     @abstractmethod
     def build(self, problem: Problem, candidate: Candidate) -> Program:

@@ -100,7 +100,7 @@ def symbol_name(extent: Extent) -> str | None:
 
 
 def atoms_in(*extents: Extent) -> set[Atom]:
-    """At any depth."""
+    """All atoms of the extents, including those nested in other atoms."""
     found = {atom for extent in extents for monomial, _ in terms(extent) for atom in monomial}
     return found.union(*(atoms_in(*atom.operands) for atom in found if atom.operands))
 
@@ -153,7 +153,7 @@ def sides(extent: Extent) -> tuple[Extent, Extent]:
 
 
 def never_negative(extent: Extent) -> bool:
-    """True only where that can be shown."""
+    """True only if the extent is provably at least 0 for all sizes."""
 
     def holds(atom: Atom) -> bool:
         return (any if atom.kind == "max" else all)(map(never_negative, atom.operands))

@@ -12,7 +12,7 @@ BLOCK = 64
 
 
 def rotation() -> Array:
-    """Sylvester's Hadamard matrix, normalised, with the signs of some of its rows turned.
+    """Sylvester's Hadamard matrix, normalised, with the signs of some of its rows flipped.
 
     Without those signs, a block's mean would all go to its first value. These spread it evenly.
     """

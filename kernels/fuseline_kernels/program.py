@@ -36,7 +36,7 @@ class TensorMap:
 class Nonce:
     """A random 64-bit integer from 2^61 to 2^62, which the launcher draws and no request can know.
 
-    By it a kernel tells what it wrote to a workspace from what lay there before.
+    A kernel uses it to tell its own writes to a workspace from stale contents.
     """
 
 

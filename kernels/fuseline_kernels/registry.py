@@ -24,10 +24,10 @@ class KernelRegistry(Generic[T]):
     """One target's kernels. `T` is the back end's base class for their implementations."""
 
     backend: Literal["cpu", "cuda"]
-    capability: int | None = None  # a CUDA target's
+    capability: int | None = None  # the compute capability, for a CUDA target
 
     def kernels(self, problem: Problem) -> dict[str, type[T]]:
-        """By name, the preferred one first; raises `Unavailable` if there is none."""
+        """The kernels by name, the preferred one first. Raises `Unavailable` if there is none."""
         kind = problem_name(problem)
         listed = {
             name: entry

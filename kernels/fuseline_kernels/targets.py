@@ -8,7 +8,7 @@ from fuseline_kernels.support import Unavailable
 
 
 def select(name: str, *, staged: bool = False) -> Backend:
-    """For "cpu", "cuda", "cuda:N" or "sm_NN", which needs no GPU; raises `Unavailable`."""
+    """`name` is "cpu", "cuda", "cuda:N" or "sm_NN", which needs no GPU. Raises `Unavailable`."""
     if name == "cpu":
         return CpuBackend()
     found = re.fullmatch(r"cuda(?::(?P<index>[0-9]+))?|sm_(?P<capability>[0-9]{2,3})", name)

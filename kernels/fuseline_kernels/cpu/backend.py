@@ -22,7 +22,7 @@ _REGISTRY = KernelRegistry[CpuKernel[Any]]("cpu")
 
 @cache
 def instruction_sets() -> tuple[str, ...]:
-    """Those that this machine runs, the fastest first."""
+    """The instruction sets that this machine supports, the fastest first."""
     try:
         names = ctypes.CDLL(library_path()).fuseline_instruction_sets
     except OSError as error:

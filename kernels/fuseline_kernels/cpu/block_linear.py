@@ -16,7 +16,7 @@ from fuseline_kernels.program import Argument, Bucket, Pointer
 from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import Array
 
-ROW_RUN_BYTES = 44  # `RowRun` of native/cpu/kernels/blocks/block_linear.cpp
+ROW_RUN_BYTES = 44  # `RowRun` of native/cpu/kernels/blocks/rows.h
 
 
 class _BlockKernel(CpuKernel[Linear]):
@@ -24,22 +24,22 @@ class _BlockKernel(CpuKernel[Linear]):
 
     @abstractmethod
     def _rounding(self) -> tuple[tuple[Argument, ...], tuple[Extent, ...]]:
-        """The arguments for rounding the rows, and the workspace. It may decline."""
+        """The arguments and the workspace for quantising the rows. May raise `Unavailable`."""
 
     @property
     def _layout(self) -> BlockLayout:
         if self.problem.integers is None:
-            raise Unavailable("the weights of this product are not integers")
+            raise Unavailable("this kernel needs quantised weights, and these are floats")
         return BlockLayout(self.problem.depth, self.problem.integers)
 
     def _offsets(self) -> list[int]:
-        """In floats, of each matrix and of the end."""
+        """Where each packed matrix starts, and where the last one ends, counted in floats."""
         return list(accumulate(map(self._layout.size, self.problem.widths), initial=0))
 
     def rounds_rows(self) -> bool:
         problem = self.problem
         if problem.row_rounding is not None:
-            # A file only permits rounding by block, so precision fp32 does without.
+            # The model permits quantising by block but does not require it, so fp32 skips it.
             return problem.row_rounding == "by_block" and self.precision != "fp32"
         # Where sums are kept in 16 bits, 8-bit weights take longer as integers than as floats.
         gains = self._layout.integers.bits == 4 or self.instruction_set not in SUMS_PAIRS
@@ -48,7 +48,7 @@ class _BlockKernel(CpuKernel[Linear]):
     def launches(self) -> Bucket:
         problem, layout = self.problem, self._layout
         if rounding_of(problem, self.precision) is not None:
-            raise Unavailable("the kernel for bytes takes this product")
+            raise Unavailable("this matrix product is left to the byte_linear kernel")
         rounding, workspace = self._rounding()
         shared = (*layout.arguments(), problem.rows, *view_arguments(problem, problem.x), *rounding)
         offsets = [offset * FLOAT_BYTES for offset in self._offsets()[:-1]]
@@ -78,7 +78,7 @@ class WidenedLinearKernel(_BlockKernel):
             arguments = (*grid_arguments(problem.row_rounding), Pointer("workspace", 0))
             return arguments, (problem.rows * problem.depth * FLOAT_BYTES,)
         if problem.row_rounding == "by_tensor" or self.rounds_rows():
-            raise Unavailable("the rows of this product are rounded to integers")
+            raise Unavailable("this kernel needs float activations, and these are quantised")
         return grid_arguments(None), ()
 
 
@@ -89,5 +89,5 @@ class BlockLinearKernel(_BlockKernel):
 
     def _rounding(self) -> tuple[tuple[Argument, ...], tuple[Extent, ...]]:
         if not self.rounds_rows():
-            raise Unavailable("the rows of this product are not rounded by block")
+            raise Unavailable("this kernel needs activations that are quantised by block")
         return (Pointer("workspace", 0),), (self.problem.rows * self._layout.runs * ROW_RUN_BYTES,)

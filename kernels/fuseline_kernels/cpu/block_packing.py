@@ -14,7 +14,7 @@ SHORT_RUN, LONG_RUN = 16, 32
 
 @dataclass(frozen=True)
 class BlockLayout:
-    """It is the same for every instruction set, and whether or not the rows are rounded."""
+    """The layout is the same for every instruction set, and for float or quantised rows."""
 
     depth: int
     integers: IntegerFormat
@@ -50,7 +50,7 @@ class BlockLayout:
         return self._lines * -(-width // PADDING) * PADDING
 
     def _steps(self, integers: Array) -> Array:
-        """As 32-bit words, over (blocks, steps, columns)."""
+        """The integers packed into 32-bit words, with the shape (blocks, steps, columns)."""
         block, width = self._block, integers.shape[1]
         whole, rest = divmod(self.depth, block)
         terms = np.zeros((whole + (rest > 0), -(-block // self._run) * self._run, width), np.uint8)

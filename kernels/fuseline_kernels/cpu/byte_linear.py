@@ -56,7 +56,7 @@ def rounding_of(problem: Linear, precision: Precision) -> Rounding | None:
 
 class ByteLinearKernel(CpuKernel[Linear]):
     def _offsets(self) -> list[int]:
-        """In bytes, of each matrix and of the end. The limits come first."""
+        """The byte offset of each packed matrix, then of the end. The `Limits` precede them."""
         depth = self.problem.depth
         sizes = (matrix_bytes(depth, width) for width in self.problem.widths)
         return list(accumulate(sizes, initial=limits_bytes(depth)))
@@ -66,7 +66,7 @@ class ByteLinearKernel(CpuKernel[Linear]):
         require_at_most(problem.depth, MAX_DEPTH, "terms in a sum of 8-bit products")
         rounding = rounding_of(problem, self.precision)
         if rounding is None:
-            raise Unavailable("this is not a product of 8-bit rows and 8-bit columns")
+            raise Unavailable("this kernel needs 8-bit activations and 8-bit weights")
         grid = problem.row_rounding if isinstance(problem.row_rounding, Grid) else None
         shared = (
             problem.rows,

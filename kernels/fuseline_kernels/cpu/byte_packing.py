@@ -1,4 +1,4 @@
-"""Lays 8-bit weights out as native/cpu/kernels/bytes/layout.h reads them, and says why."""
+"""Lays 8-bit weights out as native/cpu/kernels/bytes/layout.h describes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class ByteMatrix:
     def rotated(cls, matrix: Array, sums_pairs: bool) -> "ByteMatrix":
         columns = rotated_columns(matrix)
         peaks = np.maximum(np.abs(columns).max(0), np.float32(2**-100))
-        with np.errstate(invalid="ignore"):  # a column that is not finite gets such a scale
+        with np.errstate(invalid="ignore"):  # a non-finite column gets a non-finite scale
             columns /= peaks
             steps = np.full_like(peaks, 127)
             if sums_pairs:

@@ -36,7 +36,7 @@ def _cheapened(step: Step, register: int) -> Iterator[Step]:
 
 
 def _rounding(step: Step, earlier: list[Step], first: int) -> Step | None:
-    """One step for the five that round to a grid, if this is the last of them."""
+    """If this step ends a div, round, max, min, mul chain that quantises, one step for all five."""
     constants: list[float] = []
     value: float = 0
     for function in ("mul", "min", "max", "round", "div"):
@@ -88,7 +88,7 @@ class ElementwiseKernel(CpuKernel[Elementwise]):
     def launches(self) -> Bucket:
         problem = self.problem
         if not problem.is_plain:
-            raise Unavailable("The CPU kernel has no integers, casts or lookups.")
+            raise Unavailable("The CPU kernel does not support integers, casts or lookups.")
         require_type(problem.outputs, "float32")
         steps, outputs = _rewrite(problem)
         require_at_most(len(steps), MAX_STEPS, "steps")

@@ -1,4 +1,4 @@
-"""Hands a grid to a native kernel."""
+"""Passes a quantisation grid to a native kernel."""
 
 from fuseline_kernels.problems.quantisation import Grid
 from fuseline_kernels.program import Argument

@@ -1,15 +1,17 @@
 """The last arguments of a product with integer weights: its activation and its outputs."""
 
 from collections.abc import Sequence
-from itertools import chain
 
 from fuseline_kernels.cpu.grids import grid_arguments
-from fuseline_kernels.cpu.kernel import activation_number, require_dense_rows, require_type
+from fuseline_kernels.cpu.kernel import (
+    activation_number,
+    grouped_launches,
+    require_dense_rows,
+    require_type,
+)
 from fuseline_kernels.problems.linear import Linear
 from fuseline_kernels.program import Argument, Launch, Pointer
 from fuseline_kernels.support import Unavailable
-
-MAX_OUTPUTS = 16  # in one launch
 
 
 def _outputs(problem: Linear, offsets: Sequence[int]) -> list[tuple[Argument, ...]]:
@@ -36,6 +38,4 @@ def launches_for_outputs(
     require_type(problem.outputs, "float32")
     require_dense_rows(problem.x, problem.depth)
     shared = (*shared, activation_number(problem.activation))
-    outputs = _outputs(problem, offsets)
-    groups = [outputs[i : i + MAX_OUTPUTS] for i in range(0, len(outputs), MAX_OUTPUTS)]
-    return tuple(Launch(entry, (*shared, len(group), *chain(*group))) for group in groups)
+    return grouped_launches(entry, shared, _outputs(problem, offsets))

@@ -1,18 +1,20 @@
 """What the back end needs from each kernel, and the arguments that kernels have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Generic, Literal, TypeVar, get_args
 
 from fuseline_kernels.backend import Precision
 from fuseline_kernels.extents import Extent, Shape
 from fuseline_kernels.problems.functions import Activation
 from fuseline_kernels.problems.problem import Problem, Weights
-from fuseline_kernels.program import Argument, Bucket, Pointer
+from fuseline_kernels.program import Argument, Bucket, Launch, Pointer
 from fuseline_kernels.support import Unavailable, Vectorization
 from fuseline_kernels.tensors import Array, Tensor, View
 
 MAX_RANK = 12
+MAX_OUTPUTS = 16  # of a linear kernel, in one launch
 FLOAT_BYTES = 4
 
 P = TypeVar("P", bound=Problem)
@@ -29,11 +31,11 @@ class CpuKernel(ABC, Generic[P]):
         """Raises a `SupportError` for what the kernel can't do."""
 
     def rounds_rows(self) -> bool:
-        """Whether it multiplies rows in 8 bits. If not, it takes precision int8 as auto."""
+        """Whether the kernel quantises activations to 8 bits. If not, it treats int8 as auto."""
         return False
 
     def packed_size(self) -> int:
-        """The weights are packed into one flat array, with the room of this many floats."""
+        """The size, in floats, of the one flat array into which the weights are packed."""
         return 0
 
     def pack(self, weights: Weights, packed: Array) -> None:
@@ -64,6 +66,14 @@ def activation_number(activation: Activation) -> int:
 
 def packed_at(offset: int) -> Pointer:
     return Pointer("weight", 0, offset * FLOAT_BYTES)
+
+
+def grouped_launches(
+    entry: str, shared: Sequence[Argument], outputs: Sequence[Sequence[Argument]]
+) -> tuple[Launch, ...]:
+    """Each launch takes the shared arguments, then those of up to `MAX_OUTPUTS` outputs."""
+    groups = [outputs[i : i + MAX_OUTPUTS] for i in range(0, len(outputs), MAX_OUTPUTS)]
+    return tuple(Launch(entry, (*shared, len(group), *chain(*group))) for group in groups)
 
 
 def shape_arguments(shape: Shape) -> tuple[Extent, ...]:

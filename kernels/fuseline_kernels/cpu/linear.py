@@ -1,9 +1,10 @@
-from itertools import accumulate, chain
+from itertools import accumulate
 
 from fuseline_kernels.cpu.byte_linear import rounding_of
 from fuseline_kernels.cpu.kernel import (
     CpuKernel,
     activation_number,
+    grouped_launches,
     packed_at,
     require_dense_rows,
     require_type,
@@ -12,11 +13,9 @@ from fuseline_kernels.cpu.kernel import (
 from fuseline_kernels.cpu.packing import StripLayout
 from fuseline_kernels.problems.linear import Linear
 from fuseline_kernels.problems.problem import Weights
-from fuseline_kernels.program import Argument, Bucket, Launch, Pointer
+from fuseline_kernels.program import Argument, Bucket, Pointer
 from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import Array
-
-MAX_OUTPUTS = 16
 
 
 class LinearKernel(CpuKernel[Linear]):
@@ -38,7 +37,7 @@ class LinearKernel(CpuKernel[Linear]):
         if problem.integers or any(problem.product_grids):
             raise Unavailable("the CPU has no linear kernel for this kind of quantised product")
         if rounding_of(problem, self.precision) is not None:
-            raise Unavailable("at int8, the kernel for bytes takes this product")
+            raise Unavailable("at int8, this matrix product is left to the byte_linear kernel")
         widths = problem.widths[:1] if problem.gated else problem.widths
         saved = Pointer("output", 1) if problem.saves_preactivation else None
         outputs: list[tuple[Argument, ...]] = [
@@ -53,10 +52,7 @@ class LinearKernel(CpuKernel[Linear]):
             activation_number(problem.activation),
             problem.gated,
         )
-        groups = [outputs[i : i + MAX_OUTPUTS] for i in range(0, len(outputs), MAX_OUTPUTS)]
-        return Bucket(
-            tuple(Launch("linear", (*shared, len(group), *chain(*group))) for group in groups)
-        )
+        return Bucket(grouped_launches("linear", shared, outputs))
 
     def packed_size(self) -> int:
         return self._offsets()[-1]

@@ -10,7 +10,7 @@ class NormKernel(CpuKernel[Norm]):
     def launches(self) -> Bucket:
         problem = self.problem
         if problem.source:
-            raise Unavailable("The CPU kernel reads its rows from memory.")
+            raise Unavailable("The CPU kernel can't fuse elementwise operations ahead of a norm.")
         require_type([*problem.inputs, *problem.outputs], "float32")
         arguments = (
             problem.rows,

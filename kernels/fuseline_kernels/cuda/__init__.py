@@ -1,5 +1,6 @@
 """The CUDA back end.
 
-`templates` decide what to launch for a problem, `kernels` hold the Triton source, and `compiler`
-turns one into cubins for the other. Only the compiler's child processes import Triton.
+The kernels are written in Triton, the kernel language (not the inference server). `kernels` holds
+their source, `templates` decides what to launch for a problem, and `compiler` compiles those
+launches to cubins. Only the compiler's child processes import Triton.
 """

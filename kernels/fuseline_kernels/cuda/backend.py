@@ -23,7 +23,7 @@ _COMPILER = Compiler()
 
 
 def _guards(schedules: Iterable[Schedule]) -> tuple[Guard, ...]:
-    """Those that depend on the request; one that can never hold is a refusal."""
+    """The guards that depend on the request. Raises `Unavailable` if a constant one fails."""
     guards = [guard for each in schedules for call in each.calls for guard in call.guards()]
     for guard in guards:
         if not symbols(guard.left) and not guard.holds({}):
@@ -119,7 +119,7 @@ class CudaBackend(Backend):
 
 
 def open_device(index: int = 0, *, staged: bool = False) -> Backend:
-    """A card without kernels of ours opens too: it declines each problem, and ORT runs them.
+    """An unsupported card opens too: its back end declines every problem, so ORT runs them all.
 
     Staged kernels run on the current device of the thread that creates their session, so `staged`
     makes this card the calling thread's.

@@ -105,14 +105,14 @@ TritonArgument: TypeAlias = (
 
 
 def count(extent: Extent) -> TritonArgument:
-    """Compiled in where it is known."""
+    """A compile-time constant if the extent is known, and otherwise a 32-bit parameter."""
     if isinstance(extent, int) and abs(extent) <= limits.COUNT:
         return extent
     return Count(extent, aligned=True)
 
 
 def offset(extent: Extent) -> TritonArgument:
-    """Compiled in where it is known."""
+    """A compile-time constant if the extent is known, and otherwise a 64-bit parameter."""
     if isinstance(extent, int) and abs(extent) <= limits.COUNT:
         return extent
     return Offset(extent)

@@ -1,4 +1,4 @@
-"""The compiler's child. For each line of JSON it writes a length, then a cubin or an error."""
+"""The compiler's child process. It answers each JSON line with a length, then a cubin or error."""
 
 import importlib
 import json
@@ -33,7 +33,7 @@ def compile_cubin(source: Specialization) -> Cubin:
 
     signature = source.bind(declare)
     if list(signature) != function.arg_names:
-        raise TypeError(f"it takes {function.arg_names}, not {list(signature)}")
+        raise TypeError(f"the kernel takes {function.arg_names}, not {list(signature)}")
     tree = ASTSource(function, signature, constants, promises)
     target = GPUTarget("cuda", source.capability, 32)
     options = {
@@ -50,7 +50,7 @@ def compile_cubin(source: Specialization) -> Cubin:
         compiled = triton.compile(tree, target, options | {"maxnreg": most})
     facts = compiled.metadata
     if facts.global_scratch_size:
-        raise TypeError("it makes a TMA descriptor of its own, and must be given one instead")
+        raise TypeError("the kernel makes its own TMA descriptor; pass it one instead")
     boxes = tuple(
         Box(tuple(each["block_size"]), each["swizzle"]) for each in facts.tensordesc_meta or ()
     )
@@ -60,10 +60,10 @@ def compile_cubin(source: Specialization) -> Cubin:
 def _mend_stages(
     backend: Any, stages: dict[str, Any], options: Any, language: Any, capability: int
 ) -> None:
-    """Triton aims each TMA load at a cluster's shared memory, though we launch no clusters.
+    """Points TMA loads at the block's shared memory, where Triton points them at the cluster's.
 
-    On sm_120 that is no instruction but a slow call into the driver, which reserves gigabytes
-    for its stack. The block's own shared memory is the same place.
+    On sm_120 the cluster form compiles to a slow call into the driver, which reserves gigabytes
+    for its stack. We launch no clusters, so both forms name the same memory.
     """
     if capability == 120:
         to_ptx = stages["ptx"]
@@ -73,7 +73,7 @@ def _mend_stages(
 
 
 def _installation() -> str:
-    """Stands for Triton in its cache's keys. Its own way is to hash 400 MB in each process."""
+    """Identifies Triton in its own cache keys. By default, each process would hash 400 MB."""
     library = pathlib.Path(libtriton.__file__).stat()
     return f"{triton.__version__}-{library.st_size}-{library.st_mtime_ns}"
 
@@ -85,7 +85,7 @@ def _cause(error: BaseException) -> str:
 
 
 def main() -> None:
-    # When the parent goes, so does this process, and without a word.
+    # Exit silently when the parent does.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     # Triton prints its diagnostics to standard output, which is where the replies go.

@@ -39,7 +39,7 @@ class _Child:
     """A running `compile_server`, which ends when this object does."""
 
     def __init__(self) -> None:
-        # Unless one is asked for, Triton gets no lasting cache: the plan cache is that.
+        # The plan cache keeps the cubins, so Triton's cache is temporary unless the user names one.
         cache = tempfile.TemporaryDirectory(prefix="fuseline-triton-")
         environment = {"TRITON_CACHE_DIR": cache.name, **os.environ}
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))

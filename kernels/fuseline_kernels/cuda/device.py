@@ -28,7 +28,7 @@ class Driver:
 
     def call(self, function: str, *arguments: object) -> None:
         if not hasattr(self._library, function):
-            raise Unavailable(f"{self._library._name} is no CUDA driver: it lacks {function}")
+            raise Unavailable(f"{self._library._name} is not a CUDA driver: it lacks {function}")
         if status := getattr(self._library, function)(*arguments):
             text = ctypes.c_char_p(b"unknown error")
             self._library.cuGetErrorString(status, ctypes.byref(text))
@@ -61,7 +61,7 @@ class Card:
 
 
 def describe(driver: Driver, index: int) -> Card:
-    """Creates no context, and so takes none of the card's memory."""
+    """Reads a card's model and limits. It creates no context, so it takes no device memory."""
     device = driver.handle(index)
     model = ctypes.create_string_buffer(256)
     driver.call("cuDeviceGetName", model, len(model), device)

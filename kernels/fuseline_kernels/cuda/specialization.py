@@ -1,4 +1,4 @@
-"""What a cubin is compiled from, and the label by which the cubin says so."""
+"""What a cubin is compiled from, and the label that records this at the end of the cubin."""
 
 from __future__ import annotations
 

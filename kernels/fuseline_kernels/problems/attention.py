@@ -36,7 +36,7 @@ class Hide:
 
 @dataclass(frozen=True)
 class Sequences:
-    """The queries, which are also the keys, are sequences laid end to end. Each sees itself alone.
+    """The queries, which are also the keys, are sequences laid end to end. None attends to another.
 
     Input `slot` holds int64 rows: where each of `count` sequences starts, and where the last ends.
     """

@@ -41,7 +41,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Ramp:
-    """An operand in no memory: each element is the address that a view would read it from."""
+    """An operand that is computed, as by Range: each element is offset + sum(index * stride)."""
 
     strides: Shape
     offset: Extent = 0

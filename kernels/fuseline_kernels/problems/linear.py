@@ -1,4 +1,4 @@
-"""Products of one input with constant weights, and what is done to them on the way out."""
+"""Matrix products of one input with constant weights, and their epilogues."""
 
 from dataclasses import dataclass
 

@@ -24,7 +24,7 @@ def page_elements(head_size: int, value_size: int) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class PagedAttention(Problem):
-    """A row is one token. Its key and value go into the cache, and then it sees its sequence's.
+    """A row is one token. Its key and value are cached, and it attends to its sequence's keys.
 
     The last four inputs are:
 
@@ -38,7 +38,7 @@ class PagedAttention(Problem):
 
     rows: Extent
     heads: int
-    groups: int  # of neighbouring heads, each of which has one key and one value
+    groups: int  # key-value heads; each is shared by a group of neighbouring query heads
     head_size: int
     value_size: int
     q: View  # over (rows, heads, head_size); output 0 is (rows, heads, value_size)
@@ -49,7 +49,7 @@ class PagedAttention(Problem):
 
     @property
     def cache(self) -> int:
-        """Its slot."""
+        """The index of the cache among the inputs."""
         return len(self.inputs) - 4
 
     def updated_inputs(self) -> tuple[int, ...]:

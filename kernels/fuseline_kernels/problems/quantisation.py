@@ -10,7 +10,7 @@ from fuseline_kernels.tensors import Array
 
 @dataclass(frozen=True)
 class Grid:
-    """The values that a QuantizeLinear and its DequantizeLinear let through.
+    """A quantisation grid: the values that a QuantizeLinear and its DequantizeLinear can produce.
 
     They are `scale` times the integers from `lowest` to `highest`. The zero point is already taken
     off those two, which are at most 255 apart and have 0 between them.
@@ -22,7 +22,7 @@ class Grid:
 
     @classmethod
     def spanning(cls, x: Array) -> "Grid":
-        """The one that DynamicQuantizeLinear chooses for the tensor."""
+        """The grid that DynamicQuantizeLinear chooses for the tensor."""
         low, high = np.float32(x.min(initial=0)), np.float32(x.max(initial=0))
         scale = (high - low) / np.float32(255) if high > low else np.float32(1)
         zero_point = int(np.rint(np.clip(-low / scale, 0, 255)))

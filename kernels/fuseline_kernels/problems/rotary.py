@@ -22,7 +22,7 @@ def rotated(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
 
 @dataclass(frozen=True, kw_only=True)
 class Rotary(Problem):
-    """Turns `pairs` pairs (a, b) of each head to (a cos0 - b sin0, b cos1 + a sin1).
+    """Rotates `pairs` pairs (a, b) of each head to (a cos0 - b sin0, b cos1 + a sin1).
 
     Pair p is elements p and p + pairs, or 2p and 2p + 1 if `interleaved`. The rest of the head is
     copied. Where both members of a pair share a table entry, that axis has stride 0.

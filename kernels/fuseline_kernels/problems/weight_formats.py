@@ -1,4 +1,4 @@
-"""How a weight matrix is stored, which is apart from how a product with it is computed."""
+"""How a weight matrix is stored, which is independent of how a product with it is computed."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -32,12 +32,12 @@ class IntegerFormat:
     zero_points: Literal["none", "integer", "float"] = "none"
 
     def shapes(self, depth: int, width: int) -> dict[str, tuple[int, ...]]:
-        """Of the arrays that go with the integers."""
+        """The shapes of the scales and, if there are any, of the zero points."""
         names = ["scale"] if self.zero_points == "none" else ["scale", "zero_point"]
         return dict.fromkeys(names, (-(-depth // self.block), width))
 
     def dequantised(self, integers: Array, scale: Array, zero_point: Array | None) -> Array:
-        """In the type of the scales."""
+        """The matrix as floats, in the type of the scales."""
         blocks = np.arange(len(integers)) // self.block
         moved = integers if zero_point is None else integers - zero_point[blocks]
         return np.asarray(moved * scale[blocks], scale.dtype)

@@ -26,7 +26,7 @@ _ROUNDING = tl.constexpr(2.0**-7)  # more than rounding can add to a score, as a
 def _scores_in_chunks(
     q: tl.tuple, k: tl.tuple, k_head: tl.tensor, block: Block, first_key: tl.tensor, tile: tl.tuple
 ) -> tl.tensor:
-    """Plain FMAs keep an operand's whole row in each thread's registers, so they take parts."""
+    """Q Kt in chunks, since without tensor cores a thread holds an operand's row in registers."""
     scores = tl.zeros((tile.M, tile.N), tl.float32)
     for start in range(0, q.WIDTH, tile.CHUNK):
         q_at, q_inside = query_tile(q, block, start, tile.M, tile.CHUNK)
@@ -81,7 +81,7 @@ def _score_bound(
     start: tl.tensor,
     tile: tl.tuple,
 ) -> tl.tensor:
-    """No product of the block's queries and the keys from step `start` on is larger."""
+    """An upper bound on the products of the block's queries with the keys from step `start` on."""
     largest = tl.zeros((tile.N, tile.HEAD), tl.float32)
     for step in tl.range(start, tiles[2], num_stages=2):
         keys = load_keys(k, k_head, block, _first_key(tiles, step, tile), 0, tile.HEAD, tile)
@@ -160,14 +160,14 @@ def attention(
     total = tl.zeros((tile.M, tile.VALUE), tl.float32)
     # The first round visits the live tiles, and the second the hidden ones, if they could matter.
     start, stop = 0, tl.maximum(tl.cdiv(high, tile.N) - live_tile, 1)
-    tl.assume(start < stop)  # `own_steps` says why
+    tl.assume(start < stop)  # see `own_steps` in gemm.py
     for late in tl.static_range(2 if masking.SKIPS else 1):
         if late:
             # A row that met no live key depends on every score.
             lowest = tl.min(top)
             matter = lowest <= _DEAD / 2
             if masking.HIDDEN > _DEAD:  # noqa: SIM102 - this one is decided at compile time
-                # Through a mild fill, such as -10000, a large score could show.
+                # A large score can outweigh a mild mask value, such as -10000.
                 if ~(ceiling <= _DEAD) & (stop < tiles[2]):
                     bound = _score_bound(q, k, k_head, block, tiles, stop, tile)
                     if softmax.score_grid is not None:

@@ -9,7 +9,7 @@ from fuseline_kernels.cuda.kernels.indexing import locate
 
 @triton.jit
 def _held(x: tl.tensor, BOOLEAN: tl.constexpr) -> tl.tensor:
-    """In the type of a register."""
+    """Converts to a register's type: int64 for integers, and fp32 for floats and booleans."""
     if BOOLEAN:
         x = tl.where(x != 0, 1.0, 0.0)
     elif x.dtype.is_int():
@@ -21,7 +21,7 @@ def _held(x: tl.tensor, BOOLEAN: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _read(operand: tl.tuple, tile: tl.tuple, moved: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """What is the same along a row stays one column wide, so that a lookup at it is vectorised."""
+    """An operand that is constant along a row stays one column wide, so lookups by it vectorise."""
     row, batch, column, in_columns = tile
     at = locate(row, batch, operand.batch) + moved
     if operand.VARIES:
@@ -88,7 +88,7 @@ def evaluate(
     tile: tl.tuple,
     in_rows: tl.tensor,
 ) -> tl.tuple:
-    """All the registers."""
+    """Runs the steps, and returns all registers: constants, operands, then each step's result."""
     registers: tl.tuple = ()
     for i in tl.static_range(len(constants)):
         registers += (tl.broadcast_to(constants[i], (1, 1)),)

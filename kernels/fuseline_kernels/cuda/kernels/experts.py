@@ -21,7 +21,10 @@ def expert_product(
     GATE: tl.constexpr,
     tile: tl.tuple,
 ) -> None:
-    """With `GATE`, from the model's rows to sorted rows; without, from those to the pairs'."""
+    """The gate and up projections if `GATE` names an activation, and else the down projection.
+
+    The first writes its rows sorted by expert. The second puts them back in the order of the pairs.
+    """
     column_tiles = tl.cdiv(COLUMNS, tile.N)
     row_tiles = tl.num_programs(0) // column_tiles
     row_tile, column_tile = grouped_tile(tl.program_id(0), row_tiles, column_tiles)

@@ -30,10 +30,10 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, tile: tl.tuple) -> tl.tens
 
 @triton.jit
 def awaited(total: tl.tensor, tile: tl.tuple) -> tl.tensor:
-    """For the sum of a product with an operand in registers.
+    """Waits for a product that has an operand in registers, and returns its accumulator.
 
-    ptxas before 13.3 lets the next step overwrite those while a wgmma still reads them. Using the
-    sum makes this step wait for it.
+    ptxas before 13.3 lets the next step overwrite those registers while a wgmma still reads them.
+    Using the accumulator forces the wait.
     """
     if tile.CAPABILITY == 90:
         total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
@@ -42,7 +42,7 @@ def awaited(total: tl.tensor, tile: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def accumulate(total: tl.tensor, x: tl.tensor, weights: tl.tensor, tile: tl.tuple) -> tl.tensor:
-    """For an x that came through pointers. TMA would have rounded it on the way."""
+    """Adds x times the weights, for an x loaded by pointer. Only TMA loads round to TF32."""
     total = dot(rounded(x, tile), tl.trans(weights), total, tile)
     return awaited(total, tile) if tile.TF32 else total
 
@@ -71,7 +71,7 @@ def open_rows(matrix: tl.tuple, first: tl.tensor, ROWS: tl.constexpr) -> tl.tens
 def load_rows(
     source: tl.tensor, first: tl.tensor, k: tl.tensor, depth: tl.tensor, K: tl.constexpr
 ) -> tl.tensor:
-    """Zeros past `depth`, which is None where no tile reaches past it."""
+    """Loads a tile, with zeros past `depth`. That is None if no tile needs such a mask."""
     if isinstance(source, tl.tensor_descriptor):
         values = source.load([first, k])
     else:
@@ -97,7 +97,7 @@ def multiply(
 ) -> tl.tensor:
     """One tile of the product over `steps` from `start`; the compiler pipelines the loads.
 
-    Integer weights meet rows of int8 as they are, and rows of floats by way of `widening`.
+    Integer weights multiply int8 rows directly. For float rows, `widening` dequantises them first.
     """
     total = tl.zeros((tile.M, tile.N), tl.int32 if tile.INT8 else tl.float32)
     pitch = None
@@ -121,7 +121,7 @@ def multiply(
 
 @triton.jit
 def own_steps(steps: tl.tensor, splitting: tl.tuple) -> tl.tuple:
-    """This block's first step and its number of them. With `splitting`, blocks share the steps."""
+    """This block's first step along K, and its number of steps. `splitting` turns on split-K."""
     start = 0
     if splitting is not None:
         split, splits = tl.program_id(1), tl.num_programs(1)
@@ -173,7 +173,7 @@ def store_tile(
     first_column: tl.tensor,
     width: tl.tensor,
 ) -> None:
-    """Into those of the dense rows `row` that are `live`."""
+    """Stores a tile in the rows `row` of a dense matrix, skipping those that are not `live`."""
     column = first_column + tl.arange(0, values.shape[1])
     where = (out + row.to(tl.int64) * width)[:, None] + column[None, :]
     tl.store(where, values.to(out.dtype.element_ty), live[:, None] & (column < width)[None, :])

@@ -51,7 +51,7 @@ def load_keys(
 ) -> tl.tensor:
     """A tile of K or V, from column `start`, ready for a product.
 
-    Past the head's last key it is zeros. What lies there may be NaN, which no weight of 0 hides.
+    Past the head's last key it is zeros. The memory there may hold NaN, and 0 * NaN is NaN.
     """
     if matrix.TMA:  # the keys are an axis of the tensor map, which also rounds to TF32
         keys = matrix.data.load([place[0], place[1], first_key, start]).reshape(tile.N, COLUMNS)

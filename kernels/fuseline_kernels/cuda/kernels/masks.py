@@ -99,7 +99,7 @@ def survey_keys(masking: tl.tuple, block: Block, ROWS: tl.constexpr) -> tl.tuple
 
 @triton.jit
 def _apply(scores: tl.tensor, mask: tl.tuple, block: Block, first_key: tl.tensor) -> tl.tensor:
-    """Queries and keys are counted from the tile's corner."""
+    """Applies one mask. Queries and keys are counted from the tile's corner."""
     row, key = tl.arange(0, scores.shape[0])[:, None], tl.arange(0, scores.shape[1])[None, :]
     first_query = block.first_row // block.GROUP
     query = (block.first_row % block.GROUP + row) // block.GROUP
@@ -133,7 +133,7 @@ def _apply(scores: tl.tensor, mask: tl.tuple, block: Block, first_key: tl.tensor
 def apply_masks(
     scores: tl.tensor, masking: tl.tuple, block: Block, first_key: tl.tensor
 ) -> tl.tensor:
-    """In their order. Keys past the last then weigh nothing, whatever the masks made of them."""
+    """Applies the masks in order, and then sets the scores past the last key to -inf."""
     for i in tl.static_range(masking.COUNT):
         scores = _apply(scores, masking.masks[i], block, first_key)
     inside = tl.arange(0, scores.shape[1])[None, :] < block.end_key - first_key

@@ -47,7 +47,7 @@ def pool(
             totals += values
         counts += inside.to(tl.float32)
 
-    if FUNCTION == "max":  # Triton's own passes over NaN
+    if FUNCTION == "max":  # tl.max ignores NaN, which must propagate
         nans = tl.sum(tl.where(totals == totals, 0.0, totals), 1, keep_dims=True)
         result = tl.where(nans == 0, tl.max(totals, 1, keep_dims=True), nans)
     else:

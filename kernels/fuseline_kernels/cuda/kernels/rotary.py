@@ -65,9 +65,9 @@ def store_rotated(
     rows: tl.tensor,
     first_column: tl.tensor,
 ) -> None:
-    """Turns and stores a tile of a product, in whose columns each pair's members are neighbours.
+    """Rotates and stores a tile of a product, whose columns hold each rotary pair side by side.
 
-    The rest of a head comes in pairs too, which are not turned: neighbours if `INTERLEAVED`, and
+    The rest of a head comes in pairs too, which are not rotated: neighbours if `INTERLEAVED`, and
     otherwise one from each half of that rest.
     """
     M: tl.constexpr = values.shape[0]

@@ -1,4 +1,4 @@
-"""Rounds floats to 8-bit grids: a product's rows before it, and results where a file asks."""
+"""Quantises floats to 8 bits: a product's activations, and results where the model asks for it."""
 
 import triton
 import triton.language as tl
@@ -13,7 +13,7 @@ _NORMALISER = tl.constexpr(hadamard.BLOCK**-0.5)
 
 @triton.jit
 def steps_on_grid(x: tl.tensor, grid: tl.tuple) -> tl.tensor:
-    """With a true division, as QuantizeLinear has: a reciprocal would round some halves wrongly."""
+    """Quantises x. It divides, as QuantizeLinear does: a reciprocal would misround some ties."""
     scale, lowest, highest = grid
     x, scale = tl.broadcast(x, scale)
     steps = tl.maximum(libdevice.rint(tl.div_rn(x, scale)), lowest, tl.PropagateNan.ALL)
@@ -22,7 +22,7 @@ def steps_on_grid(x: tl.tensor, grid: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _load(x: tl.tuple, row: tl.tensor, start: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
-    """Zeros outside the matrix, which every grid has."""
+    """Loads a tile, with zeros outside the matrix. Every quantisation grid includes 0."""
     column = (start + tl.arange(0, COLUMNS))[None, :]
     at = x.data + row.to(tl.int64)[:, None] * x.stride + column
     return tl.load(at, (row < x.rows)[:, None] & (column < x.depth), 0.0).to(tl.float32)
@@ -58,7 +58,7 @@ def find_range(x: tl.tuple, ranges: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.c
 
 @triton.jit
 def _spanning_grid(ranges: tl.tuple) -> tl.tuple:
-    """The one that DynamicQuantizeLinear chooses."""
+    """The scale and the range that DynamicQuantizeLinear would choose."""
     part = tl.arange(0, ranges.MOST)
     low = tl.min(tl.load(ranges.data + 2 * part, part < ranges.parts, 0.0))
     high = tl.max(tl.load(ranges.data + 2 * part + 1, part < ranges.parts, 0.0))

@@ -36,7 +36,7 @@ def router_logits(
     steps: tl.constexpr = PITCH // tile.K
     start, stop = split * steps // SPLITS, (split + 1) * steps // SPLITS
     total = tl.zeros((tile.M, tile.N), tl.float32)
-    tl.assume(start < stop)  # `own_steps` says why
+    tl.assume(start < stop)  # see `own_steps` in gemm.py
     for step in range(start, stop):
         k = step * tile.K + tl.arange(0, tile.K)[None, :]
         values = tl.load(x + row * DEPTH + k, (row < rows) & (k < DEPTH), 0.0)

@@ -12,7 +12,7 @@ def arrives_last(counter: tl.tensor, nonce: tl.tensor, blocks: tl.tensor) -> tl.
     and zeroing it would take a launch. So it counts up from `nonce`, and any other value that it
     holds stands for none: a block puts in its own 1, and then adds back what that displaced.
     """
-    tl.debug_barrier()  # one thread speaks for the block, so the others must have stored
+    tl.debug_barrier()  # one thread updates the counter, after all of the block have stored
     displaced = tl.atomic_xchg(counter, nonce + 1, sem="acq_rel") - nonce
     last = (displaced > 0) & (displaced < blocks)
     if last:

@@ -26,12 +26,12 @@ from fuseline_kernels.cuda.templates.template import (
     KernelTemplate,
     Schedule,
     power_of_two,
+    require_at_most,
     require_dense_rows,
     retyped,
 )
 from fuseline_kernels.extents import Extent, ceil_div, floor_div, maximum, minimum, product
 from fuseline_kernels.problems.attention import Attention, Hide
-from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import View
 
 _WIDEST_HEAD = 256
@@ -70,8 +70,7 @@ class AttentionTemplate(KernelTemplate[Attention]):
     def declare(self) -> None:
         problem = self.problem
         widest = max(problem.head_size, problem.value_size)
-        if widest > _WIDEST_HEAD:
-            raise Unavailable(f"a head of {widest} is past the kernel's limit of {_WIDEST_HEAD}")
+        require_at_most(widest, _WIDEST_HEAD, "values in a head")
         require_dense_rows(problem.head_size, Q=problem.q, K=problem.k)
         require_dense_rows(problem.value_size, V=problem.v, output=problem.out)
         slots = problem.q.slot, problem.k.slot, problem.v.slot
@@ -123,7 +122,7 @@ class AttentionTemplate(KernelTemplate[Attention]):
         return block_m * row + stages * stage + _SPARE_BYTES
 
     def _suits_tma(self) -> bool:
-        """Packed sequences don't: a tile would run on into the next, whose values may be NaN."""
+        """Whether TMA can load K and V. A packed sequence's tile could read NaN from the next."""
         problem = self.problem
         if not self.limits.has_tma or problem.sequences or len(self.axes.shape) > 2:
             return False
@@ -181,7 +180,7 @@ class AttentionTemplate(KernelTemplate[Attention]):
         }
 
     def _descriptor(self, view: View, width: int, block_n: int) -> Descriptor:
-        """Over (batch, heads, keys, width), so that no tile reaches into another head's keys."""
+        """Its axes are (batch, heads, keys, width), so no tile reaches into another head's keys."""
         padding, by_key = 2 - len(self.axes.shape), view.strides[-2]
         return Descriptor(
             self.input(view.slot, view.offset),
@@ -192,7 +191,7 @@ class AttentionTemplate(KernelTemplate[Attention]):
         )
 
     def _keys(self, view: View, width: int, config: Config) -> TritonArgument:
-        """K or V."""
+        """The kernel's argument for K or for V."""
         if not config["tma"]:
             return self._matrix(view, width) | {"TMA": False}
         descriptor = self._descriptor(view, width, config["block_n"])
@@ -208,8 +207,8 @@ class AttentionTemplate(KernelTemplate[Attention]):
         }
 
     def _softmax(self) -> TritonArgument:
-        # The exponentials are in base 2. Scores are converted before the masks, which is free,
-        # only if no mask's rounding could tell.
+        # The kernel uses exp2. Folding log2(e) into the scale is free, but it happens before the
+        # masks, so it is done only if every mask value is low enough to swallow any score.
         problem = self.problem
         early = all(isinstance(mask, Hide) and mask.fill <= _ABSORBING for mask in problem.masks)
         return {

@@ -1,4 +1,4 @@
-"""Chains of functions. The kernel unrolls a list of steps, so no source is ever put together."""
+"""Chains of functions. The kernel unrolls a list of steps, so no source code is generated."""
 
 from collections.abc import Callable, Iterator
 from itertools import cycle
@@ -32,7 +32,7 @@ _SECTOR_ROWS = 32  # of a tile that transposes, so that it uses all of each sect
 
 
 def _cheaper(step: Step | Lookup) -> Step | Lookup:
-    """A general power takes about a hundred instructions."""
+    """Replaces a power of 2 or 3 by multiplications. A general power takes 100 instructions."""
     if isinstance(step, Step) and step.function == "pow" and isinstance(step.arguments[1], float):
         for exponent, function in ((2.0, "square"), (3.0, "cube")):
             if step.arguments[1] == exponent:
@@ -119,7 +119,7 @@ class Spelled:
 
 
 class ElementwiseTemplate(KernelTemplate[Elementwise]):
-    """Tensors keep their types at every precision, but for the new rows of a cache.
+    """Tensors keep their types at every precision, except the new rows of a key-value cache.
 
     What other engines leave to a chain is mostly masks, angles and the residual stream, and none
     of those survives a half type.

@@ -1,4 +1,4 @@
-"""A mixture of experts. Grids cover the worst routing, so the host never learns the real one."""
+"""A mixture of experts. Grids fit the worst-case routing, so the host never reads the real one."""
 
 from collections.abc import Iterator
 
@@ -12,12 +12,12 @@ from fuseline_kernels.cuda.templates.template import (
     KernelTemplate,
     Schedule,
     power_of_two,
+    require_at_most,
     retyped,
 )
 from fuseline_kernels.extents import ceil_div, floor_div, maximum, minimum
 from fuseline_kernels.problems.experts import Experts
 from fuseline_kernels.problems.problem import Weights
-from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import Array, Tensor
 
 _MOST_EXPERTS = 512
@@ -27,8 +27,7 @@ _INT32 = np.dtype(np.int32)
 
 
 def require_few(experts: int) -> None:
-    if experts > _MOST_EXPERTS:
-        raise Unavailable(f"{experts} experts are past the kernel's limit of {_MOST_EXPERTS}")
+    require_at_most(experts, _MOST_EXPERTS, "experts")
 
 
 class ExpertsTemplate(KernelTemplate[Experts]):

@@ -24,7 +24,7 @@ _SHORTEST_RUN = 16  # the least block of MatMulNBits; DequantizeLinear allows an
 
 
 def _quantised(matrix: Array) -> dict[str, Array]:
-    """A column with NaN or an infinity keeps that in its scale."""
+    """Quantises each column to int8. A column with NaN or an infinity gets that as its scale."""
     scale = np.abs(matrix).max(0, keepdims=True) / np.float32(127)
     usable = np.isfinite(scale) & (scale > 0)
     steps = np.divide(matrix, scale, out=np.zeros_like(matrix), where=usable)
@@ -65,7 +65,7 @@ class IntegerProduct:
         return self.in_int8 and self.stored.zero_points != "none"
 
     def tensors(self, columns: int) -> dict[str, Tensor]:
-        """Those beside the matrix."""
+        """The scales, zero points and column sums that accompany the packed matrix."""
         tensors = {"scale": Tensor(FP32, (self.blocks, columns))}
         if self.stored.zero_points != "none":
             dtype = INT8 if self.stored.zero_points == "integer" else FP32
@@ -99,7 +99,7 @@ class IntegerProduct:
         return self.run(DEPTH_STEP) < _SHORTEST_RUN
 
     def widening(self, packed: Mapping[str, Address], columns: int, block_k: int) -> TritonArgument:
-        """For the kernel's `widened`. A scale for the whole column waits for the epilogue."""
+        """The argument of the kernel's `widened`. The epilogue applies a per-column scale."""
         if self.in_int8:
             return None
         return {
@@ -112,7 +112,7 @@ class IntegerProduct:
         }
 
     def scaling(self, packed: Mapping[str, Address], rows: RoundedRows | None) -> TritonArgument:
-        """For the kernel's `rescaled`."""
+        """The argument of the kernel's `rescaled`."""
         return {
             "row_scales": rows.scales if rows else None,
             "row_shifts": rows.shifts if rows else None,

@@ -85,7 +85,7 @@ class LinearTemplate(KernelTemplate[Linear]):
             for name, tensor in self.packed.items()
         }
         for i, end in enumerate(accumulate(problem.widths)):
-            # A gate and its value sit side by side, so one thread ends up with both; a pair too.
+            # A gate and its value are neighbours, so one thread holds both. So is a rotary pair.
             place = slice(i, None, 2) if problem.gated else slice(end - problem.widths[i], end)
             order = _paired_columns(self.rotations[i]) if i in self.rotations else slice(None)
             derived = self.integers.arrays(problem, weights, i) if self.integers else {}

@@ -12,6 +12,7 @@ from fuseline_kernels.cuda.templates.template import (
     KernelTemplate,
     Schedule,
     power_of_two,
+    require_at_most,
     retyped,
 )
 from fuseline_kernels.extents import ceil_div
@@ -28,14 +29,15 @@ _NO_FORMULA = Elementwise(inputs=(), outputs=(), shape=(), operands=(), steps=()
 class NormTemplate(KernelTemplate[Norm]):
     def declare(self) -> None:
         problem = self.problem
-        if problem.width > _WIDEST:
-            raise Unavailable(f"a row of {problem.width} is past the {_WIDEST} that registers hold")
+        require_at_most(problem.width, _WIDEST, "values in a row")
         if problem.source and Spelled(problem.source, self.input).shape[-1] != problem.width:
-            raise Unavailable("the formula in front of the norm does not go by its rows")
+            raise Unavailable(
+                "the elementwise operations ahead of the norm can't be computed one row at a time"
+            )
         stored = range(0 if problem.source else len(self.inputs))
         dtype = self.working_type(*stored)
         if self.precision != "auto":
-            # Only what comes from a product, or goes to one, is narrowed: never the stream.
+            # Only a matmul's inputs and outputs are narrowed. The residual stream stays in fp32.
             self.inputs = self.inputs if problem.source else retyped(self.inputs, FP32)
             self.outputs = wide = retyped(self.outputs, FP32)
             if problem.read_by != "others":

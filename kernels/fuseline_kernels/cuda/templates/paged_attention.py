@@ -1,4 +1,4 @@
-"""Paged attention. Its grids follow from the rows alone, so a step replays at any context."""
+"""Paged attention. Its grids depend only on the rows, so one CUDA graph serves any context."""
 
 import math
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from fuseline_kernels.cuda.templates.template import (
     KernelTemplate,
     Schedule,
     power_of_two,
+    require_at_most,
     require_dense_rows,
     retyped,
 )
@@ -19,7 +20,6 @@ from fuseline_kernels.problems.paged_attention import (
     page_elements,
     value_stride,
 )
-from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import View
 
 _WIDEST_HEAD = 256
@@ -33,8 +33,8 @@ class PagedAttentionTemplate(KernelTemplate[PagedAttention]):
 
     def declare(self) -> None:
         problem = self.problem
-        if (widest := max(problem.head_size, problem.value_size)) > _WIDEST_HEAD:
-            raise Unavailable(f"a head of {widest} is past the kernel's limit of {_WIDEST_HEAD}")
+        widest = max(problem.head_size, problem.value_size)
+        require_at_most(widest, _WIDEST_HEAD, "values in a head")
         require_dense_rows(problem.head_size, Q=problem.q, K=problem.k)
         require_dense_rows(problem.value_size, V=problem.v)
         # A cache can't be converted on its way in, so it sets the type of the rest.

@@ -71,7 +71,7 @@ class _WindowTemplate(KernelTemplate[P]):
 
 
 class PoolingTemplate(_WindowTemplate[Pooling]):
-    """Takes and gives images as convolutions do."""
+    """Its images are channels last, like those of the convolution kernel."""
 
     def declare(self) -> None:
         problem, dtype = self.problem, self.working_type(0)

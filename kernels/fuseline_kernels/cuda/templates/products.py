@@ -30,7 +30,7 @@ _LADDER = ((16, 32, 2), (32, 32, 4), (64, 64, 4), (128, 64, 4), (128, 128, 8), (
 
 def padded_depth(depth: int) -> int:
     if depth < 1:
-        raise Unavailable("there is no CUDA kernel for a product over no elements")
+        raise Unavailable("there is no CUDA kernel for a matrix product whose inner dimension is 0")
     return -(-depth // DEPTH_STEP) * DEPTH_STEP
 
 
@@ -104,7 +104,7 @@ def split_depth(
 
 
 def streaming(tile: Config, depth: int) -> Config:
-    """A tile of few rows, changed to suit narrow weights, whose reading and widening is its work.
+    """Adapts a tile of few rows to quantised weights, where reading those takes most of the time.
 
     The usual step would take 16 bytes of each column of 4-bit weights, which is half a sector, and
     one block on each multiprocessor would keep too few bytes in flight to hide memory's latency.
@@ -119,7 +119,7 @@ def _most_splits(depth: int) -> int:
 
 
 def stages_that_fit(config: Config, dtype: DType, limits: DeviceLimits, beside: int = 0) -> int:
-    """Of both operands' tiles, in the shared memory that `beside` bytes leave."""
+    """How many pipeline stages fit in shared memory, once `beside` bytes are set aside."""
     stage_bytes = (config["block_m"] + config["block_n"]) * config["block_k"] * dtype.itemsize
     return (limits.shared_bytes - _BARRIER_BYTES - beside) // stage_bytes
 
@@ -142,7 +142,7 @@ def tile_configs(
     most_k: int = DEPTH_STEP,
     most_results: int = LARGEST_TILE,
 ) -> list[Config]:
-    """For `groups` products of `fewest_rows` to `rows` rows: the default tile, then its rivals.
+    """For `groups` products of `fewest_rows` to `rows` rows: the default tile, then alternatives.
 
     The default is the largest that gives half the multiprocessors a block at the fewest rows.
     `split_over` is the depth, if the kernel can split it. `most_results` bounds the tile of a
@@ -182,6 +182,6 @@ def tile_configs(
     configs = [ladder[i] for i in (best, best + 1, best - 1) if 0 <= i < len(ladder)]
     if configs[0]["splits"] > 1:
         configs.append(configs[0] | {"splits": 1})
-    if configs[0]["tma"] and configs[0]["block_m"] < 64:  # a short kernel waits for its maps
+    if configs[0]["tma"] and configs[0]["block_m"] < 64:  # TMA's set-up slows a short kernel
         configs.append(configs[0] | {"tma": 0})
     return configs

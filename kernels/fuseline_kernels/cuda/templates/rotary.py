@@ -1,4 +1,4 @@
-"""Rotary embedding: each block turns a few heads."""
+"""Rotary embedding: each block rotates a few heads."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,12 +10,12 @@ from fuseline_kernels.cuda.templates.template import (
     KernelTemplate,
     Schedule,
     power_of_two,
+    require_at_most,
     require_dense_rows,
     retyped,
 )
 from fuseline_kernels.extents import ceil_div, product
 from fuseline_kernels.problems.rotary import Rotary
-from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import View
 
 _WIDEST_HEAD = 2048
@@ -34,8 +34,7 @@ def table(template: KernelTemplate[Any], view: View, axes: Axes) -> TritonArgume
 class RotaryTemplate(KernelTemplate[Rotary]):
     def declare(self) -> None:
         problem = self.problem
-        if problem.head_size > _WIDEST_HEAD:
-            raise Unavailable(f"a head of {problem.head_size} is past the limit of {_WIDEST_HEAD}")
+        require_at_most(problem.head_size, _WIDEST_HEAD, "values in a head")
         require_dense_rows(problem.head_size, x=problem.x, output=problem.out)
         # The tables keep their type: they are small, and shared by every layer.
         dtype = self.working_type(problem.x.slot)

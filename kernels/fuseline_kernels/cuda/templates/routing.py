@@ -44,7 +44,7 @@ class RoutingTemplate(KernelTemplate[Routing]):
         )
 
     def pack(self, weights: Weights) -> tuple[Array, ...]:
-        """For tensor cores, the weights in TF32 and then what that leaves of them."""
+        """For tensor cores, the weights rounded to TF32, and then their rounding error."""
         experts = self.problem.experts
         parts, rest = np.zeros_like(self.weights[0].empty({})), weights["weight"].astype(FP32)
         for part in parts:

@@ -49,6 +49,11 @@ def channels_last(tensor: Tensor) -> Tensor:
     return Tensor(tensor.dtype, (images, height, width, channels), channels_last=True)
 
 
+def require_at_most(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise Unavailable(f"the CUDA kernel takes at most {limit} {what}, not {count}")
+
+
 def require_dense_rows(length: int, **views: View) -> None:
     for name, view in views.items():
         if length > 1 and view.strides[-1] != 1:
@@ -93,7 +98,7 @@ class KernelTemplate(ABC, Generic[P]):
 
     @abstractmethod
     def configs(self, rows: int | None) -> list[Config]:
-        """What suits this many rows, or very many, the default first."""
+        """The configurations that suit this many rows (None is very many), the default first."""
 
     @abstractmethod
     def calls(self, config: Config, schedule: Schedule) -> Iterator[TritonCall]: ...
@@ -105,7 +110,7 @@ class KernelTemplate(ABC, Generic[P]):
         """The type in which the kernel takes these inputs."""
         own = {self.problem.inputs[slot].dtype for slot in slots}
         if foreign := own - set(FLOATS.values()):
-            raise Unavailable(f"{self.kernel} takes no {foreign.pop().name} tensors")
+            raise Unavailable(f"{self.kernel} does not support {foreign.pop().name} tensors")
         return FLOATS.get(self.precision, own.pop() if len(own) == 1 else FP32)
 
     def arithmetic(self, dtype: DType) -> ProductMode:
@@ -125,14 +130,14 @@ class KernelTemplate(ABC, Generic[P]):
         return Address(Pointer("weight", slot), self.weights[slot].dtype)
 
     def bucket_limits(self) -> tuple[int | None, ...]:
-        """Less the buckets that only an empty request could reach."""
+        """Each bucket's row limit, leaving out buckets that only an empty request could reach."""
         if isinstance(self.rows, int):
             return (None,)
         return (*(limit for limit in self.row_limits if limit >= self._least_rows), None)
 
     @property
     def _least_rows(self) -> int:
-        """Where every axis has length 1, if the rows are a plain product of axes."""
+        """The rows of the smallest non-empty request, or 1 if that can't be worked out."""
         match terms(self.rows):
             case ((monomial, factor),) if all(atom.kind == "symbol" for atom in monomial):
                 return max(factor, 1)

@@ -12,12 +12,12 @@ from fuseline_kernels.cuda.templates.template import (
     KernelTemplate,
     Schedule,
     channels_last,
+    require_at_most,
     retyped,
 )
 from fuseline_kernels.extents import ceil_div, product
 from fuseline_kernels.problems.problem import Weights
 from fuseline_kernels.problems.vision import Preprocess
-from fuseline_kernels.support import Unavailable
 from fuseline_kernels.tensors import Array, Tensor, View
 
 _MOST_CHANNELS = 16  # the kernel unrolls them
@@ -27,8 +27,7 @@ class PreprocessTemplate(KernelTemplate[Preprocess]):
     def declare(self) -> None:
         problem = self.problem
         channels, (height, width) = len(problem.channels), problem.size
-        if channels > _MOST_CHANNELS:
-            raise Unavailable(f"{channels} channels are past the limit of {_MOST_CHANNELS}")
+        require_at_most(channels, _MOST_CHANNELS, "channels")
         if self.precision != "auto":
             self.outputs = retyped(self.outputs, FLOATS[self.precision])
         self.out = problem.out
