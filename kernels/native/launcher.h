@@ -1,4 +1,4 @@
-// The seam between the operator and a back end.
+// The interface between the operator and a back end.
 #pragma once
 
 #include <memory>

@@ -57,7 +57,7 @@ Program read_program(const OrtKernelInfo* info) {
   const std::unique_ptr<OrtValue, void (*)(OrtValue*)> owner(bytes, ReleaseValue);
   const auto [type, shape] = describe(bytes);
   if (type != kUint8 || shape.size() != 1)
-    throw KernelError("the program is malformed: its bytes are no vector of uint8");
+    throw KernelError("the program is malformed: its bytes are not a vector of uint8");
   return decode(words, {data(bytes), size_t(shape[0])});
 }
 

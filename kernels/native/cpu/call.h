@@ -30,7 +30,8 @@ struct View {
   int64_t row_stride, column_stride;
 };
 
-// Whatever is read is checked, so that a wrong program fails instead of touching foreign memory.
+// Reads a launch's arguments. Each is checked, so a wrong program fails instead of reading or
+// writing out of bounds.
 class CpuCall {
  public:
   CpuCall(const Invocation& invocation, const Launch& launch, char* const* workspace);
@@ -67,8 +68,9 @@ class CpuCall {
 // The most threads that can run at once. ORT does not tell the size of its pool.
 int64_t core_count();
 
-// These throw a GuardError and a KernelError; the text is a printf format.
+// Throws a GuardError. The text is a printf format.
 [[noreturn, gnu::format(printf, 1, 2)]] void refuse_request(const char* format, ...);
+// Throws a KernelError unless the condition holds.
 void require(bool condition, const char* complaint);
 
 struct EntryPoint {

@@ -59,7 +59,7 @@ bool has_dot_product() {
 }
 #endif
 
-// Those that this machine runs, the fastest first.
+// The instruction sets that this machine supports, the fastest first.
 std::vector<InstructionSet> instruction_sets() {
   std::vector<InstructionSet> sets;
 #if defined(__x86_64__)

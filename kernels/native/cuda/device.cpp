@@ -64,7 +64,7 @@ Current::~Current() {
 
 Module::Module(const Device& device, const std::string& cubin) : device_(device) {
   // Given anything else, the driver would try to compile it as PTX.
-  if (cubin.compare(0, 4, "\177ELF") != 0) throw KernelError("the program's code is no cubin");
+  if (cubin.compare(0, 4, "\177ELF") != 0) throw KernelError("the program's code is not a cubin");
   const Current current(device);
   device.driver.check(device.driver.cuModuleLoadData(&handle_, cubin.data()), "loading a cubin");
 }

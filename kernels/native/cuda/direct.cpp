@@ -1,4 +1,4 @@
-// How models serve: on ORT's CUDA provider, with its memory and on its stream.
+// The direct launcher, which serves models: on ORT's CUDA provider, with its memory and its stream.
 #include "cuda/kernels.h"
 #include "launcher.h"
 #include "ort/scratch.h"

@@ -19,7 +19,7 @@ Driver load(const std::string& path) {
   Driver driver;
 #define FUSELINE_CALL(name, ...)                                                \
   driver.name = reinterpret_cast<decltype(driver.name)>(dlsym(library, #name)); \
-  if (!driver.name) throw KernelError(path + " is no CUDA driver: it lacks " #name);
+  if (!driver.name) throw KernelError(path + " is not a CUDA driver: it lacks " #name);
   FUSELINE_CUDA_CALLS(FUSELINE_CALL)
 #undef FUSELINE_CALL
   driver.check(driver.cuInit(0), "starting the driver");

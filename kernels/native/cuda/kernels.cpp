@@ -97,7 +97,7 @@ Kernels::Kernels(const Program& program, Device& device) : device(device) {
       if (!launch.code) throw KernelError(launch.entry + " has no device code");
       const DeviceCode& code = *launch.code;
       if (std::max(code.block, code.shared_bytes) > INT_MAX)
-        throw KernelError(launch.entry + " has a block or shared memory that no card has");
+        throw KernelError(launch.entry + " asks for too many threads or too much shared memory");
       functions_[&launch] = modules_[code.cubin]->function(launch.entry, int(code.shared_bytes));
     }
 }

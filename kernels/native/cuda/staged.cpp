@@ -1,4 +1,4 @@
-// How kernels are checked with a CPU-only ORT: each run copies to the card, and back.
+// The staged launcher checks kernels with a CPU-only ORT: each run copies to the card and back.
 #include "cuda/kernels.h"
 #include "launcher.h"
 
@@ -25,7 +25,7 @@ class Allocations {
     return address;
   }
 
-  // Full of NaN: what a kernel fails to write must not be an earlier run's right answer.
+  // A buffer full of NaN, so that an earlier run's result can't hide what a kernel fails to write.
   CUdeviceptr blank(int64_t bytes) {
     const CUdeviceptr address = allocate(bytes);
     if (address) driver_.check(driver_.cuMemsetD8_v2(address, 0xFF, bytes), "filling a buffer");

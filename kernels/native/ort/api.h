@@ -1,5 +1,5 @@
 // The part of ONNX Runtime's C interface that we use, declared here because no wheel ships its
-// header. check_api.sh holds this file against the real one.
+// header. check_api.sh compares this file with the real one.
 #pragma once
 
 #include <cstddef>

@@ -111,7 +111,8 @@ Invocation::Invocation(const Program& program, ort::OrtKernelContext* context) :
     ort::check(
         ort::KernelContext_GetOutput(context, outputs.size(), shape.data(), shape.size(), &value));
     if (ort::describe(value).type != tensor.type)
-      throw KernelError("the graph gives an output another type than " + tensor.description);
+      throw KernelError("the graph declares an output whose type differs from " +
+                        tensor.description);
     outputs.push_back({value, ort::data(value), bytes});
   }
 }

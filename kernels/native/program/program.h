@@ -1,4 +1,4 @@
-// The native twin of fuseline_kernels/program.py, as operator.py encodes it.
+// The C++ counterpart of fuseline_kernels/program.py, as operator.py encodes it.
 #pragma once
 
 #include <array>

@@ -130,7 +130,7 @@ def test_a_small_tensor_is_spared_the_fault_of_blackwells_drivers(standin):
 
 
 def test_code_that_is_no_cubin_never_reaches_the_driver(backend, standin):
-    with pytest.raises(Exception, match="fuseline kernel: the program's code is no cubin"):
+    with pytest.raises(Exception, match="fuseline kernel: the program's code is not a cubin"):
         altered(backend, cubin=b".version 8.0")
     assert "cuModuleLoadData" not in standin.calls
 

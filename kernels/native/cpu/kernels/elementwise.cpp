@@ -1,5 +1,5 @@
-// problems/elementwise.py: an interpreter whose registers hold blocks of elements. A block stays in
-// L1 from step to step, and is long enough that choosing the next step costs little.
+// Implements problems/elementwise.py as an interpreter whose registers hold blocks of elements. A
+// block stays in L1 from step to step, and is long enough that choosing the next step costs little.
 #include "cpu/kernels/functions.h"
 #include "cpu/kernels/tasks.h"
 

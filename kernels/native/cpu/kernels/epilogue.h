@@ -1,4 +1,4 @@
-// The way of a product's sums to the output: through the activation, and times the gate.
+// Applies the activation to a product's sums, multiplies by the gate, and writes the output.
 #pragma once
 
 #include "cpu/kernels/activations.h"

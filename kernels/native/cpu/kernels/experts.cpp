@@ -1,4 +1,5 @@
-// problems/experts.py: sorts the rows by expert, runs two grouped products, and combines the rows.
+// Implements `Experts` of problems/experts.py: it sorts the rows by expert, runs two grouped
+// products, and combines the rows.
 #include "cpu/kernels/projection.h"
 #include "cpu/kernels/tasks.h"
 

@@ -1,4 +1,4 @@
-// problems/linear.py. All outputs share one parallel loop.
+// Implements problems/linear.py for float weights. All outputs share one parallel loop.
 #include "cpu/kernels/projection.h"
 #include "cpu/kernels/tasks.h"
 

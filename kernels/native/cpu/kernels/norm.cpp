@@ -1,4 +1,4 @@
-// problems/norm.py.
+// Implements problems/norm.py: LayerNorm and RMSNorm, with the residual sum.
 #include "cpu/kernels/tasks.h"
 
 namespace fuseline::cpu::FUSELINE_ISA {

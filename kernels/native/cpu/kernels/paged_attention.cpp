@@ -1,4 +1,5 @@
-// problems/paged_attention.py. A task is a tile of one sequence's rows, for one group of heads.
+// Implements problems/paged_attention.py. A task is a tile of one sequence's rows, for one group of
+// heads.
 //
 // A step of few rows has too few tiles for the cores, so its keys are split among tasks as well.
 #include "cpu/kernels/activations.h"
@@ -38,7 +39,7 @@ struct Step {
 int64_t check_places(const Step& step, int64_t pages, int64_t sequences) {
   for (int64_t i = 0; i < sequences * step.table_width; ++i)
     require(step.table[i] >= 0 && step.table[i] < pages,
-            "the table names a page that is not there");
+            "the page table names a page that the cache does not have");
   int64_t longest = 0;
   for (int64_t row = 0; row < step.rows; ++row) {
     if (step.sequences[row] < 0) continue;
@@ -154,7 +155,7 @@ class QueryTile {
       store(total(i) + at, load(total(i) + at) * shrink);
   }
 
-  // Past the last key lies what an earlier sequence left, which no weight of 0 may be trusted with.
+  // Stops at the last key. An earlier sequence may have left NaN past it, and 0 * NaN is NaN.
   void add_values(int64_t first_key, int64_t count, int64_t end) {
     const int64_t stride = step_.value_stride, key_bytes = kPage * step_.head_size * sizeof(float);
     for (int64_t at = 0; at < count; at += kPage) {

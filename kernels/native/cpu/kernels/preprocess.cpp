@@ -1,4 +1,4 @@
-// problems/vision.py. It reads only the four pixels around each position that it samples.
+// Implements problems/vision.py. It reads only the four pixels around each sampled position.
 #include "cpu/kernels/tasks.h"
 
 namespace fuseline::cpu::FUSELINE_ISA {
@@ -40,7 +40,7 @@ Axis read_axis(CpuCall& call, Coordinates coordinates) {
   Axis axis{call.size(), call.size(), 0, coordinates};
   axis.scale = call.absent() ? double(axis.size) / most(axis.source, 1) : call.real();
   if (coordinates == kUnresized ? axis.source != axis.size : axis.source == 0 && axis.size > 0)
-    refuse_request("an axis of %lld pixels can't become one of %lld", (long long)axis.source,
+    refuse_request("an axis of %lld pixels can't be resized to %lld", (long long)axis.source,
                    (long long)axis.size);
   return axis;
 }

@@ -1,4 +1,4 @@
-// problems/rotary.py.
+// Implements problems/rotary.py: rotary position embedding.
 #include "cpu/kernels/tasks.h"
 
 namespace fuseline::cpu::FUSELINE_ISA {

@@ -1,4 +1,5 @@
-// problems/experts.py: chooses each row's experts, from logits that the linear kernel has written.
+// Implements `Routing` of problems/experts.py: it chooses each row's experts, from logits that the
+// linear kernel has written.
 #include "cpu/kernels/functions.h"
 #include "cpu/kernels/tasks.h"
 

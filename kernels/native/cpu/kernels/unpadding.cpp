@@ -1,4 +1,4 @@
-// problems/unpadding.py: where each token goes when the real ones are laid end to end.
+// Implements problems/unpadding.py: where each token goes when the real ones are laid end to end.
 #include "cpu/call.h"
 
 namespace fuseline::cpu::FUSELINE_ISA {

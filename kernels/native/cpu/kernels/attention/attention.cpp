@@ -1,4 +1,4 @@
-// problems/attention.py. A task is one block of one head's queries.
+// Implements problems/attention.py. A task is one block of one head's queries.
 #include "cpu/kernels/attention/head.h"
 #include "cpu/kernels/gemm.h"
 #include "cpu/kernels/tasks.h"
@@ -22,7 +22,7 @@ Sequences read_sequences(CpuCall& call, int64_t queries, int64_t keys) {
   return {count, longest, starts};
 }
 
-// Leaves a head just the queries and keys of one sequence.
+// Restricts a head to the queries and keys of one sequence.
 void narrow(Head& head, Range rows) {
   head.keys = rows.count;
   head.q += rows.first * head.q_stride, head.k += rows.first * head.k_stride;

@@ -18,7 +18,7 @@ using Line = Vec[kVectors];  // one value for each query
 
 float* floats(Line* lines) { return reinterpret_cast<float*>(lines); }
 
-// Heads lie far apart in memory, where the processor does not foresee them.
+// Heads lie far apart in memory, so the hardware prefetcher misses them.
 FUSELINE_INLINE void prefetch_head(const float* matrix, int64_t row, int64_t stride, int64_t size) {
   const uintptr_t head = reinterpret_cast<uintptr_t>(matrix) + row * stride * sizeof(float);
   for (size_t i = 0; i < size * sizeof(float); i += kLineBytes) prefetch(head + i);

@@ -41,7 +41,7 @@ struct Range {
 
 struct Masking {
   unsigned active;  // a bit for each mask that changes a score of the tile
-  float ceiling;    // the most that the masks leave of a score of 0
+  float ceiling;    // the highest value of a score of 0 after the masks
 };
 
 Masking survey_masks(const Head& head, Range queries, Range keys);

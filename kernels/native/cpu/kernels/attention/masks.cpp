@@ -1,4 +1,4 @@
-// Finds which masks matter to a tile, and whether they leave any of it alive.
+// Finds which masks change a tile of scores, and whether they hide all of it.
 #include "cpu/kernels/attention/head.h"
 
 namespace fuseline::cpu::FUSELINE_ISA {

@@ -1,4 +1,4 @@
-// problems/linear.py with rows that are rounded by block, and multiplied as integers.
+// Implements problems/linear.py for rows that are quantised by block and multiplied as integers.
 //
 // A run of the weights is unpacked into registers, and the rows pass by it; their sums wait in L1.
 // So one loop serves any number of rows, and it reads the weights once, in the order they lie in.

@@ -21,7 +21,7 @@ struct Layout {
   bool has_zero_points;
 
   int64_t run() const { return block <= kShortRun ? kShortRun : kLongRun; }
-  // In so many terms from the start of a block.
+  // The number of runs in the first `terms` terms of a block.
   int64_t block_runs(int64_t terms) const { return ceil_div(terms, run()); }
   int64_t runs() const { return depth / block * block_runs(block) + block_runs(depth % block); }
   int64_t header_lines() const { return 1 + has_zero_points; }
@@ -51,7 +51,7 @@ struct Span {
   int64_t terms;
 };
 
-// Walks down a strip.
+// Reads a strip from top to bottom, one span at a time.
 template <int kBits>
 class SpanReader {
  public:

@@ -1,4 +1,4 @@
-// What products with weights by block share: their outputs, their tasks and their epilogue.
+// What the kernels for block-quantised weights share: their outputs, tasks and epilogue.
 #pragma once
 
 #include "cpu/kernels/activations.h"

@@ -1,5 +1,6 @@
-// problems/linear.py with integer weights and float rows. The weights are widened as they are used,
-// and the result has the bits that the fp32 kernel gives for a widened copy of them.
+// Implements problems/linear.py for integer weights and float rows. Weights are widened
+// (dequantised) as they are used. The result is bit-identical to the fp32 kernel's on a widened
+// copy.
 #include "cpu/kernels/blocks/outputs.h"
 #include "cpu/kernels/gemm.h"
 #include "cpu/kernels/tasks.h"

@@ -1,4 +1,4 @@
-// problems/linear.py in 8-bit integers. The rows are rounded once, for all the outputs.
+// Implements problems/linear.py in 8-bit integers. The rows are quantised once, for all outputs.
 #include "cpu/kernels/bytes/panel.h"
 #include "cpu/kernels/bytes/rows.h"
 #include "cpu/kernels/epilogue.h"

@@ -9,7 +9,8 @@ namespace fuseline::cpu::FUSELINE_ISA::bytes {
 // Three AVX-512 vectors; it divides the usual widths of transformers.
 constexpr int kPanelStrips = 3, kPanelColumns = kPanelStrips * kStripColumns;
 
-// It meets `tiles` tiles in turn, each of which fetches its share of the next panel into the cache.
+// A few strips of weights, multiplied by `tiles` tiles in turn. Each tile prefetches its share of
+// the next panel.
 struct Panel {
   Panel(const char* weights, int64_t strips, int64_t blocks, int32_t centre, Grid grid,
         int64_t tiles);

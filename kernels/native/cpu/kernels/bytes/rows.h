@@ -14,13 +14,13 @@ struct FloatRows {
   const float* operator[](int64_t row) const { return data + row * stride; }
 };
 
-// As a quantised file asks.
+// Quantises with the scale and the range that the model prescribes.
 void round_to_grid(FloatRows x, Grid grid, Limits limits, RowTile& tile);
 
 // For `precision: int8`: after the rotation of hadamard.py, and with scales of each row's own.
 void rotate_and_round(FloatRows x, Limits limits, RowTile& tile);
 
-// The rest is what those two share.
+// The rest of this file is shared by those two functions.
 
 // The vectors of floats in a block, and in a quarter of it, which has one term of each step.
 constexpr int kBlockVectors = kBlock / kLanes, kQuarter = kBlockVectors / 4;
