@@ -28,7 +28,7 @@ def check_alike(devices: Sequence[DeviceInfo]) -> None:
             raise ServiceError(
                 "device_unavailable",
                 f"{first.name} ({first.hardware}) and {other.name} ({other.hardware}) differ;"
-                " give --device cards of one model, and run another service for the rest",
+                " give --device only identical cards, and run another service for the rest",
             )
 
 

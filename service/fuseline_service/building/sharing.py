@@ -1,4 +1,4 @@
-"""What a replica takes from the shared store for a build, and gives back. Without one, nothing."""
+"""Exchanges a build's files and plan with the shared store, if the service has one."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -40,7 +40,7 @@ class Sharing:
         return False
 
     async def send_plan(self, recipe: BuildRecipe, plan: Plan) -> None:
-        """To the versions that are recorded with this recipe."""
+        """Stores the plan beside every version that is recorded with this recipe."""
         if (shared := self._data.shared) and not shared.outage:
             for prefix in await shared.run(shared.transfers.prefixes_of, recipe):
                 await self._send_plan(prefix, plan)

@@ -39,7 +39,7 @@ async def run_build(
                 raise ServiceError(error.code, redactor.sentence(str(error))) from None
         else:
             return replace(result, plan=await asyncio.to_thread(redactor.plan, result.plan))
-        log.warning("a kernel broke the build, which starts again without it")
+        log.warning("a kernel crashed the build; the build restarts without that kernel")
         await asyncio.to_thread(shutil.rmtree, job.output, ignore_errors=True)
 
 

@@ -19,7 +19,8 @@ def bench(
         typer.Option(
             "--shape",
             metavar="INPUT=8x128",
-            help="Other inputs follow it. Repeatable: naming an input again starts another case.",
+            help="The shape of one input; the other inputs are sized to match. Repeatable: naming"
+            " an input again starts another case.",
         ),
     ] = None,
     samples: Samples = None,
@@ -29,7 +30,7 @@ def bench(
 ) -> None:
     """Time the planned model beside stock ONNX Runtime.
 
-    It needs no server. Answers are compared first, and the exit status is 3 if they differ.
+    It needs no server. Outputs are compared first, and the exit status is 3 if they differ.
     """
     cases = _cases(shapes or [])
     if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", target):
@@ -52,7 +53,7 @@ def _cases(flags: list[str]) -> list[dict[str, list[int]]]:
     cases: list[dict[str, list[int]]] = []
     for flag in flags:
         if not (found := re.fullmatch(r"(.+)=([0-9]{1,9}(?:x[0-9]{1,9})*)?", flag)):
-            message = f"--shape can't be {flag!r}; give a name and sizes, as input_ids=8x128"
+            message = f"--shape can't be {flag!r}; give a name and sizes, as in input_ids=8x128"
             raise ServiceError("invalid_request", message)
         if not cases or found[1] in cases[-1]:
             cases.append({})

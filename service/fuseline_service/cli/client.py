@@ -1,4 +1,4 @@
-"""Asking a service over HTTP. Whatever goes wrong becomes a `ServiceError`."""
+"""The HTTP client for a running service. Whatever goes wrong becomes a `ServiceError`."""
 
 import ipaddress
 from collections.abc import Iterable
@@ -47,7 +47,7 @@ class Client:
         return self._read(Plan, self._ask("GET", _path(name, version, "/plan")))
 
     def check_key(self) -> None:
-        """By a form with nothing in it: httpx reads no refusal before it has sent a whole body."""
+        """Posts an empty form, since httpx would send a whole upload before it read a refusal."""
         try:
             self._ask("POST", "models", headers={"Content-Type": "multipart/form-data"})
         except ServiceError as error:
@@ -55,7 +55,7 @@ class Client:
                 raise
 
     def upload(self, content: Iterable[bytes], headers: dict[str, str]) -> ModelView:
-        """Returns once the files are stored, and the build has still to come."""
+        """Returns once the files are stored, without waiting for the build."""
         path = "models?wait=false"
         response = self._ask("POST", path, content=content, headers=headers, timeout=_PATIENT)
         return self._read(ModelView, response)
@@ -84,7 +84,7 @@ class Client:
         with suppress(ValidationError):
             return body.model_validate_json(response.content)
         answer = f"{response.status_code} {response.reason_phrase[:60]}"
-        if response.has_redirect_location:  # never followed: the key and the files are for here
+        if response.has_redirect_location:  # not followed, or the key could go elsewhere
             answer += f", to {response.headers['location'][:200]}"
         raise ServiceError(
             "no_service",
@@ -114,7 +114,7 @@ def _parse(url: str) -> httpx.URL:
         is_web = base.scheme in ("http", "https") and 0 <= (base.port or 0) < 1 << 16
         if is_web and base.host and not base.query:
             return base
-    message = f"{url!r} is no address of a service; give one such as http://127.0.0.1:8000"
+    message = f"{url!r} is not a valid address; give one such as http://127.0.0.1:8000"
     raise ServiceError("invalid_setting", message)
 
 

@@ -15,7 +15,7 @@ EXAMPLE = "Example: fuseline delete embedder --version 1"
 def delete(
     name: Annotated[str, typer.Argument(help="The model's name in the service.")],
     version: Annotated[
-        int | None, typer.Option(metavar="N", help="Only this one. [default: every version]")
+        int | None, typer.Option(metavar="N", help="The version to delete. [default: all]")
     ] = None,
     url: Url = DEFAULT_URL,
     key: KeyOption = None,

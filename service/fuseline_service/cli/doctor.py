@@ -32,13 +32,13 @@ def doctor(
 
     device = Settings.read(device=device).device
     findings = _run_checks(device, quietly=as_json)
-    # Under `auto` the CPU can serve, so what only a GPU needs may lack.
+    # Under `auto` the CPU can serve, so a missing GPU dependency is not a failure.
     tolerated = ("ok", "missing") if device == "auto" else ("ok",)
     faults = [finding.name for finding in findings if finding.status not in tolerated]
     if as_json:
         print_json({"ok": not faults, "checks": list(map(asdict, findings))})
     elif faults:
-        print(f"\nNot in order: {', '.join(faults)}.")
+        print(f"\nThese checks did not pass: {', '.join(faults)}.")
     elif any(finding.status == "missing" for finding in findings):
         print("\nFuseline works here. What is missing matters only for serving on a GPU.")
     else:

@@ -1,4 +1,4 @@
-"""How a command ends badly: one sentence, and an exit status that a script can act on."""
+"""How a command reports failure: one sentence, and an exit status that a script can act on."""
 
 import functools
 import os
@@ -51,14 +51,14 @@ def without_tracebacks(command: Callable[P, None]) -> Callable[P, None]:
             fail(
                 "internal_error",
                 f"Fuseline failed with {type(error).__name__} ({error}), which is a bug;"
-                " PYTHONDEVMODE=1 shows where",
+                " set PYTHONDEVMODE=1 to see the traceback",
             )
 
     return run
 
 
 def _flush() -> None:
-    """Now, since a failure at the interpreter's exit can't be caught."""
+    """Flushes standard output now, since a failure at the interpreter's exit can't be caught."""
     try:
         print(end="", flush=True)
     except OSError as error:

@@ -53,7 +53,7 @@ def called_model(names: Collection[str]) -> list[str]:
 
 
 def companions_of(model: str, names: Collection[str]) -> dict[str, str]:
-    """Their names in the source, by those in an upload. The one nearest to the model wins."""
+    """Maps each companion's name in an upload to its path. The file nearest the model wins."""
     found = {}
     for folder in reversed(PurePosixPath(model).parents):
         for name in map(PurePosixPath, names):

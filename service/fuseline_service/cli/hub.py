@@ -29,14 +29,14 @@ _WRONG_NAME = (
 def download(
     repo: str, revision: str | None, file: str | None, say: Callable[[str], None]
 ) -> ModelFiles:
-    """A terminal gets the library's progress bars, and `say` the name of each file."""
+    """Calls `say` for each file that it downloads. A terminal also shows progress bars."""
     if not sys.stderr.isatty():
         disable_progress_bars()
     try:
         info = hub.model_info(repo, revision=revision, timeout=_ANSWER_SECONDS)
     except _WRONG_NAME as error:
         raise _refused(repo, revision, error) from None
-    except Exception as error:  # of the network, in the classes of the hub's own HTTP library
+    except Exception as error:  # network errors have the classes of the hub's own HTTP library
         return _from_cache(repo, revision, file, error)
 
     def fetch(name: str) -> Path:
@@ -83,7 +83,7 @@ def _from_cache(repo: str, revision: str | None, file: str | None, error: Except
             remedy += f" or a cached file, as in hf://{repo}/{models[0]}"
         raise ServiceError(
             "hub_unreachable",
-            f"the hub did not give {repo} ({_cause(error)}), and its cache lacks"
+            f"{repo} could not be fetched from the hub ({_cause(error)}), and the local cache lacks"
             f" {file or 'model.onnx'}; {remedy}",
         ) from None
     log.warning("using the cached copy of %s, as the hub did not answer (%s)", repo, _cause(error))

@@ -18,15 +18,16 @@ ModelSource = Annotated[
     ),
 ]
 OptionsJson = Annotated[
-    str | None, typer.Option("--options", metavar="JSON", help='Such as {"tuning": "off"}.')
+    str | None,
+    typer.Option("--options", metavar="JSON", help='Planning options, such as {"tuning": "off"}.'),
 ]
 Samples = Annotated[
     list[Path] | None,
     typer.Option("--sample", metavar="FILE", help="Real inputs, as .npz or JSON. Repeatable."),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 Url = Annotated[
-    str, typer.Option("--url", metavar="URL", envvar="FUSELINE_URL", help="Of the service.")
+    str, typer.Option("--url", metavar="URL", envvar="FUSELINE_URL", help="The service's address.")
 ]
 KeyOption = Annotated[
     str | None,
@@ -34,7 +35,7 @@ KeyOption = Annotated[
         "--key",
         metavar="KEY",
         envvar=["FUSELINE_ADMIN_KEY", "FUSELINE_INFER_KEY"],
-        help="If the service asks for one.",
+        help="The admin key or the inference key, if the service needs one.",
     ),
 ]
 

@@ -34,7 +34,7 @@ def plan(
             min=0,
             max=1,
             metavar="SHARE",
-            help="Exit with 3 if less of the arithmetic than this runs on Fuseline's kernels.",
+            help="Exit with 3 if Fuseline's kernels run less than this share of the arithmetic.",
             show_default=False,
         ),
     ] = 0,

@@ -1,4 +1,4 @@
-"""The service's build, under its limits, on a local file: for `plan` and `bench`."""
+"""Builds a local file for `plan` and `bench`, as the service would and under the same limits."""
 
 import asyncio
 import re

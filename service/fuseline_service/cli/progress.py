@@ -47,7 +47,7 @@ def status_line() -> Iterator[Status]:
 
 @contextmanager
 def _log_held_back() -> Iterator[TextIO]:
-    """Libraries in a child process log a model's names as they are. Show that after, as text."""
+    """Buffers standard error and prints it escaped, since libraries log a model's names raw."""
     with (
         os.fdopen(os.dup(2), "w", errors="backslashreplace") as stderr,
         tempfile.TemporaryFile("w+", errors="replace") as log,

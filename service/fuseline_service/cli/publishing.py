@@ -1,4 +1,4 @@
-"""Following an upload until it serves, and taking it back if it never will."""
+"""Follows an upload until it serves, and deletes it if it fails or is interrupted."""
 
 import time
 from contextlib import suppress
@@ -20,7 +20,7 @@ class UploadOutcome(NamedTuple):
 
 
 def publish(client: Client, form: UploadForm) -> UploadOutcome:
-    """The request does not wait: only a recorded version has a stage, and proxies hang up."""
+    """Uploads, then polls the build: that shows its stages, and proxies drop long requests."""
     # Asking first also keeps the files from a server that is not Fuseline.
     earlier = [
         n for each in client.models().models if each.name == form.name for n in each.versions
@@ -57,5 +57,5 @@ def _fate(client: Client, view: ModelView, new: bool) -> str:
     with suppress(ServiceError):
         if new and client.model(view.name, view.version).state in ("building", "failed"):
             client.delete(view.name, view.version)
-            return "the upload was taken back"
+            return "the upload was removed"
     return f"version {view.version} stays in the service"

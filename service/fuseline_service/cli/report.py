@@ -14,11 +14,11 @@ _STATES: tuple[State, ...] = ("applied", "inherited", "fallback")
 _LEFT_TO_ORT = {
     "inherited": "inherited partitions, which ONNX Runtime already runs as single kernels",
     "fallback": "partitions that fell back",
-    "analyzed": "operators that no engine claims, which ONNX Runtime runs",
+    "analyzed": "operators that Fuseline does not fuse, which ONNX Runtime runs",
 }
 _EXACT_STOCK = (
-    "Stock ONNX Runtime was timed on an exact copy of the model: as uploaded, its integer sums can"
-    " saturate on x86 without VNNI"
+    "Stock ONNX Runtime was timed on a copy of the model that sums integers exactly: as uploaded,"
+    " its sums can saturate on x86 without VNNI"
 )
 _WORTH_TELLING = 0.01  # of the arithmetic
 _SHAPES_SHOWN = 3  # a decoder has two inputs for each layer's cache
@@ -54,7 +54,7 @@ def print_plan(plan: Plan) -> None:
 
 def _text(text: TextPlan) -> str:
     if not text.tasks:
-        return f"It takes no texts: {text.reason}"
+        return f"It does not accept text: {text.reason}"
     if generation := text.generation:
         return _generation(generation, text.max_length)
     if text.labels:
@@ -75,7 +75,7 @@ def _generation(plan: GenerationPlan, context: int | None) -> str:
     if plan.relative_error is not None:
         parts.append(f"its logits differ from the source's by {plan.relative_error:.1e}")
     if plan.reason:
-        parts.append(f"sequences take turns, because {plan.reason}")
+        parts.append(f"sequences are not batched, because {plan.reason}")
     return "; ".join(parts)
 
 
@@ -162,7 +162,7 @@ def print_models(views: Sequence[ModelView]) -> None:
 
 
 def _work_share(plan: Plan) -> list[str]:
-    """With where the rest of the work is, which explains a low share."""
+    """The work share, and where the rest of the work is, which explains a low share."""
     if plan.work_share is None:
         return []
     flops = Counter[State]()
@@ -178,7 +178,7 @@ def _work_share(plan: Plan) -> list[str]:
 
 
 def _reasons(plan: Plan) -> list[str]:
-    """Those with the same advice come together, before it."""
+    """Fallbacks and near misses, grouped by their advice, which follows each group."""
     nodes: dict[tuple[str, str], list[str]] = defaultdict(list)
     for part in plan.partitions:
         if why := part.fallback:
@@ -202,7 +202,7 @@ def _verdict(check: Verification) -> str:
     text = {
         "model": "Verified: the whole model",
         "partitions": "Verified: each partition, but not the whole model",
-        "none": "Verified: nothing",
+        "none": "Not verified",
     }[check.scope]
     return _with_error(text, check.relative_error, check.tolerance, check.note)
 

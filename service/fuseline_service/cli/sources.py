@@ -38,7 +38,7 @@ class Source:
         if place.startswith("hf:"):
             if not (found := _HUB.fullmatch(place)):
                 form = "hf://ORG/REPO[/PATH/TO/FILE.onnx][@REVISION]"
-                raise _invalid(f"{place!r} is no hub name, which has the form {form}")
+                raise _invalid(f"{place!r} is not a valid hub name; use the form {form}")
             file = found["file"] or file
         elif not Path(place).exists():
             hint = "; a hub name starts with hf://" * bool(re.fullmatch(r"[\w-]+/[^/]+", place))
@@ -65,7 +65,7 @@ class Source:
             return _files(path, choose_model(names, self.file, self.place), names)
         if not path.is_file():
             raise _invalid(f"there is no file {path}")
-        if not self.options.pooling:  # a file stands for itself alone
+        if not self.options.pooling:  # only pooling needs the files beside a lone model
             return ModelFiles(path, {})
         folder = path.absolute().parent
         folder = folder.parent if folder.name == "onnx" else folder

@@ -1,4 +1,4 @@
-"""Standard output. Text from a model file or a server shows as text, and never drives it."""
+"""Prints output. Text from a model file or a server is escaped, so it can't control a terminal."""
 
 import json
 import sys
@@ -12,7 +12,7 @@ def print_lines(*lines: str) -> None:
 
 
 def print_warnings(warnings: Iterable[str]) -> None:
-    """To standard error, so that JSON on standard output stays valid."""
+    """Prints to standard error, so that JSON on standard output stays valid."""
     sys.stdout.flush()
     for warning in warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)

@@ -23,7 +23,7 @@ EXAMPLE = "Example: fuseline upload model.onnx --name embedder"
 def upload(
     model: ModelSource,
     name: Annotated[
-        str | None, typer.Option(help="To serve it under. [default: the source's own]")
+        str | None, typer.Option(help="The name to serve it under. [default: the source's name]")
     ] = None,
     options: OptionsJson = None,
     samples: Samples = None,
@@ -33,7 +33,7 @@ def upload(
 ) -> None:
     """Send a model and its files to a service.
 
-    It waits until the new version serves. One that fails or is interrupted is removed again.
+    It waits until the new version serves. An upload that fails or is interrupted is removed.
     """
     from fuseline_service.cli.client import Client
     from fuseline_service.cli.form import UploadForm
@@ -48,7 +48,7 @@ def upload(
         if as_json:
             print_json(view.model_dump(mode="json", exclude_unset=True))
         else:
-            with suppress(ServiceError):  # the model serves, even if its plan can't be had
+            with suppress(ServiceError):  # the model serves, even if its plan can't be fetched
                 print_plan(client.plan(view.name, view.version))
                 print()
             state = "now serves" if new else "has these files and options already, and serves"

@@ -72,7 +72,7 @@ class Child:
         self.pid = process.pid
 
     def send(self, message: frames.Message, buffers: Sequence[memoryview] = ()) -> None:
-        """A child that is lost takes nothing, and `receive` tells of it."""
+        """Does nothing if the child is lost; `receive` then raises `ChildLost`."""
         if not self._transport.is_closing():
             for piece in frames.encode(message, buffers):
                 self._transport.write(piece)
@@ -89,13 +89,13 @@ class Child:
         receiver = self._receiver
         receiver.deliver = lambda body: take(frames.decode(body, expected))
         try:
-            while True:  # for those that came before, and for the end
+            while True:  # frames that were already queued, and the end of the connection
                 take(await self.receive(expected))
         finally:
             receiver.deliver = receiver.bodies.put_nowait
 
     def resident_bytes(self) -> int:
-        """Of the child and its descendants."""
+        """The resident memory of the child and its descendants."""
         total = 0
         with suppress(psutil.Error):
             child = psutil.Process(self._process.pid)

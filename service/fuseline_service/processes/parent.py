@@ -37,7 +37,7 @@ class Parent:
         return frames.decode(self._read(length), expected)
 
     def has_message(self) -> bool:
-        """Whether one has begun to arrive."""
+        """Whether a message has begun to arrive."""
         os.set_blocking(self._socket.fileno(), False)
         try:
             return bool(self._reader.peek(1))

@@ -68,7 +68,7 @@ class BuiltCache:
         return built
 
     def check_out(self, recipe: BuildRecipe, built: BuiltModel, folder: Path) -> bool:
-        """Lay the files out in `folder`. If any is not whole, drop the entry and say False."""
+        """Lay the files out in `folder`. If any is damaged, drop the entry and return False."""
         self._holds.entry(self._entry(recipe), folder)
         self._objects.touch(self._key(recipe, "record"))
         with suppress(FileNotFoundError):

@@ -24,7 +24,7 @@ class Catalog:
         self._listed: set[str] = set()
 
     def read(self) -> tuple[list[Model], list[ServiceError]]:
-        """The records that can be read, to be left unchanged, and what is wrong with the others."""
+        """The readable records, which callers must not modify, and an error for each other one."""
         stored = self._objects.get_all("models")
         # A listing may pass over an object that is being replaced.
         for key in self._listed - stored.keys():

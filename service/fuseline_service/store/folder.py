@@ -20,7 +20,7 @@ _ABANDONED_SECONDS = 24 * 3600
 
 @contextmanager
 def naming_a_full_disk() -> Iterator[None]:
-    """The server takes any other exception for a bug, and drops the client's connection."""
+    """Raises a `ServiceError` for a full disk. The server treats any other exception as a bug."""
     try:
         yield
     except OSError as error:
@@ -123,7 +123,7 @@ class Folder:
                     self._fill_reserve()
 
     def discard_partial_writes(self) -> None:
-        """This writer's, and those of writers that have long been gone."""
+        """Removes this writer's unfinished files, and those of writers that have long been gone."""
         shutil.rmtree(self._partial, ignore_errors=True)
         for other in self.root.glob("partial/*"):
             with suppress(FileNotFoundError):
@@ -137,7 +137,7 @@ class Folder:
             return _RESERVE_BYTES
 
     def _fill_reserve(self) -> None:
-        """As far as there is room. Random bytes take their room on a disk that compresses, too."""
+        """Grows the reserve as far as there is room, with random bytes that no disk compresses."""
         with suppress(OSError), (self.root / "reserve").open("ab") as reserve:
             reserve.write(os.urandom(self._reserve_lacks()))
 
@@ -148,7 +148,7 @@ class Folder:
         with (self.root / "lock").open("ab") as lock:  # NFS locks only what is open for writing
             while not _try_lock(lock):
                 if time.monotonic() > deadline:
-                    raise StoreUnavailable(f"another process does not let go of {lock.name}")
+                    raise StoreUnavailable(f"another process keeps holding the lock {lock.name}")
                 time.sleep(0.005)
             yield
 

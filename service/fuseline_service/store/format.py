@@ -41,7 +41,7 @@ def check_not_foreign(objects: Objects) -> None:
     others = [n for n in objects.top_level() if n not in _HARMLESS and not n.startswith(".")]
     if others and not has_format(objects):  # another replica may have just made the store
         raise StoreUnavailable(
-            f"it holds other things, such as {others[0]!r}, and no {_KEY}, so it is not a Fuseline"
+            f"it holds other files, such as {others[0]!r}, and no {_KEY}, so it is not a Fuseline"
             " store; give an empty folder or prefix, and add models with `fuseline upload`",
             lasting=True,
         )

@@ -29,7 +29,7 @@ class Holds:
             self._checked_out[folder] = entry
 
     def current(self) -> tuple[set[str], set[str]]:
-        """The uploads and the built models. The caller has `sweeping`."""
+        """The uploads and the built models in use. The caller must hold the lock `sweeping`."""
         self._forget_ended()
         return set(self._uploads), set(self._checked_out.values())
 

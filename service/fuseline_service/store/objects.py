@@ -13,7 +13,7 @@ _AT_ONCE = 16
 
 
 class Objects(Protocol):
-    """A write is atomic, and lasts once it returns. A prefix is whole steps of a key."""
+    """A write is atomic, and durable once it returns. A prefix is whole segments of a key."""
 
     def get(self, key: str) -> bytes | None: ...
 
@@ -25,7 +25,7 @@ class Objects(Protocol):
     def keys(self, prefix: str) -> list[str]: ...
 
     def top_level(self) -> list[str]:
-        """The distinct first steps of all keys."""
+        """The distinct first path segments of all keys."""
 
     def put(self, key: str, content: bytes) -> None: ...
 
@@ -58,6 +58,6 @@ class StoreUnavailable(ServiceError):
 
 
 def side_by_side(work: Callable[[T], object], items: Iterable[T]) -> None:
-    """For thousands of small files, whose flushes or round trips would add up to minutes."""
+    """Runs `work` on threads: for thousands of files, flushes or round trips add up to minutes."""
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         list(pool.map(work, items))

@@ -1,4 +1,4 @@
-"""The store that replicas share, as one of them reaches it: never from the event loop's thread."""
+"""One replica's access to the store that all share. Store calls never block the event loop."""
 
 import asyncio
 import logging
@@ -29,7 +29,7 @@ _CHECK_SECONDS = 5
 
 class SharedStore:
     def __init__(self, location: Location, mirror: Store) -> None:
-        """Raises if the store is of no use. One that is only down is opened by a later `check`."""
+        """Raises if the store is misconfigured. If it is only down, a later `check` opens it."""
         self._name = location.name
         self._mirror = mirror.objects
         replica = _identity(self._mirror)
@@ -127,7 +127,7 @@ class SharedStore:
 
 
 def _identity(mirror: Folder) -> str:
-    """By which a replica knows, after a crash, what it had begun to write."""
+    """A lasting id, by which a replica recognises its own unfinished writes after a crash."""
     if not re.fullmatch(rb"[0-9a-f]{12}", name := mirror.get("replica") or b""):
         mirror.put("replica", name := uuid.uuid4().hex[:12].encode())
     return name.decode()

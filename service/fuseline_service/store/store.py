@@ -32,7 +32,8 @@ class Store:
 
     def keep(self, upload: UploadManifest, files: Mapping[str, Path]) -> None:
         """Store an upload that the caller holds. `files` is by digest."""
-        # This outwaits a sweep that began before the hold, and tells later ones what it covers.
+        # The lock waits for any sweep that began before the hold. Later sweeps read the listing to
+        # see which files to spare.
         with self.holds.sweeping:
             self.uploads.put_listing(upload)
         self.uploads.put_files(files)
@@ -46,7 +47,7 @@ class Store:
 
     def sweep(self, cache: BuiltCache) -> None:
         with self.holds.sweeping:
-            # Holds first: what is let go after this line is recorded by the next.
+            # Read the holds first: an upload that is released after this is in the catalog by then.
             held, _ = self.holds.current()
             models, faults = self.catalog.read()
             versions = [(m, n, v.recipe) for m in models for n, v in m.versions.items()]

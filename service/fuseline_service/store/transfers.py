@@ -28,7 +28,7 @@ class Transfers:
         shared.put_listing(upload)
 
     def fetch(self, digest: str, scratch: Path) -> None:
-        """From any version that has these files whole."""
+        """Copies an upload into the mirror, from any version that has an undamaged copy."""
         fault = ServiceError("version_not_found", "this version was deleted")
         for model in self._catalog.read()[0]:
             for version in model.versions.values():

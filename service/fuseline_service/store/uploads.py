@@ -13,7 +13,7 @@ BLOBS = "blobs"
 
 
 class Blobs:
-    """In any store."""
+    """Content-addressed files in any object store."""
 
     def __init__(self, objects: Objects, prefix: str = BLOBS) -> None:
         self._objects = objects
@@ -53,7 +53,7 @@ class Blobs:
 
 
 class Uploads(Blobs):
-    """In a local folder, from which builds and workers take their files."""
+    """Blobs in a local folder, from which builds and workers take their files."""
 
     def __init__(self, folder: Folder) -> None:
         super().__init__(folder)

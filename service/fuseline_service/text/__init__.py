@@ -1,1 +1,1 @@
-"""Texts as tokens, and tokens as batches."""
+"""Tokenises and batches texts, renders chat templates, and decodes generated tokens."""

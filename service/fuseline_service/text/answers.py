@@ -6,7 +6,7 @@ from fuseline_service.text.decoding import TokenDecoder
 
 
 class AnswerText:
-    """It holds back half a character, and whatever may be the start of a stop string."""
+    """Holds back an incomplete character, and any text that may be the start of a stop string."""
 
     def __init__(self, decoder: TokenDecoder, stops: Sequence[str]) -> None:
         self._decoder, self._stops = decoder, stops
@@ -28,5 +28,5 @@ class AnswerText:
         return text[:certain]
 
     def rest(self) -> str:
-        """At the end, what was held back turned out to be no stop string."""
+        """The text still held back when the answer ends, which was not a stop string after all."""
         return self._held

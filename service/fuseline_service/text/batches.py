@@ -1,4 +1,4 @@
-"""Splits a request's texts by length, into batches that pad little and end soon."""
+"""Splits a request's texts by length, into small batches that need little padding."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ _MOST_WASTE = 1 / 16  # of a full batch
 
 
 def split_by_length(lengths: Sequence[int], rules: BatchRules) -> list[list[int]]:
-    """The texts of each batch, by their places. Padding is added only where the plan allows it."""
+    """The indices of the texts in each batch. Padding is added only where the plan allows it."""
     if not rules.inputs:  # a row's answer may depend on the other rows
         return [[place] for place in range(len(lengths))]
     may_pad = rules.padding is not None and rules.padding.extensible

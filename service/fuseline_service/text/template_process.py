@@ -28,7 +28,7 @@ def _render(job: Render) -> Rendered | Failed:
     except TemplateRefusal as refusal:
         cause = f"refuses these messages: {str(refusal)[:500]}"
     except MemoryError:
-        cause = "makes too much text of these messages"
+        cause = "produces too much text for these messages"
     except Exception as error:
         cause = f"fails on these messages ({type(error).__name__}: {str(error)[:200]})"
     return Failed(

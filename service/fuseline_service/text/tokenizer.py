@@ -1,4 +1,4 @@
-"""A model's tokenizer, with the limits on a text's length. It blocks, so it is for threads."""
+"""A model's tokenizer, with the limits on a text's length. It blocks, so call it on a thread."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class TextTokenizer:
         self._max_length = max_length
 
     def encode(self, text: Text, number: int, reading: Reading) -> Tokens:
-        """`number` is the text's place in its request, for the messages."""
+        """`number` is the text's index in its request, which error messages quote."""
         if isinstance(text, list):
             ids = np.array(text, np.int64)
             if (highest := ids.max(initial=0)) > self.format.highest_id:
@@ -70,7 +70,7 @@ class TextTokenizer:
         return tokens
 
     def prompt(self, text: str, context: int, *, special_tokens: bool) -> tuple[list[int], bool]:
-        """Its ids, and whether they are all of them: only the start of a huge text is read."""
+        """The prompt's ids, and whether they are complete: a huge text is read only in part."""
         is_huge = len(text) > max(_MOST_COUNTED_CHARACTERS, _CHARACTERS_PER_TOKEN * context)
         kept = self._enough_of(text, 0, "right") if is_huge else text
         try:
@@ -81,11 +81,11 @@ class TextTokenizer:
         return ids, len(kept) == len(text)
 
     def decoder(self, before: Sequence[int]) -> TokenDecoder:
-        """For the tokens that follow these. It takes a few microseconds for each."""
+        """A decoder for the tokens that follow `before`. Each takes a few microseconds."""
         return TokenDecoder(self._tokenizer, before)
 
     def spelling(self, token: int) -> str:
-        """It is decoded after itself, since some tokenizers drop the space at a text's start."""
+        """A token's text. It is decoded twice over, as some tokenizers drop a leading space."""
         once, twice = (
             self._tokenizer.decode([token] * n, skip_special_tokens=False) for n in (1, 2)
         )

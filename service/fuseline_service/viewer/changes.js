@@ -26,7 +26,7 @@ function loss({ versions, default_version: current }, version) {
 }
 
 export const confirmDefault = (name, version) =>
-  change("The default is as it was", async () => {
+  change("The default was not changed", async () => {
     const title = `Make version ${version} the default of ${name}?`;
     const describe = ({ default_version: current }) =>
       `Requests that name no version will go to version ${version}` +

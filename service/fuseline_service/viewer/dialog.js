@@ -10,7 +10,7 @@ export function openDialog(title, ...content) {
   return dialog;
 }
 
-/** Resolves to whether the user went ahead. With no `action`, the dialog only tells. */
+/** Resolves to whether the user went ahead. With no `action`, the dialog only informs. */
 export function ask(title, action, content, tone = "primary") {
   const leave = h(
     "button",

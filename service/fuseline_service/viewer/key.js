@@ -7,11 +7,11 @@ import { h, prose } from "./dom.js";
 const ROLES = {
   read: {
     title: "Enter a key",
-    need: "Reading needs the key that the service has as `--infer-key`, or its admin key.",
+    need: "Viewing models needs the service's inference key (`--infer-key`) or its admin key.",
   },
   admin: {
     title: "Enter the admin key",
-    need: "Changes need the key that the service has as `--admin-key`, or printed at its first start.",
+    need: "Changes need the admin key, set by `--admin-key` or printed at the first start.",
   },
 };
 const forget = document.getElementById("forget-key");

@@ -13,7 +13,7 @@ const STAGES = {
   "running the source": "Running the source, for reference",
   "verifying partitions": "Verifying each kernel",
   tuning: "Tuning",
-  "choosing types": "Choosing each layer's type",
+  "choosing types": "Choosing each layer's precision",
   "verifying the model": "Verifying the whole model",
   "timing against stock": "Timing against stock ONNX Runtime",
   "planning generation": "Planning generation",

@@ -14,7 +14,7 @@ class AbandonedRuns:
         self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
     def reserve(self) -> None:
-        """So that a disk which fills up later can't fail `add`."""
+        """Allocates the file now, so that `add` can't fail if the disk fills up later."""
         os.pwrite(self._file, bytes(_SLOTS * _TICKET.size), 0)
 
     def add(self, ticket: int) -> None:

@@ -1,4 +1,4 @@
-"""A worker's look at its card before it loads. The service itself never opens a card."""
+"""Checks a card's free memory before a worker loads. The service itself never opens a card."""
 
 from fuseline_planner.contract.errors import OutOfMemory
 from fuseline_planner.runtime.card import Card
@@ -15,7 +15,7 @@ class TooLittleFree(DeviceFull):
 
 
 def check_room(device: int, weights: int, limit: int) -> None:
-    """There must be room for the weights and for a small run. A `limit` of 0 is none."""
+    """There must be room for the weights and for a small run. A `limit` of 0 is no limit."""
     needed = weights + max(weights // 8, _LEAST_WORKING_BYTES)
     if 0 < limit < needed:
         raise OverDeviceLimit("the model does not fit in the limit on device memory")

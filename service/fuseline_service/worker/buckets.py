@@ -1,7 +1,7 @@
 """Pads small requests to a few shapes, so that they can replay the same CUDA graphs.
 
-A request is padded whether or not its bucket has a graph yet. Its bits, which depend on the shapes
-that the kernels get, are then the same before and after the capture.
+A request is padded whether or not its bucket has a graph yet. Rounding depends on the shapes that
+the kernels get, so this keeps the results bit-identical before and after the capture.
 """
 
 import math
@@ -41,7 +41,7 @@ class Buckets:
         self._admits = lru_cache(1024)(lambda shapes: not explain_sizes(bounds, dict(shapes)))
 
     def pad(self, inputs: Feeds) -> Padded | None:
-        """None if they are to run as they are. Padded inputs are within the model's tables."""
+        """Returns None if the inputs should run unpadded. Padding never overruns a lookup table."""
         counts = {len(array) if array.ndim else 0 for array in inputs.values()}
         if inputs.keys() != self._required or len(counts) != 1 or not (rows := counts.pop()):
             return None

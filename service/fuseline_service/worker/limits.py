@@ -12,7 +12,9 @@ def weight_bytes(built: Path) -> int:
 
 
 def out_of_memory(limit: int, *, loading: bool = False) -> ServiceError:
-    what, remedy = ("the model", "use a smaller one") if loading else ("the run", "send less")
+    what, remedy = (
+        ("the model", "use a smaller one") if loading else ("the run", "send smaller inputs")
+    )
     return ServiceError(
         "out_of_memory",
         f"{what} needs more than the {_amount(limit)} of memory that a worker may use; {remedy},"
@@ -30,7 +32,9 @@ def cache_too_large(size: int, limit: int) -> ServiceError:
 
 
 def over_device_limit(limit: int, *, loading: bool = False) -> ServiceError:
-    what, remedy = ("the model", "use a smaller one") if loading else ("the run", "send less")
+    what, remedy = (
+        ("the model", "use a smaller one") if loading else ("the run", "send smaller inputs")
+    )
     return ServiceError(
         "out_of_memory",
         f"{what} needs more than the {_amount(limit)} of device memory that a worker may use;"
@@ -41,8 +45,8 @@ def over_device_limit(limit: int, *, loading: bool = False) -> ServiceError:
 def device_full(device: int) -> ServiceError:
     return ServiceError(
         "out_of_memory",
-        f"the run needs more device memory than cuda:{device} has free; send less, or unload"
-        " another model",
+        f"the run needs more device memory than cuda:{device} has free; send smaller inputs, or"
+        " unload another model",
     )
 
 

@@ -109,7 +109,7 @@ class Runner:
     ) -> Result:
         """Raises `InvalidInput`, `OutOfMemory`, `Terminated` or `DeviceLost`."""
         if self._buckets and (padded := self._buckets.pad(inputs)):
-            with suppress(SessionFailure):  # what goes wrong is told of the request's own shapes
+            with suppress(SessionFailure):  # retry unpadded, so errors name the real shapes
                 answers = self._session.run(padded.inputs, outputs, stop)
                 return Result(self._buckets.cut(padded, answers))
         if self.on_gpu:  # where Gather answers an index past its table with zeros, and no error
@@ -117,8 +117,8 @@ class Runner:
         try:
             answers = self._session.run(inputs, outputs, stop)
         except OutOfMemory:
-            # An arena's next step is as large as the last request to it, even one that was refused.
-            if not self.on_gpu:  # a `CardSession` has seen to that
+            # ORT's arena next grows by the size last asked of it, even if that failed, so trim it.
+            if not self.on_gpu:  # a `CardSession` has trimmed itself already
                 self._session.trim(inputs)
             raise
         except SessionFailure as failure:

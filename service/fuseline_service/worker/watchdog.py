@@ -27,7 +27,7 @@ class Watchdog:
         self._abandoned, self._max_bytes = abandoned, max_bytes
         self._process = psutil.Process()
         self._release: Callable[[], None] | None = None
-        self._settled = 0  # what the worker held when it last had nothing to give back
+        self._settled = 0  # resident bytes after the last trim, or less if seen since
         self.watched: tuple[Run, Stop] | None = None
         self.too_large = 0  # the ticket of the last run that was stopped for its memory
         threading.Thread(target=self._watch, daemon=True).start()
@@ -41,14 +41,14 @@ class Watchdog:
         return time.monotonic() > run.deadline or run.ticket in self._abandoned
 
     def relieve(self) -> bool:
-        """So that one run's leftovers do not count against the next. False if they still would."""
+        """Frees cached memory if the worker is over its limit. Returns False if it still is."""
         if self._resident() <= self._max_bytes:
             return True
         self._trim()
         return self._settled <= self._max_bytes
 
     def rest(self, *, on_gpu: bool) -> None:
-        """What a model holds on a card does not show in resident memory."""
+        """Frees memory when idle. A GPU model always does: resident memory omits the card's."""
         if on_gpu or self._resident() > self._settled + _SLACK_BYTES:
             self._trim()
 

@@ -128,8 +128,8 @@ def test_a_shape_that_does_not_fit_is_named_before_any_build(tmp_path, shapes, w
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["--shape", "8x128"], "as input_ids=8x128"),
-        (["--shape", "input_ids=8,128"], "as input_ids=8x128"),
+        (["--shape", "8x128"], "as in input_ids=8x128"),
+        (["--shape", "input_ids=8,128"], "as in input_ids=8x128"),
         pytest.param(["--shape", "input=8x128"], "no input 'input'", marks=pytest.mark.slow),
         (["--target", "sm_90"], "use cpu, cuda or cuda:N"),
     ],

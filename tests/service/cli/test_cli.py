@@ -52,7 +52,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_each_command_has_an_example_and_its_flags_are_documented(fuseline):
-    page = (ROOT / "docs/command-line.md").read_text()
+    page = (ROOT / "docs/reference/command-line.md").read_text()
     for name, command in typer.main.get_command(app).commands.items():
         assert f"Example: fuseline {name}" in succeeded(fuseline(name, "--help"))
         if name != "serve":
@@ -166,7 +166,7 @@ def test_plan_removes_the_step_model_of_an_earlier_plan_from_its_output(fuseline
 @pytest.mark.slow
 def test_plan_compiles_for_a_gpu_that_is_not_here_and_says_it_verified_nothing(fuseline, tmp_path):
     result = fuseline("plan", "encoder.onnx", "--target", "sm_90", "--output", "out")
-    assert "Verified: nothing" in result.stdout, result.stderr
+    assert "Not verified" in result.stdout, result.stderr
     assert any(tmp_path.glob("out/kernels/*.cubin"))
 
 

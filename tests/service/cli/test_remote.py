@@ -131,7 +131,7 @@ def test_a_model_goes_from_the_hubs_cache_to_the_service_and_is_listed_and_delet
 
     write(Path("pointer.onnx"), b"version https://git-lfs.github.com/spec/v1")
     blobs = set(guarded.data.glob("store/blobs/*"))
-    fails_with(admin("upload", "pointer.onnx", "--name", "summer"), "Git LFS", "taken back")
+    fails_with(admin("upload", "pointer.onnx", "--name", "summer"), "Git LFS", "was removed")
     assert guarded.get("/models/summer") == first
     assert set(guarded.data.glob("store/blobs/*")) == blobs
 
@@ -167,7 +167,7 @@ def test_upload_shows_its_progress_on_a_terminal_and_ctrl_c_takes_it_back(guarde
         status, shown = terminal.press_ctrl_c()
     assert status == 130
     assert "100%" in shown
-    assert shown.endswith("error: interrupted; the upload was taken back\r\n")
+    assert shown.endswith("error: interrupted; the upload was removed\r\n")
     assert "counter" not in names(guarded)
 
 
@@ -210,9 +210,9 @@ def test_a_file_outside_the_models_folder_is_never_sent(fuseline, tmp_path, loca
         (["upload", "encoder.onnx", "--options", '{"tunin": 1}'], "did you mean 'tuning'"),
         (["delete", "other?version=1"], "can't name a model"),
         (["models", "--key", "two\nlines"], "line break"),
-        (["models", "--url", "ftp://127.0.0.1"], "no address of a service"),
-        (["models", "--url", "http://127.0.0.1:eighty"], "no address of a service"),
-        (["models", "--url", "http://"], "no address of a service"),
+        (["models", "--url", "ftp://127.0.0.1"], "not a valid address"),
+        (["models", "--url", "http://127.0.0.1:eighty"], "not a valid address"),
+        (["models", "--url", "http://"], "not a valid address"),
     ],
 )
 def test_a_mistake_is_found_before_the_service_is_asked(fuseline, arguments, words):

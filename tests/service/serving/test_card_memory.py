@@ -72,7 +72,7 @@ class TestOnASmallCard:
         assert_serves(service, "a")
         workers = service.children()
         response = service.infer("a", needing(48))
-        refused(response, 413, "out_of_memory", "device memory", "cuda:0", "send less")
+        refused(response, 413, "out_of_memory", "device memory", "cuda:0", "send smaller")
         assert_serves(service, "a")
         assert service.children() == workers
 

@@ -227,7 +227,7 @@ def test_a_place_that_holds_other_things_is_refused_untouched(tmp_path, url, key
     objects = Location.parse(url, tmp_path / "data").open("test")
     objects.put(key, b"theirs")
     before = objects.top_level()
-    with pytest.raises(ServiceError, match=f"other things, such as '{key.split('/')[0]}'"):
+    with pytest.raises(ServiceError, match=f"other files, such as '{key.split('/')[0]}'"):
         DataDir(tmp_path / "data", url)
     assert (objects.keys(""), objects.top_level()) == ([key], before)
 

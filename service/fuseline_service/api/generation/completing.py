@@ -114,7 +114,7 @@ class Completion:
 
 @asynccontextmanager
 async def start_completion(request: CompletionRequest, caller: Caller) -> AsyncIterator[Completion]:
-    """What has not ended when the block does is cancelled."""
+    """Answers that are unfinished when the `async with` block ends are cancelled."""
     registry, machine = caller.registry, caller.registry.machine
     name = request.model or only_model(registry, "generate")
     with Attempt(registry, name, request.version, request.timeout_ms, caller.metrics) as attempt:
@@ -160,6 +160,6 @@ async def _reserve_answer(request: CompletionRequest, tokens: int, caller: Calle
         raise ServiceError(
             "response_too_large",
             f"the log probabilities could come to {size:,} bytes, and the limit is {limit:,};"
-            " lower `max_tokens`, `n` or their number",
+            " lower `max_tokens`, `n`, `logprobs` or `top_logprobs`",
         )
     await caller.share.grow_to(size)

@@ -24,7 +24,7 @@ Prompt: TypeAlias = str | list[int] | Chat  # a list holds the model's own token
 async def prompt_ids(
     prompt: Prompt, tokenizer: TextTokenizer, renderer: TemplateRenderer, context: int
 ) -> tuple[list[int], bool]:
-    """And whether those are all of them: only the start of a huge text is read."""
+    """The prompt's ids, and whether they are complete: a huge text is read only in part."""
     if isinstance(prompt, list):
         return prompt, True
     if isinstance(prompt, str):
@@ -64,7 +64,7 @@ def check_prompt(
         raise ServiceError(
             "context_length_exceeded",
             f"the prompt has {'' if is_whole else 'over '}{len(ids)} tokens, but {holder} holds"
-            f" {limits.context} with the answer; {remedy}",
+            f" {limits.context} tokens, including the answer; {remedy}",
         )
     if (highest := max(ids)) >= limits.vocabulary:
         raise ServiceError(

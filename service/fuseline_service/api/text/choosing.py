@@ -17,7 +17,7 @@ _NO_FILES = (
 
 
 def tasks_by_model(registry: ModelRegistry) -> dict[str, tuple[Task, ...]]:
-    """Of the default versions that have any."""
+    """The text tasks of each model's default version, for the models that have any."""
     return {
         model.name: text.tasks
         for model, number, deployment in registry.deployments()
@@ -29,7 +29,7 @@ def tasks_by_model(registry: ModelRegistry) -> dict[str, tuple[Task, ...]]:
 
 
 def only_model(registry: ModelRegistry, task: Task) -> str:
-    """For a request that names no model."""
+    """The model for a request that names none. Raises if several have the task."""
     names = [name for name, tasks in tasks_by_model(registry).items() if task in tasks]
     if len(names) > 1:
         listed = ", ".join(map(repr, names[:10]))

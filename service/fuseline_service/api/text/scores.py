@@ -21,7 +21,7 @@ def scores(logits: Array, scoring: Scoring) -> Array:
 
 
 def best_first(row: Array, most: int | None) -> list[int]:
-    """The places of the highest numbers. Equal ones keep their order."""
+    """The indices of the highest numbers. Equal ones keep their order."""
     return [int(place) for place in np.argsort(-row, kind="stable")[:most]]
 
 

@@ -1,4 +1,4 @@
-"""Trying the cases, building, and comparing: in that order, so that a wrong shape fails at once."""
+"""Runs the source on each case, then builds and compares, so that a wrong shape fails early."""
 
 from pathlib import Path
 

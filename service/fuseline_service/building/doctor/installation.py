@@ -119,13 +119,13 @@ def operators(library: str, index: int) -> str:
     from fuseline_planner.runtime.failures import SessionFailure
 
     try:
-        return f"{compare_with_cpu(library, index):.1e} from the CPU's result"
+        return f"relative error {compare_with_cpu(library, index):.1e} against the CPU's result"
     except SessionFailure as failure:
         raise Missing(str(failure), OPERATOR_REMEDIES[library]) from None
 
 
 def cuda_libraries() -> str:
-    """After `provider`, which loads those that pip installed."""
+    """Run this after `provider`, which loads the libraries that pip installed."""
 
     def loads(name: str) -> bool:
         try:

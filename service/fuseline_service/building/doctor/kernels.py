@@ -1,4 +1,4 @@
-"""Runs a kernel in ONNX Runtime, and holds it against its problem's reference."""
+"""Runs a kernel in ONNX Runtime, and compares it with its problem's reference."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -62,9 +62,9 @@ class Trial:
         )
         allowed = self.allowed
         if error > allowed:
-            raise ArithmeticError(f"{error:.1e} from its reference, and {allowed:.1e} is allowed")
+            raise ArithmeticError(f"relative error {error:.1e}, but only {allowed:.1e} is allowed")
         staged = ", staged from the CPU provider" * (self.backend.mode == "staged")
-        return f"{error:.1e} from its reference{staged}"
+        return f"relative error {error:.1e}{staged}"
 
 
 def trials(backend: Backend, precisions: Sequence[Precision]) -> Iterator[Trial]:

@@ -23,7 +23,7 @@ async def run_checks(device: str, found: Callable[[Finding], None]) -> None:
         job.known[finding.name] = finding.status
         found(finding)
 
-    # Without it, each new child would compile all the remaining kernels again.
+    # Without a shared cache, each new child would compile all the remaining kernels again.
     with tempfile.TemporaryDirectory(prefix="fuseline-triton-") as cache:
         cache = os.environ.get("TRITON_CACHE_DIR", cache)
         while not await _run_child(job, record, cache):

@@ -1,4 +1,4 @@
-"""The two completion routes. A stream begins with its first token, so a refusal has its status."""
+"""The two completion routes. A stream waits for its first token, so an early error has a status."""
 
 import asyncio
 import json
@@ -96,7 +96,7 @@ class _EventStream(Response):
 
 
 def generation_handlers(registry: ModelRegistry) -> dict[str, Handler]:
-    """By path."""
+    """The handlers by path."""
 
     def handler(route: _Route) -> Handler:
         async def complete(request: Request) -> Response:
@@ -124,7 +124,7 @@ def generation_handlers(registry: ModelRegistry) -> dict[str, Handler]:
 def generation_routes(handlers: dict[str, Handler]) -> APIRouter:
     router = APIRouter(tags=["text"])
     streamed = {
-        "description": "With `stream`, its chunks as events.",
+        "description": "The completion; with `stream`, its chunks as server-sent events.",
         "content": {"text/event-stream": {}},
     }
     for path, route in _ROUTES.items():

@@ -21,11 +21,11 @@ class StreamOptions(BaseModel):
 class GenerationBody(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    model: str | None = Field(None, description="It may be left out if only one generates.")
+    model: str | None = Field(None, description="Optional if only one model can generate.")
     version: int | None = None
     timeout_ms: float | None = Field(None, gt=0, description="The longest wait for each token.")
     max_tokens: Count | None = None
-    max_completion_tokens: Count | None = Field(None, description="It wins over `max_tokens`.")
+    max_completion_tokens: Count | None = Field(None, description="Overrides `max_tokens`.")
     temperature: float | None = Field(None, ge=0, le=2, description="1 by default; 0 is greedy.")
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, le=2**31, description="0 and -1 are no limit.")

@@ -70,7 +70,7 @@ OPENAI_ERRORS: dict[int | str, dict[str, Any]] = {
 
 
 def text_handlers(registry: ModelRegistry) -> dict[str, Handler]:
-    """By path. Clients that are given a bare address post to "/"."""
+    """The handlers by path. Clients that are given a bare address post to "/"."""
 
     def handler(route: _Route | None) -> Handler:
         async def answer_texts(request: Request) -> Response:

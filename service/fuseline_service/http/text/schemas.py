@@ -13,7 +13,7 @@ Ignored = Annotated[Any, Field(description="Accepted, and ignored.")]
 class TextBody(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    model: str | None = Field(None, description="It may be left out if only one has the task.")
+    model: str | None = Field(None, description="Optional if only one model has the task.")
     version: int | None = None
     timeout_ms: float | None = Field(None, gt=0, allow_inf_nan=False)
     truncate: bool | None = Field(None, description="If false, a text that is too long is refused.")
@@ -21,7 +21,7 @@ class TextBody(BaseModel):
 
 
 class _Embedding(TextBody):
-    dimensions: Count | None = Field(None, description="Keeps the first numbers of each vector.")
+    dimensions: Count | None = Field(None, description="Truncates each vector to this length.")
     prompt_name: str | None = Field(None, description="One of the model's own prompts.")
 
 
@@ -67,8 +67,8 @@ class Predict(TextBody):
     raw_scores: bool | None = None
     parameters: PredictParameters | None = Field(
         None,
-        description="As huggingface_hub sends it. With it, a list of texts is no pair, and the"
-        " answer has one list for each text.",
+        description="As huggingface_hub sends it. With it, a list of texts is a batch rather than"
+        " a pair, and the answer has one list for each text.",
     )
 
 

@@ -61,7 +61,7 @@ def texts_or_ids(given: Any, name: str) -> list[str | list[int]]:
 
 
 def texts_or_pairs(given: Any, *, lists_are_batches: bool) -> tuple[list[Text], bool]:
-    """And whether they came as a batch. To text-embeddings-inference, [a, b] is one pair."""
+    """The texts, and whether they are a batch. To text-embeddings-inference, [a, b] is a pair."""
     has_lists = isinstance(given, list) and any(isinstance(item, list) for item in given)
     if isinstance(given, list) and (lists_are_batches or has_lists or not given):
         return [_text_or_pair(item, f"inputs[{place}]") for place, item in enumerate(given)], True

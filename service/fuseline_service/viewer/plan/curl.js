@@ -21,7 +21,7 @@ function smallestShapes(plan) {
   );
 }
 
-/** Ones hide nothing as a mask and are safe as a divisor. Of indices, only 0 is in every table. */
+/** 1 is safe as a mask and as a divisor. Indices get 0, the only one that every table has. */
 function placeholder({ name, datatype }, padding) {
   if (datatype === "BOOL") return "true";
   if (datatype === "BYTES") return '"1"';

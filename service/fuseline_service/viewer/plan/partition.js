@@ -3,7 +3,7 @@
 import { facts, h, prose } from "../dom.js";
 import { bytes, count, duration, engineTitle, gainOrLoss, sentence } from "../format.js";
 
-const MARGIN_ALONE = 0.25; // as tuning asks of ONNX Runtime before it takes a partition
+const MARGIN_ALONE = 0.25; // tuning needs this margin to hand a partition to ONNX Runtime
 
 /** Each state has one `word`, in the boxes, the legend, the details and the findings. */
 export const TONES = {
@@ -18,7 +18,7 @@ export const TONES = {
   },
   fallback: {
     word: "fallback",
-    meaning: "An engine recognised this, but the source nodes run.",
+    meaning: "Fuseline recognised this pattern, but ONNX Runtime runs the source nodes.",
     work: "fell back",
   },
   unexpected: {
@@ -28,8 +28,8 @@ export const TONES = {
   },
   portable: {
     word: "portable",
-    meaning: "No engine claims these nodes, so ONNX Runtime runs them as they are.",
-    work: "is in operators that no engine claims",
+    meaning: "Fuseline does not fuse these nodes, so ONNX Runtime runs them as they are.",
+    work: "is in operators that Fuseline does not fuse",
   },
 };
 
@@ -107,7 +107,7 @@ function comparison({ size, ms: [planned, stock] }) {
   return h(
     "div",
     { "data-speed": speed },
-    h("h4", `Alone, on a ${size} request`, h("b", text)),
+    h("h4", `Timed alone, on a ${size} request`, h("b", text)),
     h("div.timings", line("Fuseline", planned, "span.ours"), line("Stock ORT", stock, "span")),
   );
 }

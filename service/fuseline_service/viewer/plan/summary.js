@@ -37,7 +37,7 @@ export function summary(plan) {
 function speed(plan) {
   const timings = plan.speedup.toReversed().map(timing);
   if (!plan.counts.applied) {
-    const why = "No kernel of ours is applied, so ONNX Runtime runs the source.";
+    const why = "No Fuseline kernel is applied, so ONNX Runtime runs the source model.";
     return tile("Speed-up", "None", null, h("p", why), timings);
   }
   const largest = largestTiming(plan);
@@ -48,7 +48,7 @@ function speed(plan) {
   const aside = { faster: "over stock ORT", same: "beyond noise", slower: "than stock ORT" };
   const form =
     largest.stock_form === "exact" &&
-    h("p", "Stock ran an exact copy, because the upload's sums can saturate without VNNI.");
+    h("p", "Stock ORT ran a copy with exact sums: the upload's can saturate without VNNI.");
   return tile("Speed-up", speedRatio(largest), aside[largest.verdict], timings, form);
 }
 
@@ -132,7 +132,7 @@ export function provenance(model, plan) {
         "Verified at":
           shapes.length && shapes.map((inputs) => h("div.mono", request(inputs).join(", "))),
         "Noise floor":
-          floor != null && `${scientific(floor)}, which is how far the source is from itself`,
+          floor != null && `${scientific(floor)}: how far rounding alone moves the source`,
         Padding: plan.padding?.mask && sentence(plan.padding.note),
         Options: h("span.mono", options.join(", ")),
         "Graph hash": h("span.mono", plan.graph_hash),

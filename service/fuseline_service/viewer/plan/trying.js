@@ -49,7 +49,7 @@ export function trying(model, { text }) {
 function content(model, { tasks, generation, reason }) {
   if (generation) return generationForm(model, generation);
   if (tasks.length) return form(model, TASKS[tasks[0]]);
-  return h("p", prose(sentence(`this model takes no texts: ${reason}`)));
+  return h("p", prose(sentence(`this model does not accept text: ${reason}`)));
 }
 
 function form({ name, version }, task) {

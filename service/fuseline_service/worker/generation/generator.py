@@ -46,7 +46,7 @@ class Generator:
         *,
         shares_steps: bool,
     ) -> None:
-        """`graph_events` is where the session reports."""
+        """The session appends its CUDA graph events to `graph_events`."""
         self._session, self._form, self._graph_events = session, form, graph_events
         self._scheduler = Scheduler(PagePool(pages), _MOST_RUNNING, shares_steps=shares_steps)
         self._streams: dict[int, _Stream] = {}

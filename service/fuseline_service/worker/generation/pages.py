@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 
 def prefix_key(before: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a whole page's tokens together with all that came before them."""
+    """A hash of a whole page's tokens and of all the tokens before them."""
     return hashlib.sha256(before + array("q", tokens).tobytes()).digest()
 
 
@@ -29,7 +29,7 @@ class PagePool:
         return len(self._free) + len(self._reusable)
 
     def allocate(self) -> int:
-        """One must be available."""
+        """The caller must check that a page is `available`."""
         if self._free:
             page = self._free.pop()
         else:
@@ -49,7 +49,7 @@ class PagePool:
         self._reusable.pop(page, None)
 
     def publish(self, page: int, key: bytes) -> None:
-        """The page is full, and is never written again."""
+        """Offers a page to the prefix cache. It must be full, and is never written again."""
         if key not in self._by_key:
             self._by_key[key], self._keys[page] = page, key
 

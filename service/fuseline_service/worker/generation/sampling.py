@@ -57,7 +57,7 @@ class Sampler:
 
 
 def highest(values: Array, count: int) -> Array:
-    """The places of that many, the highest first."""
+    """The indices of the `count` highest values, the highest first."""
     if count < len(values):
         places = np.sort(np.argpartition(values, -count)[-count:])
         return places[np.argsort(-values[places], kind="stable")]
@@ -65,7 +65,7 @@ def highest(values: Array, count: int) -> Array:
 
 
 def _nucleus(weights: Array, share: float) -> Array:
-    """The places of the fewest that together have that share of the weight."""
+    """The indices of the fewest weights that add up to `share` of the total."""
     wanted, count = share * weights.sum(dtype=float), _FIRST_CANDIDATES
     while True:
         places = highest(weights, count)
@@ -78,7 +78,7 @@ def _nucleus(weights: Array, share: float) -> Array:
 def log_probabilities(
     logits: Array, chosen: int, likeliest: int
 ) -> tuple[float, tuple[tuple[int, float], ...]]:
-    """The model's own, before any penalty or temperature."""
+    """Those of the chosen and the likeliest tokens, before any penalty or temperature."""
     shifted = logits - logits.max()
     found = shifted - np.log(np.exp(shifted).sum())
     ids = highest(found, likeliest).tolist() if likeliest else []

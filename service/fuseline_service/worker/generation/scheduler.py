@@ -36,7 +36,7 @@ class Sequence:
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the last to come gives its own up and waits."""
+    """First come, first served. When pages run out, the newest sequence is preempted."""
 
     def __init__(self, pool: PagePool, most_running: int, *, shares_steps: bool) -> None:
         """Without `shares_steps`, a step has one sequence, and no prefix is reused."""
@@ -46,7 +46,7 @@ class Scheduler:
         self._turn = 0
 
     def add(self, sequence: Sequence) -> None:
-        """The whole cache must be able to hold it."""
+        """The sequence must fit in an empty cache."""
         self._waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -78,7 +78,7 @@ class Scheduler:
                 self.pool.publish(sequence.pages[page], sequence.key(page))
 
     def _prompts(self, room: int) -> Iterator[Sequence]:
-        """In order, but short ones go first while they fit in that room."""
+        """The sequences in prefill, in order, except that those which fit in `room` go first."""
         later = []
         for sequence in self._running:
             if 1 < sequence.pending <= room:
@@ -100,7 +100,7 @@ class Scheduler:
                 sequence.pages.append(self.pool.allocate())
 
     def _preempt(self) -> None:
-        """It is computed again later, but for those of its pages that are still there by then."""
+        """Frees the newest sequence's pages. It later recomputes those that were evicted."""
         sequence = self._running.pop()
         self.pool.release(sequence.pages)
         sequence.pages, sequence.computed, sequence.reused = [], 0, 0
@@ -122,7 +122,7 @@ class Scheduler:
             self._running.append(self._waiting.popleft())
 
     def _known_pages(self, sequence: Sequence, first: int) -> Iterator[int]:
-        """Its last token is always computed, for the logits that follow it."""
+        """The cached pages of its prefix. The last token is always computed, for its logits."""
         for number in range(first, (len(sequence.tokens) - 1) // PAGE_TOKENS):
             if (page := self.pool.find(sequence.key(number))) is None:
                 return
