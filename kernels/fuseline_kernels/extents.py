@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 import operator
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, cast
@@ -33,9 +32,14 @@ class Symbolic:
     terms: tuple[tuple[Monomial, int], ...]
 
     def __add__(self, other: Extent) -> Extent:
-        return _collect([*self.terms, *terms(other)])
+        return _collect([*self.terms, *terms(other)]) if other else self
 
     def __mul__(self, other: Extent) -> Extent:
+        if other and not isinstance(other, Symbolic):  # the terms keep their order
+            return Symbolic(tuple([(monomial, n * other) for monomial, n in self.terms]))
+        if len(self.terms) == len(terms(other)) == 1:
+            ((a, m),), ((b, n),) = self.terms, terms(other)
+            return Symbolic(((tuple(sorted(a + b)), m * n),))
         return _collect(
             (tuple(sorted(a + b)), m * n) for a, m in self.terms for b, n in terms(other)
         )
@@ -113,6 +117,15 @@ def product(extents: Iterable[Extent]) -> Extent:
     return math.prod(cast("Iterable[int]", extents))
 
 
+def _without(monomial: Monomial, atoms: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for atom in atoms:
+        if atom not in rest:
+            return None
+        rest.remove(atom)
+    return tuple(rest)
+
+
 def exact_div(dividend: Extent, divisor: Extent) -> Extent | None:
     """The quotient, if the division leaves no remainder whatever the sizes are."""
     if divisor == 0:
@@ -123,10 +136,11 @@ def exact_div(dividend: Extent, divisor: Extent) -> Extent | None:
     quotient: Extent = 0
     while dividend != 0:
         monomial, factor = terms(dividend)[0]
-        rest = tuple((Counter(monomial) - Counter(lead)).elements())
-        if factor % lead_factor or len(rest) != len(monomial) - len(lead):
+        if factor % lead_factor or (rest := _without(monomial, lead)) is None:
             return None
-        step = _collect([(rest, factor // lead_factor)])
+        step = Symbolic(((rest, factor // lead_factor),)) if rest else factor // lead_factor
+        if len(terms(dividend)) == len(terms(divisor)) == 1:
+            return quotient + step
         quotient, dividend = quotient + step, dividend - step * divisor
     return quotient
 
