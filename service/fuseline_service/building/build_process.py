@@ -1,5 +1,6 @@
 """The child that parses, plans and verifies one model, and may crash doing so."""
 
+import gc
 import logging
 import resource
 from contextlib import suppress
@@ -16,10 +17,14 @@ from fuseline_service.tensors.samples import read_sample
 
 
 def _build(job: BuildJob, parent: Parent) -> BuildResult:
+    # What the imports make stays, so the collector would search it in vain, now and later.
+    gc.disable()
     from fuseline_kernels.targets import select
     from fuseline_planner.pipeline.build import build
     from fuseline_service.building.links import linkable
 
+    gc.freeze()
+    gc.enable()
     try:
         backend = select(job.target)
     except Unavailable as obstacle:

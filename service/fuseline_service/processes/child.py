@@ -16,6 +16,9 @@ from fuseline_service.processes import frames
 from fuseline_service.threads import to_thread_shielded
 
 _INBOX_BYTES = 1 << 15
+# NumPy's BLAS threads spin for 2**28 cycles after its import and after each product, on cores
+# that the models need. This makes it 2**20.
+_DEFAULTS = {"OPENBLAS_THREAD_TIMEOUT": "20"}
 
 
 class ChildLost(Exception):
@@ -123,7 +126,7 @@ async def spawn(module: str, environment: Mapping[str, str] = {}) -> AsyncIterat
             stdin=subprocess.PIPE,  # never written: the child takes its closing as our death
             stdout=sys.__stderr__,  # standard output may be promised to `--json`
             pass_fds=[theirs.fileno()],
-            env={**os.environ, **environment},
+            env={**_DEFAULTS, **os.environ, **environment},
             start_new_session=True,
         )
     transport = None
