@@ -7,6 +7,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(EXTRAS)
 # Folders are listed too, so that removing a source also rebuilds the library.
 NATIVE := kernels/build.toml $(shell find kernels/native)
+PROTOCOL := service/fuseline_service/protocol
 PEERS := .venv-peers
 OPTIMUM := .venv-optimum
 TRITON := .venv-triton
@@ -28,7 +29,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # The tests start many processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve demo test test-slow test-all test-image tools lint zoo \
+.PHONY: serve demo test test-slow test-all test-image tools lint protocol zoo \
 	bench bench-float bench-quantised bench-serving
 
 serve: $(INSTALLED)
@@ -66,6 +67,11 @@ lint: $(INSTALLED)
 		$(BIN)/lint-imports --no-cache $$package/layers.toml || exit; done
 	find benchmarks kernels tests \( -name '*.cpp' -o -name '*.h' \) \
 		-exec $(BIN)/clang-format --dry-run --Werror {} +
+
+# Run this after changing a .proto file, and commit the result.
+protocol: $(INSTALLED)
+	$(BIN)/python -m grpc_tools.protoc --proto_path=$(PROTOCOL) --include_imports \
+		--descriptor_set_out=$(PROTOCOL)/descriptors.binpb health.proto inference.proto
 
 # The zoo at its published sizes: about 5.6 GB. A file that is there is not exported again.
 zoo: $(PEERS)/.installed $(OPTIMUM)/.installed
@@ -142,9 +148,11 @@ $(BIN)/pip:
 		"Fuseline needs Python 3.11 or later; name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-# An editable install: Python changes need no step. Where CMake is missing, pip fetches it.
+# An editable install: Python changes need no step. The build tools are in the environment, so that
+# build/editable stays valid, and a later install or wheel compiles only what has changed.
 $(INSTALLED): pyproject.toml constraints.txt $(NATIVE) | $(BIN)/pip
 	@echo "Installing Fuseline into $(VENV) and compiling its kernels. This takes a few minutes."
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt \
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt cmake ninja scikit-build-core
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-build-isolation \
 		--config-settings build-dir=build/editable --editable ".[$(EXTRAS)]"
 	@touch $@

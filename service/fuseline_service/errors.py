@@ -1,6 +1,7 @@
 """The service's error, and the one map from an error's code to its HTTP status."""
 
 import errno
+import traceback
 from collections.abc import Collection
 from difflib import get_close_matches
 
@@ -12,6 +13,8 @@ _STATUS = {
     "invalid_input": 400,
     "invalid_options": 400,
     "invalid_sample": 400,
+    "invalid_model_config": 400,
+    "read_only": 400,
     "unsupported_feature": 400,
     "unsupported_task": 400,
     "context_length_exceeded": 400,
@@ -77,6 +80,15 @@ class ServiceError(Exception):
             "internal_error",
             f"Fuseline failed with {type(error).__name__}, which is a bug; its log has the details",
         )
+
+
+def free_frames(error: BaseException) -> None:
+    """Free a failed request's inputs now, instead of at the next full garbage collection.
+
+    An error that came through a future is in a cycle with the frames that hold them.
+    """
+    for raised in filter(None, (error, error.__context__)):
+        traceback.clear_frames(raised.__traceback__)
 
 
 def is_full(error: OSError) -> bool:

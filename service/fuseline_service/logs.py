@@ -3,10 +3,13 @@
 import json
 import logging
 import os
+import re
+import secrets
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
 _FORMAT = "FUSELINE_LOG_FORMAT"
+_USABLE_ID = re.compile(r"[A-Za-z0-9_.:=+/-]{1,128}")
 
 # It holds one id while a request lasts. Tasks that the request starts inherit the list, and may
 # outlive it.
@@ -22,6 +25,13 @@ def start_log(form: str | None = None) -> None:
     handler.setFormatter(_Json() if os.environ.get(_FORMAT) == "json" else text)
     logging.basicConfig(level=logging.INFO if form else logging.WARNING, handlers=[handler])
     logging.captureWarnings(True)
+
+
+def begin_request(offered_id: str) -> list[str]:
+    """Give this task's log lines the client's id, or a new one, until the result is cleared."""
+    ids = [offered_id if _USABLE_ID.fullmatch(offered_id) else secrets.token_hex(8)]
+    request_ids.set(ids)
+    return ids
 
 
 class _Text(logging.Formatter):

@@ -43,11 +43,13 @@ class RequestMetrics(msgspec.Struct):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception):
-            self.status = ServiceError.of(error).status
-        elif error:  # the service is stopping
-            return
-        self.end = time.perf_counter()
+        if error is None:
+            self.record(self.status)
+        elif isinstance(error, Exception):  # and not a cancellation, as when the service stops
+            self.record(ServiceError.of(error).status)
+
+    def record(self, status: int) -> None:
+        self.status, self.end = status, time.perf_counter()
         self.on_end(self)
 
 

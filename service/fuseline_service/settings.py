@@ -56,9 +56,11 @@ class BuildLimits(BaseSettings):
 class Settings(BuildLimits):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
+    grpc_port: int | None = Field(None, ge=0, le=65535)
     data_dir: Path = Field(default_factory=_default_data_dir)
     store: str | None = None
     model: Annotated[tuple[str, ...], NoDecode] = ()  # each is [NAME=]SOURCE
+    model_repository: Path | None = None
     device: str = "auto"
     admin_key: SecretStr | None = None
     infer_key: SecretStr | None = None
@@ -84,6 +86,12 @@ class Settings(BuildLimits):
     @classmethod
     def _absolute(cls, folder: Path) -> Path:
         return folder.expanduser().resolve()
+
+    @field_validator("model_repository")
+    @classmethod
+    def _absolute_with_its_links(cls, folder: Path | None) -> Path | None:
+        # A link may be pointed at another folder before the next `load`.
+        return folder and folder.expanduser().absolute()
 
     @field_validator("model", mode="before")
     @classmethod

@@ -97,7 +97,8 @@ def test_commands_and_flags():
     commands = typer.main.get_command(app).commands
     assert {name: {p.opts[0] for p in each.params} for name, each in commands.items()} == {
         "serve": words("""--host --port --data-dir --store --device --threads --admin-key
-            --infer-key --no-auth --log-format --max-device-bytes --model"""),
+            --infer-key --no-auth --log-format --max-device-bytes --model --model-repository
+            --grpc-port"""),
         "plan": words("""model --target --options --sample --json --output --fail-on-fallback
             --min-work-share --graph"""),
         "upload": words("model --name --options --sample --url --key --json"),
@@ -110,7 +111,7 @@ def test_commands_and_flags():
 
 def test_variables_and_their_documentation():
     settings = """HOST PORT DATA_DIR STORE DEVICE THREADS ADMIN_KEY INFER_KEY NO_AUTH LOG_FORMAT
-        MODEL"""
+        MODEL MODEL_REPOSITORY GRPC_PORT"""
     limits = """UPLOAD_BYTES UPLOAD_FILES NODES NESTING BUILD_SECONDS BUILD_BYTES BUILDS
         LOADED_MODELS WORKER_BYTES CACHE_BYTES REQUEST_BYTES JSON_DEPTH ELEMENTS RESPONSE_BYTES
         INFLIGHT_BYTES TRANSFER_SECONDS TOTAL_WORKER_BYTES DEVICE_BYTES"""

@@ -42,6 +42,7 @@ def test_an_encoder(service, form, tolerance):
     assert ask(service, f"minilm.{form}", tokens([9, 4], ENCODER_INPUTS)) < tolerance
 
 
+@pytest.mark.slow
 def test_an_encoder_in_bf16_which_stock_onnx_runtime_can_not_load(service):
     serve(service, "minilm.bf16")
     inputs = tokens([9, 4], ENCODER_INPUTS)
@@ -50,6 +51,7 @@ def test_an_encoder_in_bf16_which_stock_onnx_runtime_can_not_load(service):
     assert error_against_source(states, published("minilm.optimum"), inputs) < 3e-2
 
 
+@pytest.mark.slow
 def test_a_bf16_request_that_breaks_an_assumption_is_served_by_the_widened_source(service):
     ports = "(bfloat16[n, 4] x, bfloat16[m, 4] z) => (bfloat16[n, 4] y)"
     service.serve("halves", parse(f"g {ports} {{ s = Add(x, z)  t = Mul(s, s)  y = Neg(t) }}"))
@@ -69,6 +71,7 @@ def test_a_decoder_with_and_without_a_past(service):
         assert ask(service, "smollm.optimum", inputs | cache(2, 2, past)) < 1e-4
 
 
+@pytest.mark.slow
 def test_both_branches_of_a_merged_decoder(service):
     serve(service, "whisper_decoder.optimum")
     speech = np.random.default_rng(0).standard_normal((1, 20, 32), "f")

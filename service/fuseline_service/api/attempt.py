@@ -3,6 +3,7 @@
 import time
 from typing import Self
 
+from fuseline_service import tracing
 from fuseline_service.errors import ServiceError
 from fuseline_service.metrics import RequestMetrics
 from fuseline_service.models.registry import ModelRegistry
@@ -24,6 +25,8 @@ class Attempt:
         self.model = model = registry.model(name)
         metrics.model = model.name
         metrics.version = self.number = model.number(version)
+        if tracing.tracer:
+            tracing.name_model(model.name, self.number)
         self.deployment = registry.answering(model, version)
         self.timeout_ms = min(timeout_ms or model.settings.timeout_ms, model.settings.timeout_ms)
         self._metrics, self._start = metrics, time.monotonic()

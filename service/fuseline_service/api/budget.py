@@ -119,10 +119,13 @@ class Share:
         self.account: _Account | None = None
         self.size = 0
 
-    async def grow_to(self, size: int) -> None:
+    async def grow_to(self, size: int, *, wait: bool = True) -> None:
         """Waits briefly for room, and then raises `overloaded`."""
         if size > SMALL_BYTES and size > self.size and not self._budget.try_admit(self, size):
-            await self._budget.admit(self, size)
+            if wait:
+                await self._budget.admit(self, size)
+            else:
+                self._budget.resize(self, size)
 
     def keep_inputs(self, tensors: Iterable[Array]) -> None:
         """Hold decoded tensors in place of the objects of their JSON, or raise `overloaded`."""

@@ -11,6 +11,7 @@ from fuseline_service.api.attempt import Attempt
 from fuseline_service.api.budget import Share
 from fuseline_service.api.checks import check_inputs, check_outputs
 from fuseline_service.metrics import RequestMetrics
+from fuseline_service.models.config.interface import Interface
 from fuseline_service.models.registry import ModelRegistry
 from fuseline_service.serving.batch_tensors import size_of
 from fuseline_service.serving.dispatcher import QueueEntry
@@ -38,6 +39,7 @@ class InferResult(msgspec.Struct, frozen=True):
     outputs: RunOutputs
     queue_seconds: float
     batched: bool  # axis 0 of each tensor counts rows
+    interface: Interface | None  # if the version has a config
 
 
 async def infer(
@@ -46,14 +48,20 @@ async def infer(
     with Attempt(registry, request.model, request.version, request.timeout_ms, metrics) as attempt:
         deployment, seconds = attempt.deployment, attempt.timeout_ms / 1000
         built = deployment.built or await asyncio.wait_for(deployment.load(), seconds)
-        inputs = check_inputs(built.signature, request.inputs, request.decode)
+        interface = deployment.interface
+        signature = (interface or built).signature
+        inputs = check_inputs(signature, request.inputs, request.decode)
         request.inputs.clear()
+        if interface:
+            inputs = interface.to_model(inputs)
         share.keep_inputs(inputs.values())
-        names = check_outputs(built.signature, request.outputs, request.tensors_only)
+        names = check_outputs(signature, request.outputs, request.tensors_only)
         entry = QueueEntry(inputs, names, attempt.deadline)
         outputs = await deployment.pool.run(entry, attempt.model.settings.max_queue)
+        if interface:
+            outputs.tensors.update(interface.from_model(outputs.tensors))
         size = sum(map(size_of, outputs.tensors.values()))
         share.keep_answer(size + sum(map(len, outputs.collections.values())))
     waited, batched = entry.started - entry.queued, built.plan.batching.enabled
     attempt.ran(waited, outputs.compute_seconds, outputs.fallback)
-    return InferResult(attempt.number, built.signature, outputs, waited, batched)
+    return InferResult(attempt.number, signature, outputs, waited, batched, interface)

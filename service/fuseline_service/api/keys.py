@@ -31,6 +31,22 @@ class Keys:
     infer: Key | None
     loopback: bool  # only this machine can reach the service
 
+    def guard(self, *, changes: bool) -> bool:
+        """Whether a request needs a key."""
+        return (self.admin if changes else self.infer) is not None
+
+    def refusal(self, authorization: str, *, changes: bool) -> ServiceError | None:
+        """For a request that needs a key. `authorization` is the header of that name."""
+        wanted = "the admin key" if changes else "the inference key or the admin key"
+        scheme, _, token = authorization.partition(" ")
+        offered = token.strip().encode("latin-1", "replace") if scheme.lower() == "bearer" else b""
+        if not offered:
+            remedy = "send it as the header `Authorization: Bearer KEY`"
+            return ServiceError("unauthorized", f"this request needs {wanted}; {remedy}")
+        if any(key and key.matches(offered) for key in (self.admin, not changes and self.infer)):
+            return None
+        return ServiceError("unauthorized", f"the key that was sent is not {wanted}")
+
 
 def choose_keys(settings: Settings, address: str) -> Keys:
     """`address` is the one that the socket is bound to, whatever name was given for it."""

@@ -7,12 +7,12 @@ from pydantic import BaseModel, ConfigDict, Field
 from fuseline_planner.contract.plan import Counts, Speedup
 from fuseline_planner.contract.signature import Datatype, Port
 from fuseline_planner.contract.text import Task
+from fuseline_service.store.records import MAX_WORKERS
 
 EXAMPLE = "example"  # the model that the examples upload, call and delete
 EXAMPLE_ROW = [1.0, 2.0, 3.0, 4.0]
 
 _DAY_MS = 86_400_000
-_MAX_WORKERS = 64  # each is a process, with its own copy of the weights
 
 Positive = Annotated[int, Field(ge=1, le=2**31, strict=True)]
 
@@ -50,7 +50,7 @@ class ReplanQuery(RolloutQuery, VersionQuery):
 
 class Patch(_StrictModel):
     default_version: Positive | None = None
-    workers: Annotated[int, Field(ge=1, le=_MAX_WORKERS, strict=True)] | None = None
+    workers: Annotated[int, Field(ge=1, le=MAX_WORKERS, strict=True)] | None = None
     max_batch_tokens: Positive | None = None
     max_queue: Positive | None = None
     timeout_ms: Annotated[int, Field(ge=1, le=_DAY_MS, strict=True)] | None = None

@@ -18,8 +18,15 @@ def serve(
             help="A file, a folder or hf://ORG/REPO, to serve from the start. Repeatable.",
         ),
     ] = None,
+    model_repository: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="A Triton Inference Server repository. It is only read."),
+    ] = None,
     host: Annotated[str | None, typer.Option(help="[default: 127.0.0.1]")] = None,
     port: Annotated[int | None, typer.Option(help="0 takes a free one. [default: 8000]")] = None,
+    grpc_port: Annotated[
+        int | None, typer.Option(metavar="N", help="Also serve gRPC, on this port. [default: off]")
+    ] = None,
     data_dir: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Holds the models. [default: ~/.local/share/fuseline]"),
@@ -55,7 +62,7 @@ def serve(
     from fuseline_service.settings import Settings
 
     settings = Settings.read(**flags)
-    from fuseline_service.cli.startup import startup_models
-    from fuseline_service.http import server
+    from fuseline_service import server
+    from fuseline_service.cli.startup import locate, startup_models
 
-    server.serve(settings, startup_models(settings.model))
+    server.serve(settings, startup_models(settings.model), locate)

@@ -31,11 +31,11 @@ def startup_models(flags: Collection[str]) -> list[StartupModel]:
         if (name := check_name(named[1] if named else source.default_name)) in models:
             message = f"--model names {name!r} twice; give each its own name, as NAME=SOURCE"
             raise ServiceError("invalid_setting", message)
-        models[name] = StartupModel(name, source.options, partial(_locate, text))
+        models[name] = StartupModel(name, source.options, partial(locate, text))
     return list(models.values())
 
 
-async def _locate(source: str) -> LocalUpload:
+async def locate(source: str) -> LocalUpload:
     module, say = "fuseline_service.cli.locate_process", partial(log.info, "%s")
     try:
         async with start_job(module, LocateJob(source), on_stage=say) as child:

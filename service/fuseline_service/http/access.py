@@ -36,22 +36,12 @@ class Access:
     def _obstacle(self, scope: Scope) -> ServiceError | None:
         method, path, keys = scope["method"], scope["path"], self._keys
         gets = method in ("GET", "HEAD")
-        if gets or (method == "POST" and _POSTS_THAT_READ.fullmatch(path)):
-            if keys.infer is None or (gets and _OPEN.fullmatch(path)):
-                return None
-            wanted, accepted = "the inference key or the admin key", (keys.infer, keys.admin)
-        elif keys.admin:
-            wanted, accepted = "the admin key", (keys.admin, None)
-        else:
-            return _from_another_site(Headers(scope=scope), keys.loopback)
-        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-        offered = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        if not offered:
-            remedy = "send it as the header `Authorization: Bearer KEY`"
-            return ServiceError("unauthorized", f"this request needs {wanted}; {remedy}")
-        if any(key and key.matches(offered) for key in accepted):
+        changes = not (gets or (method == "POST" and _POSTS_THAT_READ.fullmatch(path)))
+        if not keys.guard(changes=changes):
+            return _from_another_site(Headers(scope=scope), keys.loopback) if changes else None
+        if gets and _OPEN.fullmatch(path):
             return None
-        return ServiceError("unauthorized", f"the key that was sent is not {wanted}")
+        return keys.refusal(Headers(scope=scope).get("authorization", ""), changes=changes)
 
 
 def _from_another_site(headers: Headers, loopback: bool) -> ServiceError | None:

@@ -1,14 +1,16 @@
-"""The application: its routes, what stands before them, and its start and stop."""
+"""The application: its routes, and what stands before them."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
+from fuseline_service import tracing
 from fuseline_service.api import schemas
 from fuseline_service.api.budget import ByteBudget
 from fuseline_service.api.keys import Keys
+from fuseline_service.api.v2.loading import Loader
 from fuseline_service.http.access import Access
 from fuseline_service.http.express import Express
 from fuseline_service.http.generation.routes import generation_handlers, generation_routes
@@ -20,6 +22,7 @@ from fuseline_service.http.openapi import complete_openapi
 from fuseline_service.http.page_routes import page_routes
 from fuseline_service.http.refusals import EXPECTED, answer_error, answer_os_error
 from fuseline_service.http.request_log import RequestLog
+from fuseline_service.http.spans import Spans
 from fuseline_service.http.text.routes import text_handlers, text_routes
 from fuseline_service.http.v2.infer_route import MODEL_PATHS, infer_handler
 from fuseline_service.http.v2.routes import v2_routes
@@ -28,15 +31,21 @@ from fuseline_service.models.registry import ModelRegistry
 from fuseline_service.settings import Settings
 
 
-def create_app(registry: ModelRegistry, keys: Keys) -> ASGIApp:
-    lifecycle, settings = Lifecycle(registry), registry.machine.settings
+def create_app(
+    registry: ModelRegistry,
+    lifecycle: Lifecycle,
+    loader: Loader,
+    keys: Keys,
+    budget: ByteBudget,
+    running: AbstractAsyncContextManager[None],
+) -> ASGIApp:
+    """`running` is entered before the first request, and left after the last."""
+    settings = registry.machine.settings
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Settings]]:
-        await registry.restore()
-        lifecycle.resume()
-        yield {"settings": settings}  # for `settings_of`
-        await registry.close()
+        async with running:
+            yield {"settings": settings}  # for `settings_of`
 
     app = FastAPI(
         title="Fuseline",
@@ -55,7 +64,7 @@ def create_app(registry: ModelRegistry, keys: Keys) -> ASGIApp:
     app.include_router(generation_routes(generation))
     app.include_router(model_routes(registry, lifecycle))
     app.include_router(monitoring_routes(registry))
-    app.include_router(v2_routes(registry, lifecycle, infer_v2))
+    app.include_router(v2_routes(registry, lifecycle, loader, infer_v2))
     app.include_router(page_routes())
     complete_openapi(app)
     for kind in (*EXPECTED, Exception):  # the server logs the last, with its traceback
@@ -63,6 +72,7 @@ def create_app(registry: ModelRegistry, keys: Keys) -> ASGIApp:
     app.add_exception_handler(OSError, answer_os_error)
     express = {f"{path}/infer": infer_v2 for path in MODEL_PATHS} | {"/infer": infer_json}
     express |= text | generation
-    budget = ByteBudget(settings.max_inflight_bytes)
-    guarded = Access(InFlight(Express(app, express), budget), keys)
+    guarded: ASGIApp = Access(InFlight(Express(app, express), budget), keys)
+    if tracing.tracer:
+        guarded = Spans(guarded)
     return RequestLog(guarded) if settings.log_format == "json" else guarded

@@ -4,16 +4,14 @@ Those cost more than a small model's whole run.
 """
 
 import asyncio
-import re
-import traceback
 from collections.abc import Awaitable, Callable, Mapping
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import compile_path
+from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from fuseline_service.errors import ServiceError
+from fuseline_service.errors import ServiceError, free_frames
 from fuseline_service.http.refusals import answer_error
 from fuseline_service.overdue import overdue
 
@@ -25,16 +23,14 @@ class Express:
 
     def __init__(self, app: ASGIApp, routes: Mapping[str, Handler]) -> None:
         self._app = app
-        self._routes: list[tuple[re.Pattern[str], Handler]] = [
-            (compile_path(path)[0], handler) for path, handler in routes.items()
-        ]
+        self._routes = [Route(path, handler) for path, handler in routes.items()]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") == "POST":
-            for pattern, handler in self._routes:
-                if found := pattern.match(scope["path"]):
-                    scope["path_params"] = found.groupdict()
-                    return await self._serve(handler, scope, receive, send)
+            for route in self._routes:
+                if found := route.path_regex.match(scope["path"]):
+                    scope["route"], scope["path_params"] = route, found.groupdict()
+                    return await self._serve(route.endpoint, scope, receive, send)
         return await self._app(scope, receive, send)
 
     async def _serve(self, handler: Handler, scope: Scope, receive: Receive, send: Send) -> None:
@@ -45,10 +41,7 @@ class Express:
             await (await answer_error(request, error))(scope, receive, send)
             if ServiceError.of(error).status == 500:
                 raise  # the server logs it, with its traceback
-            # An error that came through a future is in a cycle with the frames that hold the
-            # inputs, which would outlive their share until the next full collection.
-            for raised in filter(None, (error, error.__context__)):
-                traceback.clear_frames(raised.__traceback__)
+            free_frames(error)
         else:
             await response(scope, receive, send)
 

@@ -1,19 +1,16 @@
 """A line in the log for each request, and an id that ties other lines and the client to it."""
 
 import logging
-import re
-import secrets
 import time
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from fuseline_service.logs import request_ids
+from fuseline_service.logs import begin_request
 
 log = logging.getLogger(__name__)
 
-_USABLE_ID = re.compile(r"[A-Za-z0-9_.:=+/-]{1,128}")
-_POLLED = ("/healthz", "/readyz", "/metrics", "/v2/health/live", "/v2/health/ready")
+POLLED = ("/healthz", "/readyz", "/metrics", "/v2/health/live", "/v2/health/ready")
 
 
 class RequestLog:
@@ -23,8 +20,7 @@ class RequestLog:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        given = Headers(scope=scope).get("x-request-id", "")
-        request_ids.set(ids := [given if _USABLE_ID.fullmatch(given) else secrets.token_hex(8)])
+        ids = begin_request(Headers(scope=scope).get("x-request-id", ""))
         start, status = time.perf_counter(), None
 
         async def send_with_id(message: Message) -> None:
@@ -40,7 +36,7 @@ class RequestLog:
             log.exception("a request failed")  # here, while the id is known; it has had its 500
         finally:
             # Neither the query nor a header is logged, since a client may put a key in either.
-            if status != 200 or scope["path"] not in _POLLED:
+            if status != 200 or scope["path"] not in POLLED:
                 fields = {"method": scope["method"], "path": scope["path"][:200], "status": status}
                 fields["ms"] = round((time.perf_counter() - start) * 1000, 3)
                 log.info("request", extra={"fields": fields})

@@ -14,10 +14,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from fuseline_planner.contract.plan import Fallback
+from fuseline_planner.contract.signature import Signature
+from fuseline_service import tracing
 from fuseline_service.building.builder import Builder
 from fuseline_service.building.messages import DeviceInfo
 from fuseline_service.errors import ServiceError
 from fuseline_service.metrics import Metrics
+from fuseline_service.models.config.choices import queue_policy
+from fuseline_service.models.config.interface import Interface
+from fuseline_service.models.config.warm_up import warm_up
 from fuseline_service.serving.batching import BatchRules, default_budget
 from fuseline_service.serving.capacity import Capacity
 from fuseline_service.serving.crashes import Crashes, replay_on_source
@@ -28,7 +33,7 @@ from fuseline_service.serving.usage import Usage
 from fuseline_service.serving.worker import Worker, start_worker
 from fuseline_service.settings import Settings
 from fuseline_service.store.data_dir import DataDir
-from fuseline_service.store.records import BuildRecipe, BuiltModel, ModelSettings
+from fuseline_service.store.records import BuildRecipe, BuiltModel, ModelSettings, TritonConfig
 from fuseline_service.text.templates import TemplateRenderer
 from fuseline_service.text.tokenizer import TextTokenizer
 from fuseline_service.worker.limits import weight_bytes
@@ -72,20 +77,20 @@ class Machine:
     def device(self) -> DeviceInfo:
         return self.devices[0]
 
-    def device_of(self, copy: int) -> DeviceInfo:
-        return self.devices[copy % len(self.devices)]
-
     def budget(self, settings: ModelSettings) -> int:
         """Of tokens in one run."""
         return settings.max_batch_tokens or default_budget(self.device.kind, self.settings.threads)
 
 
 class Deployment:
-    def __init__(self, machine: Machine, name: str, recipe: BuildRecipe) -> None:
+    def __init__(
+        self, machine: Machine, name: str, recipe: BuildRecipe, config: TritonConfig | None = None
+    ) -> None:
         self._machine = machine
         self._name = name
         self._recipe = recipe
         self._settings = ModelSettings()
+        self._config = config
         # Set if a later release stored the version. It is left in the record for that release.
         self.unsupported: ServiceError | None = None
         try:
@@ -121,11 +126,34 @@ class Deployment:
         assert self.built
         return self.built
 
+    @cached_property
+    def interface(self) -> Interface | None:
+        """Of a built model that has a config. Raises `ServiceError` if the two do not fit."""
+        assert self.built
+        return Interface(self._config, self.built.signature) if self._config else None
+
+    @property
+    def signature(self) -> Signature:
+        """Of a built model, as its clients see it."""
+        assert self.built
+        return (self.interface or self.built).signature
+
+    def device_of(self, copy: int) -> DeviceInfo:
+        devices, cards = self._machine.devices, self._config.cards if self._config else []
+        named = (device for device in devices if device.index in cards[copy : copy + 1])
+        return next(named, devices[copy % len(devices)])
+
     async def tokenizer(self) -> TextTokenizer:
         """Of a model that has text tasks."""
         while (tokenizer := self._tokenizer()) is None:
             await self.load()
         return tokenizer
+
+    def set_config(self, config: TritonConfig | None) -> None:
+        """Call `configure` afterwards."""
+        if config != self._config:
+            self._config = config
+            vars(self).pop("interface", None)
 
     def configure(self, settings: ModelSettings) -> None:
         self._settings = settings
@@ -136,8 +164,12 @@ class Deployment:
             padding = plan.padding
             if padding and self._retired:  # the source model works on masked tokens too
                 padding = padding.model_copy(update={"skipped": False})
-            self.rules = BatchRules.of(built.signature, plan.batching, padding, kind, budget)
-            self.pool.set_rules(self.rules)
+            fields = self._config.fields if self._config else {}
+            rows, queue = fields.get("max_batch_size", 0), queue_policy(fields)
+            self.rules = BatchRules.of(built.signature, plan.batching, padding, kind, budget, rows)
+            rejects = queue.get("timeout_action") != "DELAY"
+            wait = queue.get("default_timeout_microseconds", 0) / 1e6 if rejects else 0
+            self.pool.set_rules(self.rules, wait)
 
     async def recall(self) -> None:
         """Learn the plan from the cache if it is there, building and starting nothing."""
@@ -181,7 +213,7 @@ class Deployment:
     async def _start_worker(self, copy: int) -> AsyncIterator[Worker]:
         if self.unsupported:
             raise self.unsupported
-        machine, device = self._machine, self._machine.device_of(copy)
+        machine, device = self._machine, self.device_of(copy)
         async with machine.data.scratch() as scratch:
             # A check-out that finds damage drops the entry, so `obtain` then builds afresh.
             for attempt in range(3):
@@ -190,9 +222,11 @@ class Deployment:
                 if attempt == 2:
                     raise ServiceError("damaged_store", "the store does not keep what it is given")
                 start = time.monotonic()
-                self._adopt(*await machine.builder.obtain(self._recipe, self._reach))
+                with tracing.build(self._name, self._reach) as on_stage:
+                    self._adopt(*await machine.builder.obtain(self._recipe, on_stage))
                 self.build_seconds = time.monotonic() - start
             assert self.built
+            interface = self.interface
             self._reach("warming up")
             load = Load(
                 built=str(folder),
@@ -217,6 +251,10 @@ class Deployment:
                 worker.on_graph_event = partial(machine.metrics.cuda_graph, self._name)
                 if worker.streams is not None:
                     worker.streams.on_step = self._count_step
+                if interface and (
+                    runs := await warm_up(worker, interface, machine.settings.max_request_bytes)
+                ):
+                    worker.warm_up = f"is warm, after {runs} runs of its config's samples"
                 self._footprint = machine.memory.measure(reservation, worker.pid)
                 log.info("model %r: a worker on %s %s", self._name, device.name, worker.warm_up)
                 yield worker

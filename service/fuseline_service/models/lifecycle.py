@@ -2,19 +2,20 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from fuseline_planner.contract.options import Options
 from fuseline_service.errors import ServiceError
+from fuseline_service.models.config.interface import Interface
 from fuseline_service.models.deployment import Deployment
-from fuseline_service.models.pending import PendingBuilds
+from fuseline_service.models.pending import PendingBuilds, announce
 from fuseline_service.models.registry import ModelRegistry
 from fuseline_service.models.replication import Replication
 from fuseline_service.store.objects import StoreUnavailable
-from fuseline_service.store.records import BuildRecipe, Model, UploadManifest, Version
+from fuseline_service.store.records import BuildRecipe, Model, TritonConfig, UploadManifest, Version
 
 _RESERVE_CHECK_SECONDS = 5
 
@@ -22,6 +23,8 @@ _RESERVE_CHECK_SECONDS = 5
 class Rollout(NamedTuple):
     wait: bool
     activate: bool
+    number: int | None = None  # of the version; None is the next
+    config: TritonConfig | None = None
 
 
 class PublishedVersion(NamedTuple):
@@ -57,12 +60,14 @@ class Lifecycle:
         options: Options,
         rollout: Rollout,
     ) -> PublishedVersion:
+        self.check_writable(name)
         options.check_target(self._machine.device.kind)
         await self.catch_up()
-        recipe = _recipe(upload, options)
+        recipe = recipe_of(upload, options)
         known = self._registry.record(name)
-        number = _repeated(known, recipe, rollout.activate) if known else None
+        number = _repeated(known, recipe, rollout) if known else None
         if number is None:
+            _check_number(known, rollout.number)
             self._builder.check_room(recipe)
         async with self._holding(recipe, builds=number is None):
             await asyncio.to_thread(self._store.keep, upload, files)
@@ -71,7 +76,7 @@ class Lifecycle:
     def serving(self, name: str, upload: UploadManifest, options: Options) -> int | None:
         """The version that serves these very files and options by default, if one does."""
         known = self._registry.record(name)
-        number = known and _repeated(known, _recipe(upload, options), activate=True)
+        number = known and _repeated(known, recipe_of(upload, options), Rollout(True, True))
         if known and number and known.is_resident(number):
             return number if self._registry.deployment(known, number).pool.loaded else None
         return None
@@ -79,9 +84,11 @@ class Lifecycle:
     async def replan(
         self, name: str, number: int | None, options: Options | None, rollout: Rollout
     ) -> PublishedVersion:
+        self.check_writable(name)
         await self.catch_up()
         model = self._registry.record(name) or self._registry.model(name)
-        old = model.versions[model.number(number)].recipe
+        replaced = model.versions[model.number(number)]
+        old, rollout = replaced.recipe, rollout._replace(config=rollout.config or replaced.config)
         options = options or old.parsed_options()
         options.check_target(self._machine.device.kind)
         recipe = BuildRecipe(upload=old.upload, options=options.given(), replan=uuid.uuid4().hex)
@@ -132,6 +139,39 @@ class Lifecycle:
                 with suppress(ServiceError):  # the model was deleted meanwhile
                     serving.configure(self._registry.model(name).settings)
 
+    async def set_config(
+        self, name: str, numbers: Collection[int], config: TritonConfig | None
+    ) -> None:
+        """Raises unless the config fits each of these versions."""
+        if config:
+            for number in numbers:
+                model = self._registry.model(name)
+                deployment = self._registry.servable(model, model.number(number))
+                Interface(config, (deployment.built or await deployment.load()).signature)
+
+        def change(model: Model) -> None:
+            for version in (model.versions[model.number(number)] for number in numbers):
+                version.config, version.excluded = config, False
+
+        await self._registry.commit(name, change)
+
+    async def exclude_others(self, name: str, numbers: Collection[int]) -> None:
+        """The other versions keep their files, but take no requests."""
+
+        def change(model: Model) -> None:
+            for number, version in model.versions.items():
+                version.excluded = number not in (*numbers, model.default_version)
+
+        await self._registry.commit(name, change)
+
+    def check_writable(self, name: str) -> None:
+        if name in self._registry.mounted:
+            raise ServiceError(
+                "read_only",
+                f"model {name!r} comes from --model-repository, which is read only; change its"
+                f" folder and POST /v2/repository/models/{name}/load, or use another name",
+            )
+
     async def unload(self, name: str) -> None:
         """Stop serving a model, if there is one of that name. Its versions and settings stay."""
         await self.catch_up()
@@ -139,6 +179,7 @@ class Lifecycle:
             await self._registry.commit(name, lambda m: setattr(m, "unloaded", bool(m.versions)))
 
     async def delete(self, name: str, number: int | None) -> None:
+        self.check_writable(name)
         await self.catch_up()
         self._registry.model(name)
         await self._registry.commit(
@@ -179,14 +220,14 @@ class Lifecycle:
 
     async def _publish(self, name: str, recipe: BuildRecipe, rollout: Rollout) -> PublishedVersion:
         known = self._registry.record(name)
-        if known and (number := _repeated(known, recipe, rollout.activate)):
+        if known and (number := _repeated(known, recipe, rollout)):
             published = await self._publish_again(known, number, rollout.wait)
         else:
-            deployment = Deployment(self._machine, name, recipe)
+            deployment = Deployment(self._machine, name, recipe, rollout.config)
             if known:
                 deployment.configure(known.settings)
             publish = self._publish_once_loaded if rollout.wait else self._publish_at_once
-            published = await publish(name, recipe, rollout.activate, deployment)
+            published = await publish(name, recipe, rollout, deployment)
         if rollout.activate and self._registry.model(name).unloaded:
             await self._registry.commit(name, lambda model: setattr(model, "unloaded", False))
         return published
@@ -204,10 +245,10 @@ class Lifecycle:
         return PublishedVersion(number, new=False, already_planned=planned)
 
     async def _publish_at_once(
-        self, name: str, recipe: BuildRecipe, activate: bool, deployment: Deployment
+        self, name: str, recipe: BuildRecipe, rollout: Rollout, deployment: Deployment
     ) -> PublishedVersion:
         async with self._builder.sharing.deposit(name, recipe, None) as deposit:
-            version = Version(recipe=recipe, state="building", activate=activate, deposit=deposit)
+            version = _version(recipe, "building", rollout, deposit)
             number = await self._registry.commit(
                 name, lambda model: model.add(version), lambda number: {number: deployment}
             )
@@ -215,17 +256,19 @@ class Lifecycle:
         return PublishedVersion(number, new=True)
 
     async def _publish_once_loaded(
-        self, name: str, recipe: BuildRecipe, activate: bool, deployment: Deployment
+        self, name: str, recipe: BuildRecipe, rollout: Rollout, deployment: Deployment
     ) -> PublishedVersion:
         """Nothing is recorded before the version can serve, so a failure leaves no trace."""
 
         def change(model: Model) -> PublishedVersion:
             # A retry may have overtaken this upload.
-            if not model.holding(deposit) and (twin := _repeated(model, recipe, activate)):
+            if not model.holding(deposit) and (twin := _repeated(model, recipe, rollout)):
                 model.settle(twin, "ready")
                 return PublishedVersion(twin, new=False)
-            version = Version(recipe=recipe, state="ready", activate=activate, deposit=deposit)
-            return PublishedVersion(model.add(version), new=True)
+            if not model.holding(deposit):
+                _check_number(model, rollout.number)
+            version = _version(recipe, "ready", rollout, deposit)
+            return PublishedVersion(model.add(version, rollout.number), new=True)
 
         published = None
         try:
@@ -238,19 +281,35 @@ class Lifecycle:
             if not (published and published.new):
                 await deployment.pool.close(ServiceError("not_ready", "the upload ended"))
         if published.new:
-            self._pending.announce(name, published.number, deployment)
+            announce(self._machine.metrics, name, published.number, deployment)
         elif (model := self._registry.record(name)) and published.number in model.versions:
             await self._registry.deployment(model, published.number).load()
             await self._registry.hand_over(name)
         return published
 
 
-def _recipe(upload: UploadManifest, options: Options) -> BuildRecipe:
+def recipe_of(upload: UploadManifest, options: Options) -> BuildRecipe:
     options = options.for_upload(has_companions=bool(upload.files))
     return BuildRecipe(upload=upload.digest(), options=options.given())
 
 
-def _repeated(model: Model, recipe: BuildRecipe, activate: bool) -> int | None:
+def _check_number(model: Model | None, number: int | None) -> None:
+    if model and number and number <= model.last_version:
+        raise ServiceError(
+            "unsupported_feature",
+            f"model {model.name!r} has had versions up to {model.last_version}, and a number is"
+            f" never used again; put the files in 'file:{model.last_version + 1}/' or higher",
+        )
+
+
+def _version(
+    recipe: BuildRecipe, state: Literal["building", "ready"], rollout: Rollout, deposit: str | None
+) -> Version:
+    activate, config = rollout.activate, rollout.config
+    return Version(recipe=recipe, state=state, activate=activate, deposit=deposit, config=config)
+
+
+def _repeated(model: Model, recipe: BuildRecipe, rollout: Rollout) -> int | None:
     """The version that already is, or is about to be, what this upload asks for."""
     if recipe.replan:
         return None
@@ -261,8 +320,9 @@ def _repeated(model: Model, recipe: BuildRecipe, activate: bool) -> int | None:
         and model.versions[newest].activate
     )
     current = newest if pending else model.default_version
-    for number in (current,) if activate else (current, newest):
-        if number is None or (version := model.versions[number]).state == "failed":
+    candidates = (current,) if rollout.activate else (current, newest)
+    for number in (rollout.number,) if rollout.number else candidates:
+        if (version := model.versions.get(number or 0)) is None or version.state == "failed":
             continue
         if version.recipe.model_copy(update={"replan": None}).key() == recipe.key():
             return number

@@ -5,6 +5,7 @@ import logging
 from contextlib import ExitStack
 
 from fuseline_service.errors import ServiceError
+from fuseline_service.metrics import Metrics
 from fuseline_service.models.deployment import Deployment
 from fuseline_service.models.registry import ModelRegistry
 from fuseline_service.store.records import Failure, Model
@@ -52,17 +53,7 @@ class PendingBuilds:
         if failure:
             raise ServiceError(failure.code, failure.message)
         if settled:
-            self.announce(name, number, deployment)
-
-    def announce(self, name: str, number: int, deployment: Deployment) -> None:
-        assert deployment.built
-        counts = deployment.built.plan.counts
-        self._registry.machine.metrics.built(name, number, deployment.build_seconds)
-        log.log(
-            logging.WARNING if counts.unexpected_fallback else logging.INFO,
-            "model %r version %d is ready: %d applied, %d fallback, %d of them unexpected",
-            *(name, number, counts.applied, counts.fallback, counts.unexpected_fallback),
-        )
+            announce(self._registry.machine.metrics, name, number, deployment)
 
     async def _persist(
         self, name: str, number: int, deployment: Deployment, work: ExitStack
@@ -80,3 +71,15 @@ class PendingBuilds:
         model = self._registry.record(name)
         version = model.versions.get(number) if model else None
         return version is not None and version.state == "building"
+
+
+def announce(metrics: Metrics, name: str, number: int, deployment: Deployment) -> None:
+    """Log and count a new version that has become ready."""
+    assert deployment.built
+    counts = deployment.built.plan.counts
+    metrics.built(name, number, deployment.build_seconds)
+    log.log(
+        logging.WARNING if counts.unexpected_fallback else logging.INFO,
+        "model %r version %d is ready: %d applied, %d fallback, %d of them unexpected",
+        *(name, number, counts.applied, counts.fallback, counts.unexpected_fallback),
+    )

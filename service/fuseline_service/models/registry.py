@@ -33,7 +33,9 @@ class ModelRegistry:
         self._faults: set[str] = set()  # that have been logged
         self._has_read = False
         self.restored = asyncio.Event()
-        self.awaited: set[str] = set()  # the models of `--model` that do not serve yet
+        self.awaited: set[str] = set()  # models that the command line names, until they serve
+        # The models of `--model-repository`. Their records are in memory, and hide stored ones.
+        self.mounted: set[str] = set()
 
     def models(self) -> list[Model]:
         return [self._models[name] for name in sorted(self._models)]
@@ -75,7 +77,8 @@ class ModelRegistry:
         """The version's deployment, provided that its upload has been accepted."""
         version = model.versions[number]
         if version.failure:
-            fault = f"failed to build: {version.failure.message}"
+            outcome = "is unavailable" if model.name in self.mounted else "failed to build"
+            fault = f"{outcome}: {version.failure.message}"
         elif unsupported := self.deployment(model, number).unsupported:
             fault = f"can't be served: {unsupported}"
         elif version.state == "building":
@@ -92,6 +95,9 @@ class ModelRegistry:
         if model.unloaded:
             remedy = f"POST /v2/repository/models/{model.name}/load serves it again"
             raise ServiceError("not_ready", f"model {model.name!r} is unloaded; {remedy}")
+        if model.versions[number].excluded:
+            message = f"the version_policy of model {model.name!r} leaves out version {number}"
+            raise ServiceError("version_not_found", message)
         return self.servable(model, number, by_default=asked is None)
 
     def check_restored(self) -> None:
@@ -129,12 +135,7 @@ class ModelRegistry:
             return result, _note_breaking_changes(model, replaced, deployments)
 
         async with self._committing:
-            if shared := self._shared:
-                update = shared.run(shared.catalog.update, name, change_and_compare)
-            else:
-                catalog = self.machine.data.store.catalog
-                update = asyncio.to_thread(catalog.update, name, change_and_compare)
-            record, (result, warnings) = await update
+            record, (result, warnings) = await self._update(name, change_and_compare)
             for warning in warnings:
                 log.warning(
                     "model %r version %s is now the default, and may break callers: %s",
@@ -144,6 +145,13 @@ class ModelRegistry:
             await self._mirror(name)
         await _close_deleted(removed)
         return result
+
+    async def mount(self, record: Model, deployments: Mapping[int, Deployment]) -> None:
+        """Serve a model of the model repository, in place of what had its name."""
+        async with self._committing:
+            self.mounted.add(record.name)
+            removed = self._follow(record, deployments)
+        await _close_deleted(removed)
 
     async def hand_over(self, name: str) -> None:
         """Switch to the record's default version, if that has become warm."""
@@ -166,6 +174,14 @@ class ModelRegistry:
         await asyncio.gather(*(each.close(stopping, drain=False) for each in pools))
         await self.machine.templates.close()
 
+    async def _update(self, name: str, change: Callable[[Model], T]) -> tuple[Model, T]:
+        if name in self.mounted:
+            record = self._records[name].model_copy(deep=True)
+            return record, change(record)
+        if shared := self._shared:
+            return await shared.run(shared.catalog.update, name, change)
+        return await asyncio.to_thread(self.machine.data.store.catalog.update, name, change)
+
     def _check_read(self) -> None:
         if not self._has_read:
             raise StoreUnavailable("it has never answered")
@@ -181,6 +197,10 @@ class ModelRegistry:
             mirrored, _ = await asyncio.to_thread(self.machine.data.store.catalog.read)
             gone = {model.name for model in mirrored} - {record.name for record in records}
             records = [*records, *(Model(name=name) for name in gone)]
+        for record in records:
+            if record.name in self.mounted and record.versions and not self._has_read:
+                log.warning("the stored model %r is hidden by the model repository's", record.name)
+        records = [record for record in records if record.name not in self.mounted]
         changed = [record for record in records if record != self._records.get(record.name)]
         removed = []
         for record in changed:
@@ -222,7 +242,8 @@ class ModelRegistry:
             kept.get(before.default_version or 0),
             deployments.get(record.default_version or 0),
         )
-        serving = self._shared and old and not (old.pool.failure or before.unloaded)
+        replicated = self._shared and name not in self.mounted
+        serving = replicated and old and not (old.pool.failure or before.unloaded)
         if serving and new and not (new.pool.loaded or record.unloaded):
             served = record.model_copy(update={"default_version": before.default_version})
         self.machine.metrics.follow(name, set(deployments))
@@ -230,6 +251,7 @@ class ModelRegistry:
             self._models[name], self._deployments[name] = served, deployments
         for number, deployment in deployments.items():
             deployment.number = number
+            deployment.set_config(record.versions[number].config)
             deployment.configure(record.settings)
             if record.unloaded and not before.unloaded:
                 # Ceasing to be resident also ends the stay of a version that was loaded on demand.
@@ -240,7 +262,7 @@ class ModelRegistry:
 
     async def _mirror(self, name: str) -> None:
         """Note what is served, for a start while the shared store is down."""
-        if self._shared:
+        if self._shared and name not in self.mounted:
             served = self._models.get(name, self._records[name])
             try:
                 await asyncio.to_thread(self.machine.data.store.catalog.copy, served)

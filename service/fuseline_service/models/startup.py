@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import shutil
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from fuseline_planner.contract.errors import ClientError
 from fuseline_planner.contract.options import Options
@@ -26,6 +27,12 @@ class LocalUpload(Message, frozen=True):
 
     manifest: bytes
     paths: dict[str, str]  # by digest
+
+    async def copy_to(self, folder: Path, digests: Collection[str]) -> dict[str, Path]:
+        """The store takes its files by hard links, and the user's own may change later."""
+        for digest in digests:
+            await to_thread_shielded(shutil.copyfile, self.paths[digest], folder / digest)
+        return {digest: folder / digest for digest in digests}
 
 
 @dataclass(frozen=True)
@@ -75,9 +82,6 @@ async def _upload(registry: ModelRegistry, model: StartupModel, files: LocalUplo
         return number
     log.info("model %r: storing and planning it", model.name)
     async with registry.machine.data.scratch() as folder:
-        # The store takes its files by hard links, and the user's own may change later.
-        for digest, path in files.paths.items():
-            await to_thread_shielded(shutil.copyfile, path, folder / digest)
-        copies = {digest: folder / digest for digest in files.paths}
+        copies = await files.copy_to(folder, files.paths)
         rollout = Rollout(wait=True, activate=True)
         return (await lifecycle.upload(model.name, upload, copies, model.options, rollout)).number

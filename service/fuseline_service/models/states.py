@@ -11,7 +11,7 @@ VersionState: TypeAlias = Literal["building", "ready", "failed", "unloaded"]
 def state_of(model: Model, number: int, deployment: Deployment) -> tuple[VersionState, str | None]:
     """With the reason, if it has failed."""
     version = model.versions[number]
-    if model.unloaded and version.state == "ready":
+    if (model.unloaded or version.excluded) and version.state == "ready":
         return "unloaded", None
     if version.failure:
         return version.state, version.failure.message

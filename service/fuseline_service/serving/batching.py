@@ -35,6 +35,7 @@ class BatchRules:
     inputs: frozenset[str] = frozenset()  # those of a batch; none where batching is off
     sequences: frozenset[str] = frozenset()  # those of them whose axis 1 counts tokens
     padding: Padding | None = None
+    max_rows: int = 0  # in a batch of several requests; 0 is no limit
 
     @property
     def padding_cost(self) -> float:
@@ -49,6 +50,7 @@ class BatchRules:
         padding: Padding | None,
         kind: Literal["cpu", "cuda"],
         budget: int,
+        max_rows: int = 0,
     ) -> Self:
         if not batching.enabled:
             return cls(budget)
@@ -59,7 +61,7 @@ class BatchRules:
             sequences |= {padding.mask, *padding.inputs}
         else:
             padding = None
-        return cls(budget, _RUN_COST[kind], inputs, frozenset(sequences), padding)
+        return cls(budget, _RUN_COST[kind], inputs, frozenset(sequences), padding, max_rows)
 
 
 def _is_sequence(port: Port) -> bool:
@@ -180,6 +182,8 @@ def _fill_batch(head: Part[T], waiting: Sequence[Part[T]], rules: BatchRules) ->
     for part in waiting:
         request, own_rows = part.request, part.stop - part.start
         if part.alone or not own_rows or request.form != form:
+            continue
+        if 0 < rules.max_rows < rows + own_rows:
             continue
         longest = max(length, request.length)
         added = (rows * (longest - length) + own_rows * (longest - request.length)) * padding_cost

@@ -10,6 +10,7 @@ from functools import partial
 
 import msgspec
 
+from fuseline_service import tracing
 from fuseline_service.errors import ServiceError
 from fuseline_service.overdue import TICK_SECONDS, overdue
 from fuseline_service.serving.batch_tensors import (
@@ -75,6 +76,7 @@ class Dispatcher:
     def __init__(self, on_run: Callable[[int, float], None], max_response_bytes: int) -> None:
         """`on_run` gets the rows and the seconds of each run that succeeds."""
         self.rules = BatchRules(budget=1)
+        self.max_wait_seconds = 0.0  # until a request's run begins; 0 is no limit
         self.slots: list[WorkerSlot] = []
         self._queue: list[Part[QueueEntry]] = []
         self._on_run = on_run
@@ -100,6 +102,10 @@ class Dispatcher:
             overdue.add(entry.start_timer)
         else:
             entry.start_timer()
+        wait_timer = None
+        if self.max_wait_seconds and not entry.started:
+            seconds = self.max_wait_seconds
+            wait_timer = asyncio.get_running_loop().call_later(seconds, _expire, entry, seconds)
         try:
             return await entry.result
         except BaseException:
@@ -109,6 +115,10 @@ class Dispatcher:
             overdue.discard(entry.start_timer)
             if entry.timer:
                 entry.timer.cancel()
+            if wait_timer:
+                wait_timer.cancel()
+            if tracing.tracer:
+                tracing.record_wait_and_run(entry.queued, entry.started)
 
     def feed(self) -> None:
         for slot in self.slots:
@@ -248,6 +258,15 @@ class Dispatcher:
 def _fail(entry: QueueEntry, error: Exception) -> None:
     if not entry.result.done():
         entry.result.set_exception(error)
+
+
+def _expire(entry: QueueEntry, seconds: float) -> None:
+    if not entry.started:
+        message = (
+            f"the request waited in the queue for {seconds * 1000:g} ms, the model's limit;"
+            " try again, or raise default_timeout_microseconds in its config"
+        )
+        _fail(entry, ServiceError("deadline_exceeded", message))
 
 
 def _deliver(part: Part[QueueEntry], run: RunOutputs, limit: int) -> None:

@@ -169,8 +169,8 @@ class WorkerPool:
         if len(self._up) < self._copies:
             self._reconcile()
 
-    def set_rules(self, rules: BatchRules) -> None:
-        self._dispatcher.rules = rules
+    def set_rules(self, rules: BatchRules, max_wait_seconds: float = 0) -> None:
+        self._dispatcher.rules, self._dispatcher.max_wait_seconds = rules, max_wait_seconds
 
     def set_copies(self, copies: int) -> None:
         """If the number is lowered, the extra workers finish their batch and exit."""

@@ -9,6 +9,7 @@ from pathlib import Path
 class Holds:
     def __init__(self) -> None:
         self.sweeping = threading.Lock()
+        self.everything = False  # while it is not yet known what a model repository needs
         self._uploads: list[str] = []
         self._checked_out: dict[Path, str] = {}
 

@@ -16,6 +16,7 @@ from fuseline_planner.contract.stable_json import stable_json
 from fuseline_service.errors import ServiceError
 
 FORMAT = 1
+MAX_WORKERS = 64  # of one version; each is a process, with its own copy of the weights
 
 Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Deposit = Annotated[str, StringConstraints(pattern=r"^[0-9a-f-]+$")]
@@ -106,6 +107,16 @@ class Failure(_Extensible):
     message: str
 
 
+class TritonConfig(_Extensible):
+    """A version's config.pbtxt, or the `config` that it was loaded with."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    fields: dict[str, Any]
+    files: dict[str, bytes] = {}  # labels and warm-up data, by their paths in the model's folder
+    cards: list[int] = []  # the card of each worker, where `instance_group` is given
+
+
 class Version(_Extensible):
     recipe: BuildRecipe
     state: Literal["building", "ready", "failed"]
@@ -114,6 +125,8 @@ class Version(_Extensible):
     deposit: Deposit | None = None  # where a shared store has its files
     heartbeat: int = 0  # rises while a replica is building it
     warnings: list[str] = []  # while it is the default: how it breaks the last default's callers
+    config: TritonConfig | None = None
+    excluded: bool = False  # by a config's version_policy, so it takes no request
 
 
 class ModelSettings(_Extensible):
@@ -155,14 +168,15 @@ class Model(StoredRecord):
         """The version that has this deposit. A write whose answer was lost may have made it."""
         return next((n for n, v in self.versions.items() if deposit and v.deposit == deposit), None)
 
-    def add(self, version: Version) -> int:
-        if number := self.holding(version.deposit):
-            return number
+    def add(self, version: Version, number: int | None = None) -> int:
+        """It gets the next number, unless a higher one is given."""
+        if made := self.holding(version.deposit):
+            return made
         if version.deposit and self.claims.pop(version.deposit, None) is None:
             raise ServiceError(
                 "store_unavailable", "the store gave this upload up as abandoned; send it again"
             )
-        self.last_version += 1
+        self.last_version = max(self.last_version + 1, number or 0)
         self.versions[self.last_version] = version
         self.settle(self.last_version, version.state)
         return self.last_version
@@ -181,6 +195,7 @@ class Model(StoredRecord):
             if number < other <= current or (current < other < number and version.state == "ready"):
                 version.activate = False
         self.default_version, self.versions[number].activate = number, True
+        self.versions[number].excluded = False
 
     def remove(self, numbers: list[int]) -> None:
         self.versions = {n: kept for n, kept in self.versions.items() if n not in numbers}
@@ -188,6 +203,8 @@ class Model(StoredRecord):
             active = [n for n, v in self.versions.items() if v.state == "ready" and v.activate]
             # A newer one was rolled back, though the release that did so may not have marked it.
             self.default_version = max((n for n in active if n < deleted), default=None)
+            if self.default_version:
+                self.versions[self.default_version].excluded = False
         if not self.versions:
             self.settings, self.unloaded = ModelSettings(), False
 

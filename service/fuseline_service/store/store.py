@@ -46,6 +46,8 @@ class Store:
         return upload
 
     def sweep(self, cache: BuiltCache) -> None:
+        if self.holds.everything:
+            return
         with self.holds.sweeping:
             # Read the holds first: an upload that is released after this is in the catalog by then.
             held, _ = self.holds.current()

@@ -74,7 +74,7 @@ def test_every_engine_can_be_disabled():
 @pytest.mark.parametrize(
     ("modules", "heavy"),
     [
-        ("fuseline_service.http.server fuseline_planner.caching.keys", "onnxruntime"),
+        ("fuseline_service.server fuseline_planner.caching.keys", "onnxruntime"),
         ("fuseline_service.worker.runner", "onnx_ir"),
     ],
 )

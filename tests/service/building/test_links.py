@@ -48,6 +48,7 @@ def upload_apart(service, name, folder):
     service.serve(name, model, data={"weights": (folder / "weights").read_bytes()})
 
 
+@pytest.mark.slow
 def test_branches_with_weights_of_their_own_are_served(service):
     service.serve("branches", branches().SerializeToString())
     check_answers(service, "branches")

@@ -34,6 +34,7 @@ def load(service, name, files):
     return service.http.post(f"/v2/repository/models/{name}/load", json={"parameters": parameters})
 
 
+@pytest.mark.slow
 def test_two_models_may_call_their_data_the_same_and_a_third_can_not_borrow_it(service):
     model = summing("model.onnx.data", "sub/folder/w")
     service.serve("same-a", model, data={"model.onnx.data": floats(1), "sub/folder/w": floats(2)})

@@ -167,6 +167,7 @@ def test_a_templates_own_refusal_reaches_the_client(chat):
     assert "be polite" in refusal(chat, 400, "invalid_input", messages=rude)
 
 
+@pytest.mark.slow
 def test_a_template_sees_that_there_are_no_tools(chat, tmp_path):
     template = b"a{% if tools is not none or documents is not none %}bc{% endif %}"
     decoders.export(tmp_path, decoders.load(), {"chat_template.jinja": template})
@@ -176,6 +177,7 @@ def test_a_template_sees_that_there_are_no_tools(chat, tmp_path):
     expect(chat.http.delete("/models/tools"), 204)
 
 
+@pytest.mark.slow
 def test_a_template_is_held_to_its_sandbox_its_time_and_its_size(chat, tmp_path):
     template = """{% set what = messages[0].content %}
     {% if what == 'python' %}{{ messages.__class__.__mro__ }}
@@ -198,6 +200,7 @@ def test_a_template_is_held_to_its_sandbox_its_time_and_its_size(chat, tmp_path)
     expect(chat.http.delete("/models/hostile"), 204)
 
 
+@pytest.mark.slow
 def test_a_model_that_cant_generate_says_why_and_still_serves_tensors(chat, tmp_path):
     decoders.export(tmp_path, decoders.load("gpt2.dynamo"))
     assert expect(upload_folder(chat, "uncached", tmp_path), 201)["tasks"] == []

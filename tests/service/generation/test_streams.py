@@ -48,7 +48,7 @@ def cache(chat, state):
     return chat.metric("fuseline_kv_cache_bytes", model="own", state=state)
 
 
-@pytest.mark.parametrize("pages", [5, 200])
+@pytest.mark.parametrize("pages", [5, pytest.param(200, marks=pytest.mark.slow)])
 def test_clients_get_their_own_answers_in_a_cache_of_any_size(chat, pages):
     prompts = [prompt(40, 1) + prompt(n) for n in (1, 30, 60)] + [prompt(n) for n in (2, 31, 90)]
     with (
@@ -77,6 +77,7 @@ def test_a_later_turn_reuses_the_whole_pages_of_its_history(chat):
     assert later.choices[0].logprobs.token_logprobs == logprobs(history, 10)
 
 
+@pytest.mark.slow
 def test_a_prompt_past_a_small_cache_is_told_the_option(chat):
     with own_model(chat, max_cache_bytes=PAGE_BYTES):
         with pytest.raises(openai.BadRequestError, match=r"40 tokens.* holds 32 .*max_cache_bytes"):
@@ -98,6 +99,7 @@ def test_infer_gets_its_turn_and_a_client_that_leaves_frees_its_pages(chat):
         assert chat.metric("fuseline_tokens_total", model="own", direction="output") < 128 * 150 / 2
 
 
+@pytest.mark.slow
 def test_a_killed_worker_ends_its_streams_with_an_error_and_comes_back(chat):
     with own_model(chat, max_cache_bytes=5 * PAGE_BYTES) as worker:
         stream = long_stream(chat)
@@ -122,6 +124,7 @@ def test_a_stalled_worker_meets_the_deadline_and_a_full_queue_refuses(chat):
         eventually(lambda: chat.metric("fuseline_queue_depth", model="own") == 0)
 
 
+@pytest.mark.slow
 def test_waiting_for_pages_counts_against_the_requests_deadline_but_not_the_models(chat):
     with own_model(chat, max_cache_bytes=5 * PAGE_BYTES):
         expect(chat.http.patch("/models/own", json={"timeout_ms": 1000}), 200)
@@ -131,6 +134,7 @@ def test_waiting_for_pages_counts_against_the_requests_deadline_but_not_the_mode
             assert greedy(chat, "own", prompt(4), 2).usage.completion_tokens == 2
 
 
+@pytest.mark.slow
 def test_a_new_version_lets_running_streams_finish(chat):
     with own_model(chat, max_cache_bytes=20 * PAGE_BYTES) as worker:
         stream = long_stream(chat)

@@ -30,6 +30,7 @@ def test_schemas_keep_the_names_that_generated_clients_use(document):
     assert set(re.findall(r"#/components/schemas/([\w-]+)", str(document))) <= schemas.keys()
 
 
+@pytest.mark.slow
 def test_each_routes_example_works_and_its_answer_has_the_declared_type(service, document):
     first = [("POST", "/models")]
     last = [

@@ -39,7 +39,7 @@ def test_sigterm_answers_what_runs_and_what_waits_and_then_exits_cleanly(tmp_pat
 
 
 def test_what_outlasts_the_drain_gets_a_503_that_can_be_retried(tmp_path):
-    impatient = "import fuseline_service.http.server as s; s._DRAIN_SECONDS = 0.2"
+    impatient = "import fuseline_service.server as s; s._DRAIN_SECONDS = 0.2"
     command = (sys.executable, "-c", f"{impatient}; import fuseline_service.__main__")
     with running(tmp_path, command=command) as service:
         service.serve("m", adder(1))

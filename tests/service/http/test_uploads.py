@@ -90,6 +90,7 @@ def test_other_weights_and_node_names_hit_the_plan_cache_and_give_their_own_answ
     assert error_against_source(answer, MINILM, BATCH) > 1e-2
 
 
+@pytest.mark.slow
 def test_another_epsilon_misses_the_plan_cache(service, minilm):
     copy = onnx.load_from_string(MINILM)
     next(a for node in copy.graph.node for a in node.attribute if a.name == "epsilon").f = 1e-3
@@ -98,6 +99,7 @@ def test_another_epsilon_misses_the_plan_cache(service, minilm):
     assert served["graph_hash"] != minilm["graph_hash"]
 
 
+@pytest.mark.slow
 def test_another_policy_misses_the_plan_cache_and_its_fallbacks_are_counted(service, minilm):
     options = {**UNTUNED, "disabled_engines": ["attention"]}
     served = service.serve("policy", MINILM, options=options)

@@ -72,6 +72,7 @@ def test_a_replan_stores_only_the_given_options_and_keeps_unknown_ones_whole(rol
         assert (version["state"], version["recipe"]["options"]) == (state, options)
 
 
+@pytest.mark.slow
 def test_a_default_version_with_an_unknown_option_is_refused_until_another_is_chosen(tmp_path):
     write_store(tmp_path, default=3)
     with running(tmp_path) as service:

@@ -47,6 +47,7 @@ def test_swapping_versions_under_load_fails_no_request_and_ends_the_old_worker(s
     assert served(service, "swap", version=1) == (1, 1)
 
 
+@pytest.mark.slow
 def test_switching_back_and_forth_under_load_fails_no_request(service):
     service.serve("seesaw", ONE), service.serve("seesaw", TWO, activate=False)
     done = threading.Event()
@@ -68,6 +69,7 @@ def test_switching_back_and_forth_under_load_fails_no_request(service):
         each.result()
 
 
+@pytest.mark.slow
 def test_the_old_version_answers_its_queue_after_the_new_one_has_taken_over(service):
     others = service.children()
     service.serve("drain", ONE)
@@ -81,6 +83,7 @@ def test_the_old_version_answers_its_queue_after_the_new_one_has_taken_over(serv
     eventually(lambda: ended(old_worker))
 
 
+@pytest.mark.slow
 def test_a_version_has_had_a_real_run_before_it_serves(service):
     # It refuses the ones that a first run has where there is no sample.
     picky = parse("g (int64[n] x) => (int64[n] y) <int64[1] t = {7}> { y = Gather(t, x) }")
@@ -93,6 +96,7 @@ def test_a_version_has_had_a_real_run_before_it_serves(service):
     assert served(service, "warm") == (3, 7)
 
 
+@pytest.mark.slow
 def test_inference_goes_on_while_an_upload_arrives_and_while_it_builds(service):
     service.serve("undisturbed", ONE)
     with service.half_done("/models?name=undisturbed", ONE[:10], 10**6):
@@ -128,6 +132,7 @@ def test_an_inactive_version_can_be_tried_then_switched_to_and_from(service):
     refused(patch(service, "trial", default_version=3), 404, "version_not_found", "1, 2")
 
 
+@pytest.mark.slow
 def test_a_new_default_that_breaks_callers_says_so_however_it_takes_over(service):
     renamed = parse("g (int64[n] x) => (int64[n] z) { z = Neg(x) }")
     lacks_y, lacks_z = (
@@ -151,6 +156,7 @@ def test_a_new_default_that_breaks_callers_says_so_however_it_takes_over(service
     assert served(service, "unfit") == (1, 1)  # not version 2, which was rolled back
 
 
+@pytest.mark.slow
 def test_more_workers_go_to_the_successor_of_a_default_that_is_deleted_meanwhile(service):
     service.serve("handed", ONE), service.serve("handed", TWO)
     before = service.children()
@@ -163,6 +169,7 @@ def test_more_workers_go_to_the_successor_of_a_default_that_is_deleted_meanwhile
     expect(service.http.delete("/models/handed"), 204)
 
 
+@pytest.mark.slow
 def test_numbers_are_never_reused_and_a_deleted_model_leaves_no_series(service):
     service.serve("numbered", ONE), service.serve("numbered", TWO)
     assert served(service, "numbered") == (2, 2)
@@ -201,6 +208,7 @@ def test_deleting_a_version_that_is_building_ends_its_build(service):
     assert len(service.stored()) == len(stored) + 1  # the record that keeps its last number
 
 
+@pytest.mark.slow
 def test_without_waiting_a_failure_is_reported_and_the_old_version_goes_on(service):
     service.serve("steady", ONE)
     expect(service.upload("steady", b"not a model", wait=False), 202)
@@ -210,6 +218,7 @@ def test_without_waiting_a_failure_is_reported_and_the_old_version_goes_on(servi
     assert served(service, "steady") == (1, 1)
 
 
+@pytest.mark.slow
 def test_replanning_makes_a_version_from_the_stored_files_without_the_cache(service):
     service.serve("again", ONE)
     again = expect(service.http.post("/models/again/replan"), 201)

@@ -17,6 +17,7 @@ from tests.service.harness import (
     tokens,
 )
 from tests.service.served import Served
+from tests.suites import sampled
 
 LOOK_UP = parse("""
     g (int64[n, k] ids) => (float[n, k] found, int64[n, k] next)
@@ -86,6 +87,7 @@ def test_a_bad_row_fails_its_split_request_and_the_error_says_where(service, loo
     assert list(look_up.runs() - before) == [1, 2]
 
 
+@pytest.mark.slow
 def test_the_source_model_serves_requests_one_by_one_and_only_they_count(service):
     gated = Served(service, "batched-gate", GATED)
     even, uneven = {"a": [[1, 2]], "b": [[0, 0]]}, {"a": [[1, 2]], "b": [[0]]}
@@ -147,7 +149,7 @@ def assert_each_gets_its_own_answer(served, requests):
     assert served.metric("runtime_fallbacks_total") == 0
 
 
-@pytest.mark.parametrize("form", ["optimum", "O2", "fp16"])
+@pytest.mark.parametrize("form", sampled(["optimum", "O2", "fp16"], fast=["optimum"]))
 def test_texts_of_mixed_lengths_share_a_batch_on_optimums_encoders(service, form):
     model = (FIXTURES / "published" / f"minilm.{form}.onnx").read_bytes()
     names = "input_ids", "attention_mask", "token_type_ids"
@@ -155,6 +157,7 @@ def test_texts_of_mixed_lengths_share_a_batch_on_optimums_encoders(service, form
     assert_each_gets_its_own_answer(Served(service, f"batched-{form}", model), requests)
 
 
+@pytest.mark.slow
 def test_prompts_of_mixed_lengths_share_a_batch_on_optimums_decoder(service):
     model = (FIXTURES / "published" / "smollm.optimum.onnx").read_bytes()
     served, random = Served(service, "batched-decoder", model), np.random.default_rng(0)
@@ -172,6 +175,7 @@ def test_prompts_of_mixed_lengths_share_a_batch_on_optimums_decoder(service):
         assert_each_gets_its_own_answer(served, [prompt(past, n) for n in (5, 7, 1, 4, 6)])
 
 
+@pytest.mark.slow
 def test_a_list_of_maps_is_split_among_requests_and_gathered_from_pieces(service):
     zipped = Served(service, "batched-maps", ZIPPED)
     with zipped.busy({"x": [[0, 0]]}) as pool:
@@ -192,6 +196,7 @@ def test_a_list_of_maps_is_split_among_requests_and_gathered_from_pieces(service
     assert list(zipped.runs()) == [2 + 3, 6 + 150]
 
 
+@pytest.mark.slow
 def test_where_padding_is_skipped_far_lengths_share_a_batch_and_only_tokens_cost(service):
     packed = Served(service, "batched-packed", encoder(), padding="skip")
     short, long, sparse = tokens([3]), tokens([40]), tokens([100, *[5] * 15])
@@ -215,7 +220,7 @@ def test_large_requests_run_in_pieces_within_the_budget(service, look_up):
     assert list(look_up.runs() - before) == [2 + 50 + 1 + 50, 2 + 100 + 1 + 100]
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_under_concurrent_requests_of_mixed_sizes_each_client_gets_its_own_answer(service, workers):
     name = f"mixed-{workers}"
     service.serve(name, adder(5))

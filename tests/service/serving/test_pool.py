@@ -158,6 +158,7 @@ def test_when_a_worker_dies_in_a_batch_only_the_request_that_kills_it_again_fail
     play(scene)
 
 
+@pytest.mark.slow
 def test_a_worker_that_hangs_past_a_deadline_is_replaced(play, monkeypatch):
     monkeypatch.setattr(pool_module, "_GRACE_SECONDS", 0)
 
@@ -171,6 +172,7 @@ def test_a_worker_that_hangs_past_a_deadline_is_replaced(play, monkeypatch):
     play(scene)
 
 
+@pytest.mark.slow
 def test_requests_wait_out_a_worker_that_is_killed_while_it_loads(play):
     async def scene(rig):
         others = set(psutil.Process().children())

@@ -6,8 +6,9 @@ import pytest
 from fuseline_service.building.device import check_alike
 from fuseline_service.building.messages import DeviceInfo
 from fuseline_service.errors import ServiceError
-from fuseline_service.models.deployment import Machine
+from fuseline_service.models.deployment import Deployment, Machine
 from fuseline_service.settings import Settings
+from fuseline_service.store.records import BuildRecipe, TritonConfig
 from tests.service.harness import (
     COUNTER,
     FOR_EVER,
@@ -133,8 +134,12 @@ def card(index, model="H100"):
 def test_copies_go_to_the_listed_devices_in_turn():
     assert Settings.read(device="cuda:3,cuda:1").device == "cuda:3,cuda:1"
     check_alike(cards := (card(3), card(1)))
-    machine = Machine(None, cards, None, None, None)
-    assert [machine.device_of(copy).index for copy in range(3)] == [3, 1, 3]
+    machine = Machine(None, cards, Settings.read(), None, None)
+    recipe = BuildRecipe(upload="0" * 64, options={})
+    deployment = Deployment(machine, "m", recipe)
+    assert [deployment.device_of(copy).index for copy in range(3)] == [3, 1, 3]
+    deployment.set_config(TritonConfig(fields={}, cards=[1, 1]))
+    assert [deployment.device_of(copy).index for copy in range(3)] == [1, 1, 3]
 
 
 def test_devices_that_one_build_would_not_suit_are_refused():

@@ -226,6 +226,7 @@ def test_a_large_request_keeps_its_order_and_lets_small_ones_pass(texts):
     assert max(depths) <= 2
 
 
+@pytest.mark.slow
 def test_a_deadline_holds(texts, tmp_path):
     before = texts.children()
     expect(tiny.upload_folder(texts, "stalled", export(tmp_path, tiny.encoder())), 201)
@@ -244,6 +245,7 @@ def test_infer_gives_the_files_own_outputs_with_zeros_at_skipped_tokens(texts):
     assert name == "last_hidden_state" and states[1, :3].all() and not states[1, 3:].any()
 
 
+@pytest.mark.slow
 def test_a_file_whose_rows_depend_on_each_other_runs_each_text_alone(texts, tmp_path):
     expect(tiny.upload_folder(texts, "dynamic", export(tmp_path, tiny.encoder("int8"))), 201)
     together = expect(post(texts, "/embed", model="dynamic", inputs=TEXTS), 200)
@@ -251,6 +253,7 @@ def test_a_file_whose_rows_depend_on_each_other_runs_each_text_alone(texts, tmp_
     expect(texts.http.delete("/models/dynamic"), 204)
 
 
+@pytest.mark.slow
 def test_companions_count_in_the_version_and_survive_a_replan(texts, tmp_path):
     expect(tiny.upload_folder(texts, "later", export(tmp_path, tiny.encoder(), {})), 201)
     unpooled = post(texts, "/embed", model="later", inputs="a")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from fuseline_service import tracing
 from fuseline_service.api.attempt import Attempt
 from fuseline_service.api.generation.prompts import Chat, Prompt, check_prompt, prompt_ids
 from fuseline_service.api.text.choosing import check_task, only_model
@@ -64,7 +65,7 @@ class Completion:
         self._request, self._machine = request, caller.registry.machine
         self._unfinished = set(range(len(texts)))
         self._last_at: dict[int, float] = {}  # by choice
-        self._begun_at = self._first_at = time.perf_counter()
+        self.begun_at, self.first_token_at = time.monotonic(), 0.0
 
     def __aiter__(self) -> AsyncIterator[Piece]:
         return self
@@ -75,8 +76,8 @@ class Completion:
             if choice in self._unfinished:  # a few more may follow a stop string
                 self._count(choice, token)
                 return self._piece(choice, token)
-        waited, took = self._first_at - self._begun_at, time.perf_counter() - self._first_at
-        self._attempt.ran(waited, took, None)
+        first = self.first_token_at
+        self._attempt.ran(first - self.begun_at, time.monotonic() - first, None)
         raise StopAsyncIteration
 
     async def _next_token(self) -> tuple[int, Token]:
@@ -93,7 +94,7 @@ class Completion:
     def _count(self, choice: int, token: Token) -> None:
         now, labels = time.perf_counter(), (self.model, self._attempt.number)
         if not self._last_at:
-            self._first_at = now
+            self.first_token_at = time.monotonic()
             self._machine.metrics.first_token(*labels, now - self.metrics.start)
         if choice in self._last_at:
             self._machine.metrics.next_token(*labels, now - self._last_at[choice])
@@ -148,7 +149,12 @@ async def start_completion(request: CompletionRequest, caller: Caller) -> AsyncI
                 texts.append(AnswerText(decoder, request.stops))
         caller.metrics.input_tokens = sum(len(ids) for ids, _ in prompts)
         with streams.start(orders) as running:
-            yield Completion(attempt, running, texts, tokenizer, request, caller)
+            completion = Completion(attempt, running, texts, tokenizer, request, caller)
+            try:
+                yield completion
+            finally:
+                if tracing.tracer:
+                    tracing.record_wait_and_run(completion.begun_at, completion.first_token_at)
 
 
 async def _reserve_answer(request: CompletionRequest, tokens: int, caller: Caller) -> None:

@@ -1,83 +1,126 @@
-"""The repository extension's `load`: an upload, a change of options, or the end of an unload."""
+"""The repository extension's `load`: it reads a folder again, uploads files, or sets a config."""
 
 import asyncio
 import base64
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
 from typing import Any
-
-import msgspec
 
 from fuseline_planner.contract.options import Options
 from fuseline_service.api.budget import Share
-from fuseline_service.api.json_limits import check_json, parse_within_limits
+from fuseline_service.api.json_limits import parse_within_limits
 from fuseline_service.api.uploads import receive_files
-from fuseline_service.api.v2.views import BACKEND, PLATFORM, configuration
+from fuseline_service.api.v2.requests import unsupported_parameter
+from fuseline_service.api.v2.views import configuration
 from fuseline_service.errors import ServiceError
+from fuseline_service.models.config import choices
+from fuseline_service.models.config.parsing import Fields, parse_object, refuse_unsupported
 from fuseline_service.models.lifecycle import Lifecycle, Rollout
 from fuseline_service.models.registry import ModelRegistry
+from fuseline_service.models.repository import Repository
 from fuseline_service.settings import Settings
-from fuseline_service.store.records import check_name
-from fuseline_service.tensors.json_codec import parse_json
+from fuseline_service.store.records import Model, check_name
 
-_MODEL_FILE = "model.onnx"
-_AT_ONCE = Rollout(wait=True, activate=True)
-_FROM_THE_MODEL = "Fuseline reads it from the model, so leave it out"
-_REMEDIES = {
-    "input": _FROM_THE_MODEL,
-    "output": _FROM_THE_MODEL,
-    "max_batch_size": "batches are on wherever they are safe; leave it out, or give 0 for none",
-    "dynamic_batching": "batching needs no settings; leave it out",
-    "instance_group": "set `workers` with PATCH /models/{name}",
-    "version_policy": "every version can be asked for; PATCH /models/{name} sets the default",
-    "ensemble_scheduling": "there are no ensembles; export the steps as one model",
-    "sequence_batching": "there are no sequences; pass the state as inputs and outputs",
-    "backend": "only ONNX models are served",
-    "platform": "only ONNX models are served",
-    "name": "it must be the name in the URL",
-}
+# These two become part of the model's record, which every replica reads often.
+_MAX_CONFIG_BYTES = 1 << 20
+_MAX_NAMED_FILE_BYTES = 8 << 20  # labels and warm-up data together
 
 
-class _Parameter(msgspec.Struct, forbid_unknown_fields=True):
-    string_value: str
+class Loader:
+    def __init__(
+        self, registry: ModelRegistry, lifecycle: Lifecycle, repository: Repository | None
+    ) -> None:
+        self._registry, self._lifecycle, self._repository = registry, lifecycle, repository
+        self._machine = registry.machine
 
+    async def load(self, name: str, parameters: dict[str, Any], share: Share) -> None:
+        """Empties `parameters` and releases `share` before a build, which may take minutes.
 
-async def load(
-    registry: ModelRegistry,
-    lifecycle: Lifecycle,
-    name: str,
-    parameters: dict[str, Any],
-    share: Share,
-) -> None:
-    """Empties `parameters` and releases `share` before a build, which may take minutes."""
-    settings = registry.machine.settings
-    files = {key[5:]: value for key, value in parameters.items() if key.startswith("file:")}
-    if unknown := parameters.keys() - {"config", *(f"file:{path}" for path in files)}:
-        raise _unsupported(f"the parameter {min(unknown)[:200]!r} is not supported; leave it out")
-    config = _read_config(parameters.get("config", "{}"), settings)
-    parameters.clear()
-    true_anyway = {"name": name, "platform": PLATFORM, "backend": BACKEND, "dynamic_batching": {}}
-    await lifecycle.catch_up()
-    if files:
-        _check_folder(registry, check_name(name), files)
-        options = Options.parse(_options_in(config, true_anyway, settings))
-        async with registry.machine.data.scratch() as folder:
-            got = await asyncio.to_thread(receive_files, _decoded(files), folder, settings)
+        A file in `parameters` is bytes, or base64 text.
+        """
+        files = {key[5:]: value for key, value in parameters.items() if key.startswith("file:")}
+        if unknown := parameters.keys() - {"config", *(f"file:{path}" for path in files)}:
+            raise unsupported_parameter(min(unknown))
+        given = _read_config(parameters.get("config", "{}"), self._machine.settings)
+        parameters.clear()
+        refuse_unsupported(parse_object(given), name)
+        if files:
+            return await self._upload(check_name(name), parse_object(given), files, share)
+        share.release()
+        if self._repository and await self._repository.provides(name):
+            return await self._repository.load(name, parse_object(given) or None)
+        return await self._serve_stored(name, given)
+
+    async def _upload(self, name: str, fields: Fields, files: dict[str, Any], share: Share) -> None:
+        self._lifecycle.check_writable(name)
+        await self._lifecycle.catch_up()
+        machine = self._machine
+        await asyncio.to_thread(_decode, files)
+        options = Options.parse(choices.plan_options(fields))
+        config = choices.kept_config(fields, machine.devices, files.get)
+        if config and sum(map(len, config.files.values())) > _MAX_NAMED_FILE_BYTES:
+            message = f"labels and warm-up data are larger than {_MAX_NAMED_FILE_BYTES:,} bytes"
+            raise ServiceError("request_too_large", f"{message}; use --model-repository")
+        folders = _version_folders(fields, files)
+        numbers = _numbers(self._registry.record(name), list(folders))
+        choices.log_departures(name, fields, machine.devices)
+        async with AsyncExitStack() as stack:
+            uploads = []
+            for contents in folders.values():
+                scratch = await stack.enter_async_context(machine.data.scratch())
+                parts = contents.items()
+                uploads.append(
+                    await asyncio.to_thread(receive_files, parts, scratch, machine.settings)
+                )
+                contents.clear()
             files.clear()
             share.release()
-            await lifecycle.upload(name, got.upload, got.files, options, _AT_ONCE)
-        return
-    model = registry.record(name) or registry.model(name)
-    number = model.number(None)
-    if built := registry.deployment(model, number).built:
-        true_anyway |= configuration(name, built)
-    current = model.versions[number].recipe.parsed_options()
-    options = Options.parse(current.given() | _options_in(config, true_anyway, settings))
-    share.release()
-    if options.canonical() == current.canonical():
-        await lifecycle.configure(name, number, {})
-    else:
-        await lifecycle.replan(name, number, options, _AT_ONCE)
+            made = []
+            for got, number in zip(uploads, numbers, strict=True):
+                rollout = Rollout(wait=True, activate=True, number=number, config=config)
+                version = await self._lifecycle.upload(
+                    name, got.upload, got.files, options, rollout
+                )
+                made.append(version.number)
+        await self._finish(name, made, fields, rollout)
+
+    async def _serve_stored(self, name: str, given: dict[str, Any]) -> None:
+        await self._lifecycle.catch_up()
+        model = self._registry.record(name) or self._registry.model(name)
+        if not given:
+            return await self._lifecycle.configure(name, model.number(None), {})
+        numbers = [model.number(None)]
+        if "version_policy" in (fields := parse_object(given)):
+            ready = [number for number, each in model.versions.items() if each.state == "ready"]
+            numbers = choices.chosen_versions(fields, ready)
+        version = model.versions[numbers[-1]]
+        if built := self._registry.deployment(model, numbers[-1]).built:
+            # What a version with no config reports of itself holds anyway, and asks for nothing.
+            plain = configuration(name, built, None)
+            fields = parse_object(
+                {key: given[key] for key in given if given[key] != plain.get(key)}
+            )
+        kept_files = version.config.files if version.config else {}
+        config = choices.kept_config(fields, self._machine.devices, kept_files.get)
+        current = version.recipe.parsed_options()
+        batching = {"batching": "auto"} if fields.get("max_batch_size") else {}
+        options = Options.parse(current.given() | batching | choices.plan_options(fields))
+        choices.log_departures(name, fields, self._machine.devices)
+        rollout = Rollout(wait=True, activate=True, config=config)
+        if options.canonical() != current.canonical():
+            replanned = await self._lifecycle.replan(name, numbers[-1], options, rollout)
+            numbers = [*numbers[:-1], replanned.number]
+        return await self._finish(name, numbers, fields, rollout)
+
+    async def _finish(
+        self, name: str, numbers: list[int], fields: Fields, rollout: Rollout
+    ) -> None:
+        """The last of `numbers` becomes the default version."""
+        settings = choices.model_settings(fields, self._machine.devices)
+        await self._lifecycle.set_config(name, numbers, rollout.config)
+        await self._lifecycle.configure(name, numbers[-1], settings)
+        if "version_policy" in fields:
+            await self._lifecycle.exclude_others(name, numbers)
 
 
 def _read_config(text: object, limits: Settings) -> dict[str, Any]:
@@ -85,75 +128,49 @@ def _read_config(text: object, limits: Settings) -> dict[str, Any]:
     if isinstance(text, str):
         encoded = memoryview(text.encode(errors="replace"))
         config = parse_within_limits(encoded, "the parameter 'config'", limits)
+        if len(encoded) > _MAX_CONFIG_BYTES:
+            message = f"the parameter 'config' is longer than {_MAX_CONFIG_BYTES:,} bytes"
+            raise ServiceError("request_too_large", message)
     if not isinstance(config, dict):
         raise _invalid("the parameter 'config' must be a string that holds a JSON object")
     return config
 
 
-def _options_in(
-    config: dict[str, Any], true_anyway: dict[str, Any], limits: Settings
-) -> dict[str, Any]:
-    """Each field of the configuration is obeyed, or holds already, or is refused."""
-    options: dict[str, Any] = {}
-    for field, value in config.items():
-        if field in true_anyway and value == true_anyway[field]:
-            continue
-        if field == "parameters":
-            options |= _plan_options(value, limits)
-        elif field == "max_batch_size" and value in (0, "0"):
-            options["batching"] = "off"
-        else:
-            remedy = _REMEDIES.get(field, "leave it out")
-            raise _unsupported(f"the config's {field[:200]!r} is not supported as given: {remedy}")
-    return options
-
-
-def _plan_options(parameters: Any, limits: Settings) -> dict[str, Any]:
-    try:
-        entries = msgspec.convert(parameters, dict[str, _Parameter])
-    except (msgspec.ValidationError, UnicodeError):
-        example = '{"tuning": {"string_value": "off"}}'
-        raise _invalid(f"the config's 'parameters' must be like {example}") from None
-    options: dict[str, Any] = {}
-    for name, entry in entries.items():
-        text = entry.string_value.encode(errors="replace")
-        check_json(text, f"the config's parameter {name[:200]!r}", limits)
+def _decode(files: dict[str, Any]) -> None:
+    for path, given in files.items():
         try:
-            options[name] = parse_json(text, name)
-        except ServiceError:  # a word stands for itself
-            options[name] = entry.string_value
-    return options
-
-
-def _check_folder(registry: ModelRegistry, name: str, files: Mapping[str, Any]) -> None:
-    folders = {path.partition("/")[0] for path in files}
-    folder = min(folders)
-    if len(folders) > 1 or not re.fullmatch(r"[1-9][0-9]{0,9}", folder):
-        raise _invalid(f"the files must lie in one version's folder, as in 'file:1/{_MODEL_FILE}'")
-    if f"{folder}/{_MODEL_FILE}" not in files:
-        raise _invalid(f"there is no 'file:{folder}/{_MODEL_FILE}' among the files")
-    known = next((model for model in registry.models() if model.name == name), None)
-    following = known.last_version + 1 if known else 1
-    # Clients say 1 by habit, and a retry names the version that it has made.
-    if int(folder) not in (1, following, known.default_version if known else 1):
-        raise _unsupported(
-            f"a version's number can't be chosen; put the files in 'file:{following}/'"
-        )
-
-
-def _decoded(files: Mapping[str, Any]) -> Iterator[tuple[str | None, bytes]]:
-    for path, text in files.items():
-        try:
-            content = base64.b64decode(text, validate=True)
+            files[path] = given if type(given) is bytes else base64.b64decode(given, validate=True)
         except (TypeError, ValueError):
             raise _invalid(f"the parameter {f'file:{path}'[:200]!r} is not base64") from None
-        name = path.partition("/")[2]
-        yield None if name == _MODEL_FILE else name, content
+
+
+def _version_folders(
+    fields: Fields, files: Mapping[str, bytes]
+) -> dict[int, dict[str | None, bytes]]:
+    """Each chosen version's data files by name, and its model's file under None."""
+    tops = {path.partition("/")[0] for path in files if "/" in path}
+    if not (present := [int(top) for top in tops if choices.is_version(top)]):
+        raise _invalid("the files must lie in a version's folder, as in 'file:1/model.onnx'")
+    folders = {}
+    for number in choices.chosen_versions(fields, present):
+        if (model := choices.model_file(fields, number, files.__contains__)) not in files:
+            raise _invalid(f"there is no {f'file:{model}'[:200]!r} among the files")
+        beside = f"{model.rpartition('/')[0]}/"
+        folders[number] = {
+            None if path == model else path.removeprefix(beside): content
+            for path, content in files.items()
+            if path.startswith(beside)
+        }
+    return folders
+
+
+def _numbers(known: Model | None, folders: list[int]) -> list[int | None]:
+    """The number that each folder's version is to have. None is the next one."""
+    if known is None or len(folders) > 1 or folders[0] > known.last_version:
+        return [*folders]
+    # Clients say 1 by habit, and a retry names the version that it has made.
+    return [None] if folders[0] in (1, known.default_version) else [*folders]
 
 
 def _invalid(message: str) -> ServiceError:
     return ServiceError("invalid_request", message)
-
-
-def _unsupported(message: str) -> ServiceError:
-    return ServiceError("unsupported_feature", message)

@@ -3,7 +3,7 @@
 from fastapi import Request, Response
 
 from fuseline_service.api.infer import InferRequest, infer
-from fuseline_service.errors import ServiceError
+from fuseline_service.api.v2.requests import parse_version
 from fuseline_service.http.bodies import header, read_unchecked, share_of
 from fuseline_service.http.compression import choose_coding
 from fuseline_service.http.express import Handler, WhileConnected
@@ -15,11 +15,7 @@ MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
 
 
 def version_in(request: Request) -> int | None:
-    if (text := request.path_params.get("version")) is None:
-        return None
-    if not (text.isdecimal() and len(text) < 20):
-        raise ServiceError("version_not_found", f"a version is a number, not {text[:200]!r}")
-    return int(text)
+    return parse_version(request.path_params.get("version"))
 
 
 def _number(text: str | None) -> int | None:

@@ -6,6 +6,13 @@ from typing import Annotated, Any, NoReturn
 import msgspec
 
 from fuseline_service.api.json_limits import parse_within_limits, too_many_elements
+from fuseline_service.api.v2.requests import (
+    MAX_AXES,
+    UNSUPPORTED_IF_SET,
+    check_content_type,
+    unsupported_parameter,
+    wrong_datatype,
+)
 from fuseline_service.errors import ServiceError
 from fuseline_service.settings import Settings
 from fuseline_service.tensors.json_codec import decode_tensor
@@ -24,13 +31,11 @@ class _StrictStruct(msgspec.Struct, forbid_unknown_fields=True):
 class _CommonParameters(_StrictStruct):
     """MLServer's clients add these at every level."""
 
-    content_type: str | None = None  # the Python type that the client had, such as "np"
+    content_type: str | None = None
     headers: None = None
 
     def __post_init__(self) -> None:
-        if self.content_type == "base64":  # the model would be given the encoded text
-            message = "the content_type 'base64' is not supported; send the strings themselves"
-            raise ServiceError("unsupported_feature", message)
+        check_content_type(self.content_type)
 
 
 class _InputParameters(_CommonParameters):
@@ -39,7 +44,7 @@ class _InputParameters(_CommonParameters):
 
 class _Input(_StrictStruct):
     name: str
-    shape: Annotated[list[_Size], msgspec.Meta(max_length=32)]
+    shape: Annotated[list[_Size], msgspec.Meta(max_length=MAX_AXES)]
     datatype: str
     data: Any = None
     parameters: _InputParameters | None = None
@@ -58,7 +63,6 @@ class _Output(_StrictStruct):
 class _Parameters(_CommonParameters):
     binary_data_output: bool | None = None
     timeout: _Size | None = None  # in microseconds
-    # These are taken only as 0, false or empty, which asks for nothing.
     priority: int | None = None
     sequence_id: int | str | None = None
     sequence_start: bool | None = None
@@ -99,9 +103,9 @@ def parse_request(
     except (msgspec.ValidationError, UnicodeError) as error:
         _refuse(str(error))
     parameters = header.parameters or _Parameters()
-    for name in ("priority", "sequence_id", "sequence_start", "sequence_end"):
+    for name in UNSUPPORTED_IF_SET:
         if getattr(parameters, name):
-            _refuse_parameter(name)
+            raise unsupported_parameter(name)
     inputs = {}
     for tensor in header.inputs:
         tensor.datatype = tensor.datatype.upper()
@@ -133,8 +137,7 @@ def decode_input(name: str, tensor: WireTensor, datatype: str) -> Array:
     if raw is not None and given.datatype == datatype and datatype not in ("SEQUENCE", "MAP"):
         return read_tensor(name, raw, datatype, given.shape)
     if given.datatype != datatype:
-        message = f"input {name!r} is {datatype} in the model, not {given.datatype[:200]}"
-        raise ServiceError("invalid_input", message)
+        raise wrong_datatype(name, given.datatype, datatype)
     return decode_tensor(name, {"shape": given.shape, "data": given.data}, datatype)
 
 
@@ -151,17 +154,7 @@ def _refuse(fault: str) -> NoReturn:
     """`fault` is what msgspec found, as in "Object contains unknown field `x` - at `$.y`"."""
     if "unknown field" not in fault or not fault.endswith("parameters`"):
         raise _invalid(f"the request is malformed: {fault[:300]}")
-    _refuse_parameter(fault.split("`")[1][:200])
-
-
-def _refuse_parameter(parameter: str) -> NoReturn:
-    if parameter.startswith("shared_memory"):
-        message = "shared memory is not supported; send tensors in the body, as binary data"
-    elif parameter.startswith("sequence"):
-        message = "sequences are not supported; pass the state as inputs and outputs"
-    else:
-        message = f"the parameter {parameter!r} is not supported; leave it out"
-    raise ServiceError("unsupported_feature", message)
+    raise unsupported_parameter(fault.split("`")[1])
 
 
 def _invalid(message: str) -> ServiceError:

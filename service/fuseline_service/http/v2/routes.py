@@ -1,7 +1,6 @@
-"""The routes under /v2. Triton's client takes no status but 200 as success."""
+"""The routes under /v2. tritonclient takes no status but 200 as success."""
 
 import base64
-from importlib.metadata import version
 from typing import Any, TypeVar
 
 import msgspec
@@ -9,7 +8,8 @@ from fastapi import APIRouter, Request, Response
 
 from fuseline_service.api.schemas import EXAMPLE, EXAMPLE_ROW
 from fuseline_service.api.v2 import views
-from fuseline_service.api.v2.loading import load
+from fuseline_service.api.v2.loading import Loader
+from fuseline_service.api.v2.requests import NO_LOG_SETTINGS, NO_SHARED_MEMORY, NO_TRACE_SETTINGS
 from fuseline_service.errors import ServiceError
 from fuseline_service.http.bodies import read_body, share_of
 from fuseline_service.http.express import Handler
@@ -24,25 +24,15 @@ from fuseline_service.http.v2.infer_route import MODEL_PATHS, version_in
 from fuseline_service.http.v2.requests import Header
 from fuseline_service.models.lifecycle import Lifecycle
 from fuseline_service.models.registry import ModelRegistry
-from fuseline_service.store.records import BuiltModel
 
 S = TypeVar("S")
 
-_EXTENSIONS = (
-    "binary_tensor_data",
-    "classification",
-    "model_configuration",
-    "model_repository",
-    "statistics",
-)
-_NO_SHARED_MEMORY = "shared memory is not supported; send tensors in the body, as binary data"
-_NO_TRACING = "tracing is not supported; /metrics and /v2/models/stats have timings"
 _REFUSED = {
-    "/v2/systemsharedmemory/{rest:path}": _NO_SHARED_MEMORY,
-    "/v2/cudasharedmemory/{rest:path}": _NO_SHARED_MEMORY,
-    "/v2/trace/setting": _NO_TRACING,
-    "/v2/models/{name}/trace/setting": _NO_TRACING,
-    "/v2/logging": "logging settings are not supported; the service logs to standard error",
+    "/v2/systemsharedmemory/{rest:path}": NO_SHARED_MEMORY,
+    "/v2/cudasharedmemory/{rest:path}": NO_SHARED_MEMORY,
+    "/v2/trace/setting": NO_TRACE_SETTINGS,
+    "/v2/models/{name}/trace/setting": NO_TRACE_SETTINGS,
+    "/v2/logging": NO_LOG_SETTINGS,
 }
 
 _INFER = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 4], "data": EXAMPLE_ROW}]}
@@ -68,11 +58,13 @@ class _Unload(msgspec.Struct, forbid_unknown_fields=True):
     parameters: _UnloadParameters | None = None
 
 
-def v2_routes(registry: ModelRegistry, lifecycle: Lifecycle, infer: Handler) -> APIRouter:
+def v2_routes(
+    registry: ModelRegistry, lifecycle: Lifecycle, loader: Loader, infer: Handler
+) -> APIRouter:
     router = APIRouter(tags=["Open Inference Protocol"])
     _add_server_routes(router, registry)
     _add_model_routes(router, registry, infer)
-    _add_repository_routes(router, registry, lifecycle)
+    _add_repository_routes(router, registry, lifecycle, loader)
     for path, reason in _REFUSED.items():
         router.add_api_route(
             path, _refusal(reason), methods=["GET", "POST"], include_in_schema=False
@@ -84,7 +76,7 @@ def _add_server_routes(router: APIRouter, registry: ModelRegistry) -> None:
     @router.get("/v2", **_gives(schemas.ServerMetadata))
     async def server_metadata() -> dict[str, Any]:
         """The server's name, version and extensions."""
-        return {"name": "fuseline", "version": version("fuseline"), "extensions": _EXTENSIONS}
+        return views.server_metadata()
 
     @router.get("/v2/health/live", openapi_extra=NEEDS_NO_KEY, **_gives(schemas.ServerLive))
     async def server_live() -> dict[str, bool]:
@@ -93,7 +85,7 @@ def _add_server_routes(router: APIRouter, registry: ModelRegistry) -> None:
 
     @router.get("/v2/health/ready", openapi_extra=NEEDS_NO_KEY, **_gives(schemas.ServerReady))
     async def server_ready() -> dict[str, bool]:
-        """Whether the stored models have been loaded."""
+        """Whether the models have been loaded."""
         registry.check_restored()
         return {"ready": True}
 
@@ -101,40 +93,26 @@ def _add_server_routes(router: APIRouter, registry: ModelRegistry) -> None:
     @router.get("/v2/models/stats", **_gives(schemas.ModelStatistics))
     async def all_statistics() -> dict[str, Any]:
         """Counts and times, for each version of each model."""
-        found = [views.statistics(model.name, n, d) for model, n, d in registry.deployments()]
-        return {"model_stats": found}
+        return views.statistics(registry, None, None)
 
 
 def _add_model_routes(router: APIRouter, registry: ModelRegistry, infer: Handler) -> None:
-    async def built(name: str, asked: int | None) -> BuiltModel:
-        deployment = registry.answering(registry.model(name), asked)
-        return deployment.built or await deployment.load()
-
     async def model_metadata(name: Name, request: Request) -> dict[str, Any]:
         """The model's versions, inputs and outputs."""
-        asked = version_in(request)
-        return views.metadata(registry.model(name), asked, await built(name, asked))
+        return await views.model_metadata(registry, name, version_in(request))
 
     async def model_config(name: Name, request: Request) -> dict[str, Any]:
-        """The model's inputs and outputs, as a Triton configuration."""
-        return views.configuration(name, await built(name, version_in(request)))
+        """The model's configuration, in the form of Triton Inference Server."""
+        return await views.model_config(registry, name, version_in(request))
 
     async def model_ready(name: Name, request: Request) -> dict[str, Any]:
         """Whether the model takes requests."""
-        model, asked = registry.model(name), version_in(request)
-        registry.answering(model, asked)
-        entry = views.index_entry(registry, name, model.number(asked))
-        if entry["state"] != "READY":
-            reason = entry.get("reason", "it is still building")
-            raise ServiceError("not_ready", f"model {name!r} is not ready: {reason}")
+        views.check_ready(registry, name, version_in(request))
         return {"name": name, "ready": True}
 
     async def model_statistics(name: Name, request: Request) -> dict[str, Any]:
         """Counts and times, for one version or for each."""
-        model, asked = registry.model(name), version_in(request)
-        numbers = sorted(model.versions) if asked is None else [model.number(asked)]
-        found = [views.statistics(name, n, registry.deployment(model, n)) for n in numbers]
-        return {"model_stats": found}
+        return views.statistics(registry, name, version_in(request))
 
     def in_path(**examples: str) -> dict[str, Any]:
         """OpenAPI for the parameters that a handler reads by itself."""
@@ -164,7 +142,7 @@ def _add_model_routes(router: APIRouter, registry: ModelRegistry, infer: Handler
 
 
 def _add_repository_routes(
-    router: APIRouter, registry: ModelRegistry, lifecycle: Lifecycle
+    router: APIRouter, registry: ModelRegistry, lifecycle: Lifecycle, loader: Loader
 ) -> None:
     @router.post(
         "/v2/repository/index",
@@ -173,9 +151,7 @@ def _add_repository_routes(
     )
     async def index(request: Request) -> list[dict[str, str]]:
         """Each version of each model, with its state."""
-        only_ready = (await _read(request, _Index)).ready
-        entries = [views.index_entry(registry, m.name, n) for m, n, _ in registry.deployments()]
-        return [entry for entry in entries if entry["state"] == "READY" or not only_ready]
+        return views.index(registry, only_ready=(await _read(request, _Index)).ready)
 
     upload = {"file:1/model.onnx": base64.b64encode(EXAMPLE_FILE.read_bytes()).decode()}
 
@@ -185,9 +161,9 @@ def _add_repository_routes(
         response_class=Response,
     )
     async def load_model(name: Name, request: Request) -> Response:
-        """Upload a model's files, or serve a stored model again."""
+        """Upload a model's files, read its folder again, or serve a stored model again."""
         parameters = (await _read(request, _Load)).parameters
-        await load(registry, lifecycle, name, parameters, share_of(request))
+        await loader.load(name, parameters, share_of(request))
         return Response()
 
     @router.post(

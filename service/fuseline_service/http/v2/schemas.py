@@ -43,18 +43,24 @@ class ModelMetadata(_Response):
     outputs: list[TensorMetadata]
 
 
-class OutputConfig(_Response):
+class _Config(BaseModel):
+    """It also has the other fields of the config that the model was loaded with."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class OutputConfig(_Config):
     name: str
     data_type: str = Field(examples=["TYPE_FP32"])
     dims: list[int] = Field(description="Without any batch axis, unless max_batch_size is 0.")
 
 
 class InputConfig(OutputConfig):
-    format: Literal["FORMAT_NONE"]
+    format: str = Field(examples=["FORMAT_NONE"])
     optional: bool
 
 
-class ModelConfig(_Response):
+class ModelConfig(_Config):
     name: str
     platform: str
     backend: str

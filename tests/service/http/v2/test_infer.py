@@ -11,24 +11,10 @@ import psutil
 import pytest
 from tritonclient.http import InferRequestedOutput
 
+from tests.service.datatypes import EVERY_TYPE, VALUES, assert_same
 from tests.service.harness import COUNTER, eventually, expect, parse, refused
 from tests.service.triton_client import connect, failing, tensor
 
-REALS = [0.1, -0.0, np.nan, np.inf, -np.inf, 65504]
-INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-VALUES = {
-    **{kind: np.array([np.iinfo(kind).min, 1, np.iinfo(kind).max], kind) for kind in INTEGERS},
-    "bool": np.array([True, False, True]),
-    "float16": np.array(REALS, np.float16),
-    "float": np.array(REALS, np.float32),
-    "double": np.array(REALS, np.float64),
-    "string": np.array(["", "naïve ☃", "a\0b"], object),
-}
-EVERY_TYPE = parse(
-    f"g ({', '.join(f'{kind}[{kind}_n] in_{kind}' for kind in VALUES)})"
-    f" => ({', '.join(f'{kind}[{kind}_n] out_{kind}' for kind in VALUES)})"
-    f" {{ {' '.join(f'out_{kind} = Identity(in_{kind})' for kind in VALUES)} }}"
-)
 # As scikit-learn exports a classifier: labels, and a map of probabilities for each row.
 CLASSIFIER = parse("""
     g (float[n, 2] x) => (string[n] label, seq(map(string, float)) probability, float[n, 3] score) {
@@ -47,16 +33,6 @@ def client(service):
     service.serve("v2-counter", COUNTER)
     with connect(service) as connected:
         yield connected
-
-
-def assert_same(result, values):
-    for kind, array in values.items():
-        back = result.as_numpy(f"out_{kind}")
-        if kind == "string":
-            assert [t.decode() if isinstance(t, bytes) else t for t in back] == array.tolist()
-        else:
-            assert (back.dtype, back.shape) == (array.dtype, array.shape)
-            assert back.tobytes() == array.tobytes()
 
 
 @pytest.mark.parametrize("binary_in", [(True,), (False,), (True, False)])

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import onnx
 import pytest
+from tritonclient.http import InferRequestedOutput
 
 from tests.service.harness import adder, ended, eventually, expect, parse, refused, running
 from tests.service.triton_client import connect, failing, tensor
@@ -113,22 +114,60 @@ def test_unloading_ends_the_workers_and_loses_nothing_even_across_a_restart(tmp_
         assert added(client, "sum") == (10, "1")
 
 
+@pytest.mark.slow
+def test_a_load_keeps_its_version_numbers_and_its_config_across_a_restart(tmp_path):
+    config = json.loads(UNTUNED) | {
+        "max_batch_size": 3,
+        "version_policy": {"all": {}},
+        "input": [{"name": "x", "dims": [1], "reshape": {"shape": []}}],
+        "output": [{"name": "y", "dims": [1], "label_filename": "labels.txt"}],
+        "instance_group": [{"count": 2, "kind": "KIND_CPU"}],
+        "dynamic_batching": {"max_queue_delay_microseconds": 100},
+    }
+    files = {f"file:{n}/model.onnx": adder(n) for n in (1, 3)} | {"file:labels.txt": b"\xc3\xa9\n"}
+
+    def best(client, version):
+        x, y = tensor("x", np.zeros((1, 1), np.int64)), InferRequestedOutput("y", class_count=1)
+        return client.infer("sum", [x], version, [y]).as_numpy("y")[0, 0].decode()
+
+    with running(tmp_path) as service, connect(service) as client:
+        for _ in range(2):  # a retry changes nothing
+            client.load_model("sum", config=json.dumps(config), files=files)
+            assert states(client, "sum") == {"1": "READY", "3": "READY"}
+        with failing(400, "never used again", "'file:4/'"):
+            client.load_model("sum", config=UNTUNED, files={"file:2/model.onnx": adder(2)})
+
+    with running(tmp_path) as service, connect(service) as client:
+        assert [best(client, version) for version in ("1", "")] == ["1:0:é", "3:0:é"]
+        assert service.get("/models/sum")["workers"] == 2
+        reported = client.get_model_config("sum")
+        first_only = reported | {"version_policy": {"specific": {"versions": [1]}}}
+        client.load_model("sum", config=json.dumps(first_only))
+        assert states(client, "sum") == {"1": "READY", "3": "UNAVAILABLE"}
+        assert best(client, "") == "1:0:é"
+        with failing(404, "version_policy"):
+            best(client, "3")
+        client.load_model("sum", config=json.dumps(reported))
+        assert best(client, "") == "3:0:é"
+        client.load_model("sum", config=UNTUNED, files={"file:8/model.onnx": adder(3)})
+        assert added(client, "sum") == (3, "8")
+
+
 @pytest.mark.parametrize(
     ("config", "path", "words"),
     [
-        ({"max_batch_size": 8}, "1/model.onnx", "'max_batch_size'"),
-        ({"dynamic_batching": {"max_queue_delay_microseconds": 9}}, "1/model.onnx", "no settings"),
+        ({"max_batchsize": 8}, "1/model.onnx", "max_batchsize"),
         ({"sequence_batching": {}}, "1/model.onnx", "no sequences"),
         ({"ensemble_scheduling": {}}, "1/model.onnx", "no ensembles"),
-        ({"instance_group": [{"count": 2}]}, "1/model.onnx", "workers"),
+        ({"input": [{"name": "z"}], "max_batch_size": 0}, "1/model.onnx", "input 'z'"),
         ({"backend": "python"}, "1/model.onnx", "only ONNX"),
         ({"name": "other"}, "1/model.onnx", "'name'"),
-        ({"parameters": {"threads": {"string_value": "1"}}}, "1/model.onnx", "no option 'threads'"),
+        ({"parameters": {"tunning": {"string_value": "1"}}}, "1/model.onnx", "mean 'tuning'"),
         ({"parameters": {"tuning": "off"}}, "1/model.onnx", "string_value"),
         ([], "1/model.onnx", "JSON object"),
-        ({}, "model.onnx", "one version's folder"),
+        ({}, "model.onnx", "a version's folder"),
         ({}, "1/model.py", "no 'file:1/model.onnx'"),
-        ({}, "5/model.onnx", "can't be chosen"),
+        ({"version_policy": {"specific": {"versions": [1]}}}, "5/model.onnx", "version 1"),
     ],
 )
 def test_a_load_that_would_not_be_obeyed_is_refused(client, config, path, words):

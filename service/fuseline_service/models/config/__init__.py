@@ -1,0 +1,1 @@
+"""A model's configuration in the form of Triton Inference Server, as in a config.pbtxt."""
