@@ -42,11 +42,12 @@ ENV PATH=/opt/fuseline/bin:$PATH \
     TMPDIR=/data/scratch \
     FUSELINE_DATA_DIR=/data \
     FUSELINE_HOST=0.0.0.0 \
+    FUSELINE_GRPC_PORT=8001 \
     ORT_DISABLE_TELEMETRY=1
 WORKDIR /data
 USER 10001:10001
 VOLUME /data
-EXPOSE 8000
+EXPOSE 8000 8001
 # A cold driver can take two minutes to answer.
 HEALTHCHECK --start-period=3m --timeout=10s CMD ["python", "-c", "import http.client, os; \
 c = http.client.HTTPConnection('127.0.0.1', int(os.getenv('FUSELINE_PORT') or 8000)); \
@@ -60,9 +61,9 @@ COPY --from=cpu-dependencies /opt/fuseline /opt/fuseline
 COPY --from=package /opt/fuseline /opt/fuseline
 ENV FUSELINE_DEVICE=cpu
 
-# Last, so that it is the default. The CUDA libraries and Triton come from pip, and the driver from
-# the host. NVIDIA's container toolkit reads the NVIDIA_ variables, and refuses too old a driver.
-# Some Kubernetes hosts mount the driver under /usr/local/nvidia.
+# Last, so that it is the default. The CUDA libraries and the Triton compiler come from pip, and the
+# driver from the host. NVIDIA's container toolkit reads the NVIDIA_ variables, and refuses too old
+# a driver. Some Kubernetes hosts mount the driver under /usr/local/nvidia.
 FROM service AS gpu
 COPY --from=gpu-dependencies /opt/fuseline /opt/fuseline
 COPY --from=package /opt/fuseline /opt/fuseline

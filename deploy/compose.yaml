@@ -15,7 +15,7 @@ services:
       # Models to serve from the start: NAME=SOURCE, with spaces between several.
       FUSELINE_MODEL: ${FUSELINE_MODEL:-}
       HF_TOKEN: ${HF_TOKEN:-}
-    ports: ["127.0.0.1:8000:8000"]
+    ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"] # HTTP and gRPC
     volumes: ["models:/data"]
     deploy:
       resources:

@@ -28,6 +28,7 @@ CASES = {
             "gpu": {"count": 2},
             "models": {"a": "hf://org/repo?pooling=mean&precision=int8", "b": "/store/my model"},
             "hub": {"secret": "hub"},
+            "modelRepositoryClaim": "triton",
             "store": {**S3, "region": "r", "endpoint": "http://s3:8333", "credentialsSecret": "s3"},
             "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
             "env": {"FUSELINE_MAX_UPLOAD_BYTES": 8_000_000_000},
@@ -105,6 +106,26 @@ def test_the_chart_lints_and_a_restricted_namespace_takes_all_that_it_renders(cl
         response = cluster.create(manifest)
         expect(response, 201)
         assert "warning" not in response.headers
+
+
+def test_the_service_leads_to_both_ports_of_the_image():
+    image = dockerfile.config("gpu")
+    named = {port["name"]: port["containerPort"] for port in container("alone")["ports"]}
+    ports = rendered("alone")["Service"]["spec"]["ports"]
+    assert {port["port"]: named[port["targetPort"]] for port in ports} == {
+        8000: image.port,
+        8001: image.grpc_port,
+    }
+
+
+def test_a_model_repository_is_mounted_read_only_where_the_service_looks():
+    variables = {each["name"]: each.get("value") for each in container("s3")["env"]}
+    mount = {
+        "name": "models",
+        "mountPath": variables["FUSELINE_MODEL_REPOSITORY"],
+        "readOnly": True,
+    }
+    assert mount in container("s3")["volumeMounts"]
 
 
 def test_the_cluster_does_refuse_a_misspelt_field_and_a_pod_without_a_security_context(cluster):

@@ -24,6 +24,11 @@ def test_the_service_gets_a_gpu_unless_the_cpu_file_is_added():
     assert (gpu["build"]["target"], cpu["build"]["target"]) == ("gpu", "cpu")
 
 
+def test_both_ports_of_the_image_are_published():
+    image, ports = dockerfile.config("gpu"), services("compose.yaml")["fuseline"]["ports"]
+    assert [port["target"] for port in ports] == [image.port, image.grpc_port]
+
+
 def test_the_models_come_from_the_shell(monkeypatch):
     monkeypatch.setenv("FUSELINE_MODEL", models := "a=hf://org/repo?pooling=mean&precision=int8")
     assert services("compose.yaml")["fuseline"]["environment"]["FUSELINE_MODEL"] == models

@@ -34,6 +34,7 @@ def test_an_image_names_its_device_and_writes_to_its_volume_alone(monkeypatch, t
             monkeypatch.setenv(name, value)
     settings = Settings.read()
     assert (settings.device, settings.host, settings.port) == (device, "0.0.0.0", image.port)
+    assert settings.grpc_port == image.grpc_port == 8001
     written = settings.data_dir, image.environment["HOME"], image.environment["TMPDIR"]
     assert all(Path(folder).is_relative_to(image.volume) for folder in written)
     assert image.user == "10001:10001"

@@ -16,6 +16,9 @@ keys:
 #   minilm: hf://Xenova/all-MiniLM-L6-v2?pooling=mean&precision=int8
 models: {}
 
+# An existing claim that holds a Triton Inference Server model repository. It is only read.
+modelRepositoryClaim: ""
+
 hub:
   # For private or gated models: a Secret with the entry `token`.
   secret: ""
@@ -81,6 +84,7 @@ timing:
 service:
   type: ClusterIP
   port: 8000
+  grpcPort: 8001
   annotations: {}
 
 serviceMonitor:

@@ -26,6 +26,7 @@ class Config:
     workdir: str = "/"
     volume: str | None = None
     port: int | None = None
+    grpc_port: int | None = None
     entrypoint: list[str] = field(default_factory=list)
     command: list[str] = field(default_factory=list)
     healthcheck: list[str] = field(default_factory=list)
@@ -41,7 +42,7 @@ class Config:
             case "VOLUME":
                 self.volume = rest
             case "EXPOSE":
-                self.port = int(rest)
+                self.port, self.grpc_port = map(int, rest.split())
             case "ENTRYPOINT":
                 self.entrypoint = json.loads(rest)
             case "CMD":

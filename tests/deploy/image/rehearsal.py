@@ -15,6 +15,7 @@ from tests.deploy.image import dockerfile
 from tests.deploy.image.chroot import built, container
 from tests.deploy.programs import free_ports, need, started
 from tests.service.harness import Service, encoder, error_against_source, eventually, tokens
+from tests.service.triton_grpc import connect
 
 USER = 10001
 KEY = "rehearsal-key"
@@ -44,6 +45,7 @@ def run(target, volume, *command, **environment):
 def serving(volume, port):
     config = dockerfile.config("cpu")
     given = {"FUSELINE_HOST": "127.0.0.1", "FUSELINE_PORT": port, "FUSELINE_ADMIN_KEY": KEY}
+    given["FUSELINE_GRPC_PORT"] = 0
     command = [*container("cpu", volume, **given), *config.entrypoint, *config.command]
     headers, log = {"Authorization": f"Bearer {KEY}"}, volume.parent / "service.log"
     with (
@@ -67,6 +69,8 @@ def test_the_cpu_image_serves_as_its_user_and_keeps_its_models_in_the_volume(vol
         assert {child.uids().effective for child in service.children()} == {USER}
         assert run("cpu", volume, *check, FUSELINE_PORT=port).returncode == 0
         assert all(service.http.get(page).is_success for page in ("/", "/docs"))
+        with connect(service) as client:
+            assert client.is_model_ready("m")
     assert run("cpu", volume, *check, FUSELINE_PORT=port).returncode == 1
 
     with serving(volume, port) as service:

@@ -21,6 +21,10 @@
 - name: FUSELINE_MODEL
   value: {{ join " " $flags | quote }}
 {{- end }}
+{{- if .Values.modelRepositoryClaim }}
+- name: FUSELINE_MODEL_REPOSITORY
+  value: /models
+{{- end }}
 {{- with .Values.hub.secret }}
 - name: HF_TOKEN
   valueFrom:

@@ -52,6 +52,7 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           ports:
             - {name: http, containerPort: 8000}
+            - {name: grpc, containerPort: 8001}
           env:
             {{- include "fuseline.environment" . | nindent 12 }}
           {{- with .Values.store.credentialsSecret }}
@@ -87,6 +88,9 @@ spec:
             {{- if .Values.store.claim }}
             - {name: store, mountPath: /store}
             {{- end }}
+            {{- if .Values.modelRepositoryClaim }}
+            - {name: models, mountPath: /models, readOnly: true}
+            {{- end }}
       volumes:
         - name: data
           {{- if $shared }}
@@ -97,6 +101,10 @@ spec:
         {{- with .Values.store.claim }}
         - name: store
           persistentVolumeClaim: {claimName: {{ quote . }}}
+        {{- end }}
+        {{- with .Values.modelRepositoryClaim }}
+        - name: models
+          persistentVolumeClaim: {claimName: {{ quote . }}, readOnly: true}
         {{- end }}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
