@@ -32,7 +32,8 @@ def choose_model(names: Collection[str], wanted: str | None, source: str) -> str
             f"{source} holds no ONNX file; export one with `optimum-cli export onnx --model"
             f" {checkpoint} FOLDER`, and give that folder. A reranker also needs `--task"
             " text-classification`. The command comes from `pip install"
-            " 'optimum-onnx[onnxruntime]' sentence-transformers`",
+            " 'optimum-onnx[onnxruntime]' sentence-transformers`, in a virtual environment of its"
+            " own",
         )
     if wanted is None:
         usual = [name for name in _USUAL if name in models]
