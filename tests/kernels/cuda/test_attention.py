@@ -75,6 +75,7 @@ def test_hidden_keys_count_where_the_live_scores_are_lower_still(backend, form):
     np.testing.assert_array_equal(out, np.float32(0.5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("view", [BY_KEY, SQUARE], ids=["by-key", "square"])
 def test_another_mask_can_lift_a_key_out_of_a_mild_fill(backend, view):
     lift = floats(B, M) if view == BY_KEY else floats(B, N, M)

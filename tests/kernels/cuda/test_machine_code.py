@@ -152,7 +152,8 @@ def waits(launch):
     return [int(found[1], 16) for _, name, found in code if name.startswith("WARPGROUP.DEPBAR")]
 
 
-@pytest.mark.parametrize("name", ["gated", pytest.param("pointwise", marks=SLOW)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gated", "pointwise"])
 def test_the_default_tf32_product_neither_rounds_in_registers_nor_waits_for_each_step(name):
     backend, problem = targets.select("sm_90"), REAL_SIZED[name]
     found = launches(backend, problem, backend.candidates(problem, "auto")[:1])
@@ -180,6 +181,7 @@ def test_the_persistent_product_stores_by_tma(capability, specialized):
     assert len(cubin.boxes) == 5 and len(set(cubin.boxes[2:])) == 1
 
 
+@pytest.mark.slow
 def test_no_tf32_operand_is_overwritten_while_a_wgmma_reads_it():
     """A convolution gathers its pixels, so it has to round them in registers."""
     backend, problem = targets.select("sm_90"), REAL_SIZED["convolution"]

@@ -133,6 +133,7 @@ def small_card(backend, multiprocessors):
     return CudaBackend(Card("small", limits), "staged")
 
 
+@pytest.mark.slow
 def test_the_depth_is_split_in_one_launch_as_far_as_multiprocessors_are_idle(backend, standin):
     case = replace(CASES["linear-split"], sizes=cases.rows(3, 20, 70))
     backend = small_card(backend, 18)
@@ -140,6 +141,7 @@ def test_the_depth_is_split_in_one_launch_as_far_as_multiprocessors_are_idle(bac
     assert [launch.grid for launch in standin.launches] == [(3, 6, 1), (6, 3, 1), (15, 1, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["convolution-residual", "convolution-dense-pointwise"])
 def test_a_convolution_splits_its_depth(backend, standin, name):
     case = replace(CASES[name], sizes=({"b": 1, "n": 5, "m": 4},))

@@ -81,11 +81,11 @@ def image(folder, layers, axes=("height", "width")):
     ("depth", "down", "up", "join"),
     [
         (5, "conv", "resize", "add"),
-        (5, "floor", "transposed", "concat"),
-        (4, "ceil", "resize", "concat"),
-        (4, "same", "padded", "concat"),
-        (3, "floor", "shuffle", "add"),
-        (1, "conv", "transposed", "concat"),
+        pytest.param(5, "floor", "transposed", "concat", marks=pytest.mark.slow),
+        pytest.param(4, "ceil", "resize", "concat", marks=pytest.mark.slow),
+        pytest.param(4, "same", "padded", "concat", marks=pytest.mark.slow),
+        pytest.param(3, "floor", "shuffle", "add", marks=pytest.mark.slow),
+        pytest.param(1, "conv", "transposed", "concat", marks=pytest.mark.slow),
     ],
 )
 def test_a_unet_asks_for_multiples_of_its_stride(tmp_path, depth, down, up, join):

@@ -91,6 +91,7 @@ def test_a_verdict_on_one_models_weights_is_not_handed_on(tmp_path):
     assert set(outcomes(built.plan)) == {"applied"}
 
 
+@pytest.mark.slow
 def test_what_a_verdict_kept_from_being_tuned_is_tuned_on_the_next_hit(tmp_path):
     settings = {"cache": MemoryCache(), "tuning": "measure"}
     Workshop(tmp_path, layers()).build(backend=Wrong(), **settings)

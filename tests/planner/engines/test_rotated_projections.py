@@ -9,6 +9,7 @@ from tests.kernels.cuda.fixtures import card  # noqa: F401
 from tests.planner.engines.test_attention import HEADS, SIZE, attend, rotated, scores
 from tests.planner.nets import Net
 from tests.planner.unverified import Unverified, checked
+from tests.suites import sampled
 
 pytestmark = pytest.mark.usefixtures("card")
 STYLES = ["half-split", "interleaved", "by halves", "by pairs", "partial"]
@@ -37,7 +38,7 @@ def on_cuda(net, *outputs):
     return plan
 
 
-@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("style", sampled(STYLES, fast=["half-split"]))
 def test_queries_and_keys_are_turned_by_their_projection(style):
     net = Net()
     (q, k, v), turns = projected(net), tables(net)
@@ -62,6 +63,7 @@ def test_a_lone_projection_turns_its_result_by_tables_for_each_row_of_the_batch(
     )
 
 
+@pytest.mark.slow
 def test_a_result_that_is_also_needed_unturned_is_turned_apart():
     net = Net()
     (q, k, _), turns = projected(net), tables(net)
@@ -71,12 +73,14 @@ def test_a_result_that_is_also_needed_unturned_is_turned_apart():
     )
 
 
+@pytest.mark.slow
 def test_heads_with_tables_of_their_own_are_turned_apart():
     net = Net()
     q = projected(net)[0]
     assert rotations(on_cuda(net, rotated(net, q, "half-split", *tables(net, HEADS)))) == (0, 1)
 
 
+@pytest.mark.slow
 def test_tables_that_the_same_product_computes_are_applied_apart():
     net = Net()
     q, k, v = projected(net, 1)

@@ -15,6 +15,7 @@ from fuseline_planner.pipeline.build import build
 from fuseline_planner.runtime.sessions import SessionSettings
 from fuseline_planner.runtime.steps import Chunk, StepSession, shared_weights
 from tests import decoders, text_models
+from tests.suites import sampled
 
 
 def planned(folder, model, files=None, **options):
@@ -50,7 +51,10 @@ def error_in_steps(folder, ids, expected):
     return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3", "gemma3_text", "phi", "phi3", "glm"])
+@pytest.mark.parametrize(
+    "family",
+    sampled(["gpt2", "qwen3", "gemma3_text", "phi", "phi3", "glm"], fast=["gpt2", "gemma3_text"]),
+)
 def test_the_logits_of_each_family_are_those_of_transformers(tmp_path, family):
     plan = planned(tmp_path, decoders.load(f"decoders/{family}"))
     assert plan.text.tasks == ("generate",), plan.text.reason
@@ -60,7 +64,7 @@ def test_the_logits_of_each_family_are_those_of_transformers(tmp_path, family):
         assert error_in_steps(tmp_path, expected["ids"].tolist(), expected["logits"]) < 1e-4
 
 
-@pytest.mark.parametrize("exporter", ["dynamo", "script"])
+@pytest.mark.parametrize("exporter", sampled(["dynamo", "script"], fast=["dynamo"]))
 def test_the_logits_of_a_mixture_of_experts_are_the_sources(tmp_path, exporter):
     model, ids = decoders.load(f"decoders/mixtral_cache.{exporter}"), decoders.prompt(50)
     assert planned(tmp_path, model).text.generation.batching
@@ -72,11 +76,11 @@ def test_the_logits_of_a_mixture_of_experts_are_the_sources(tmp_path, exporter):
     ("file", "precision", "batches"),
     [
         ("smollm_cache.dynamo", "auto", True),
-        ("smollm_cache.script", "auto", True),
-        ("published/smollm.optimum", "int8", True),
+        pytest.param("smollm_cache.script", "auto", True, marks=pytest.mark.slow),
+        pytest.param("published/smollm.optimum", "int8", True, marks=pytest.mark.slow),
         ("published/smollm.genai", "auto", True),
-        ("published/smollm.int8", "auto", False),
-        ("published/smollm.int8", "int8", True),
+        pytest.param("published/smollm.int8", "auto", False, marks=pytest.mark.slow),
+        pytest.param("published/smollm.int8", "int8", True, marks=pytest.mark.slow),
     ],
 )
 def test_each_form_of_a_decoder_steps_on_our_kernels_and_the_same_weights(
@@ -93,6 +97,7 @@ def test_each_form_of_a_decoder_steps_on_our_kernels_and_the_same_weights(
     assert len(packed) >= 9 and packed <= {each.name for each in StepFormat.read(tmp_path).shared}
 
 
+@pytest.mark.slow
 def test_joining_the_kernels_into_chains_changes_no_bit(tmp_path, monkeypatch):
     def built(name):
         (folder := tmp_path / name).mkdir()
@@ -108,6 +113,7 @@ def test_joining_the_kernels_into_chains_changes_no_bit(tmp_path, monkeypatch):
     assert few == 2 < many  # the layers, and the head
 
 
+@pytest.mark.slow
 def test_inputs_and_outputs_are_found_whatever_their_names(tmp_path):
     model = decoders.load("decoders/gpt2")
     ports = (*model.graph.input, *model.graph.output)
@@ -120,6 +126,7 @@ def test_inputs_and_outputs_are_found_whatever_their_names(tmp_path):
     assert planned(tmp_path, model, longer).text.max_length == 160  # where its own table ends
 
 
+@pytest.mark.slow
 def test_a_merged_decoder_generates_with_its_second_branch(tmp_path):
     model = decoders.load()
     graph, flag = (
@@ -195,6 +202,7 @@ def with_scores_changed(**steps):
     return model
 
 
+@pytest.mark.slow
 def test_a_mask_that_is_scaled_with_the_scores_is_read(tmp_path):
     """CodeGen divides its scores after it has added the mask."""
     model = with_scores_changed(Add=[np.zeros((4, 1, 1), "f")], Div=[np.array(4, "f")])
@@ -207,10 +215,22 @@ def test_a_mask_that_is_scaled_with_the_scores_is_read(tmp_path):
 @pytest.mark.parametrize(
     ("model", "words"),
     [
-        (lambda: decoders.load("published/whisper_decoder.optimum"), "encoder-decoder"),
+        pytest.param(
+            lambda: decoders.load("published/whisper_decoder.optimum"),
+            "encoder-decoder",
+            marks=pytest.mark.slow,
+        ),
         (lambda: decoders.load("smollm.dynamo"), "--task text-generation-with-past"),
-        (lambda: with_scores_changed(Tanh=[]), "not recognised: only a scale and masks"),
-        (lambda: with_scores_changed(Add=[np.float32([1, 2, 3, 4]).reshape(4, 1, 1)]), "a bias"),
+        pytest.param(
+            lambda: with_scores_changed(Tanh=[]),
+            "not recognised: only a scale and masks",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            lambda: with_scores_changed(Add=[np.float32([1, 2, 3, 4]).reshape(4, 1, 1)]),
+            "a bias",
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["whisper", "no-cache", "soft-capping", "bias"],
 )

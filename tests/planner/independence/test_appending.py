@@ -11,6 +11,7 @@ from tests.planner.building import FIXTURES, Workshop
 from tests.planner.independence.test_padding import HEADS, WIDTH, encoder, relative_bias
 from tests.planner.nets import LOWEST, Net
 from tests.planner.unverified import Unverified
+from tests.suites import sampled
 
 PUBLISHED = FIXTURES / "published"
 APPENDED = 6
@@ -176,7 +177,13 @@ def test_optimums_files_have_key_padding_that_may_be_extended(name):
     assert extends(plan) and extends(plan, past_sequence_length=0)
 
 
-@pytest.mark.parametrize("name", ["published/minilm.fp16", "published/minilm.bf16", "t5.script"])
+@pytest.mark.parametrize(
+    "name",
+    sampled(
+        ["published/minilm.fp16", "published/minilm.bf16", "t5.script"],
+        fast=["published/minilm.fp16"],
+    ),
+)
 def test_the_probe_confirms_it(tmp_path, name):
     padding = Workshop(tmp_path, FIXTURES / f"{name}.onnx").build().plan.padding
     assert padding.extensible and padding.reason is None, padding.reason
@@ -190,6 +197,7 @@ def test_optimums_mask_hides_every_number_but_1():
     assert [node.op_type for node in plan.lowered.graph].count("Equal") == 1
 
 
+@pytest.mark.slow
 def test_a_mask_longer_than_the_cache_and_the_tokens_gets_the_sources_answer(tmp_path):
     plan = Unverified(path := FIXTURES / "smollm_cache.script.onnx")
     feeds = plan.feeds()

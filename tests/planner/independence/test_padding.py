@@ -162,6 +162,7 @@ def wander(rng, net, x, weights):
     return (x * weights).sum(1) if rng.random() < 0.5 else net.Neg(x)
 
 
+@pytest.mark.slow
 def test_what_is_shown_of_random_graphs_is_so():
     skipped = extended = 0
     for seed in range(60):

@@ -8,8 +8,11 @@ from tests.planner.building import FIXTURES
 from tests.planner.nets import LOWEST, Net
 from tests.planner.partition.rewrites import respelled
 from tests.planner.unverified import Unverified
+from tests.suites import sampled
 
 WIDTH = 8
+EXPORTS = sorted(FIXTURES.glob("*.onnx"))
+QUICK = [FIXTURES / f"{name}.dynamo.onnx" for name in ("minilm", "mixtral", "smollm_cache", "vit")]
 
 
 def seeds(fast, total):
@@ -74,7 +77,7 @@ def test_a_random_graph_keeps_its_results_and_its_counts(seed):
 
 
 @pytest.mark.parametrize("seed", seeds(1, 4))
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*.onnx")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sampled(EXPORTS, fast=QUICK), ids=lambda path: path.stem)
 def test_a_respelled_export_keeps_its_results_and_its_counts(path, seed):
     plain = Unverified(path)
     other = Unverified(respelled(onnx.load(path), np.random.default_rng(seed)), like=plain)

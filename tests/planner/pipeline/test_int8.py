@@ -151,6 +151,7 @@ def test_the_rounding_inside_both_branches_of_an_if_is_replaced(tmp_path):
             assert distance(y[0], x[0] @ weight * 0.01) < allowed
 
 
+@pytest.mark.slow
 def test_the_layer_that_loses_most_moves_and_the_cache_does_not_pass_that_on(tmp_path):
     cache, feeds = MemoryCache(), {"x": normal(2, 9, WIDTH)}
     mild = Workshop(tmp_path / "mild", stack([0] * 6))
@@ -173,6 +174,7 @@ def test_the_samples_decide_which_layers_move(tmp_path):
     assert shop.error(sample) == pytest.approx(plan.verification.relative_error, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_tighter_tolerance_moves_more_layers(tmp_path):
     shop = Workshop(tmp_path, stack([0] * 6))
     whole = shop.build(precision="int8").plan.verification.relative_error
@@ -181,7 +183,7 @@ def test_a_tighter_tolerance_moves_more_layers(tmp_path):
     assert plan.verification.relative_error < 0.7 * whole
 
 
-@pytest.mark.parametrize("copied", [False, True])
+@pytest.mark.parametrize("copied", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_built_model_holds_no_float_copy_of_a_quantised_product(tmp_path, copied):
     shop = Workshop(tmp_path, tied_decoder(copied))
     plan = shop.build(precision="int8").plan

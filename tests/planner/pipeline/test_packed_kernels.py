@@ -61,6 +61,7 @@ def test_a_faulty_packed_kernel_costs_its_own_partitions_alone(tmp_path, export,
     assert plan.verification.scope == "model"
 
 
+@pytest.mark.slow
 def test_no_padded_kernel_is_built_and_the_packed_ones_are_tuned_and_cached(tmp_path):
     shop, backend, cache = (
         Workshop(tmp_path, FIXTURES / "minilm.dynamo.onnx"),

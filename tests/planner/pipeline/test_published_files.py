@@ -9,6 +9,7 @@ from fuseline_kernels.targets import select
 from fuseline_planner.contract.errors import InvalidOptions
 from tests.planner.building import FIXTURES, Workshop
 from tests.planner.pipeline.test_zoo import transformer
+from tests.suites import sampled
 
 ENCODER = transformer(2, 5, 6)
 APPLIED = {
@@ -34,7 +35,9 @@ def check_all_applied(plan, name, **more):
     assert plan.work_share > 0.9
 
 
-@pytest.mark.parametrize("name", APPLIED)
+@pytest.mark.parametrize(
+    "name", sampled(APPLIED, fast=["minilm.optimum", "minilm.O2", "smollm.optimum"])
+)
 def test_every_attention_projection_and_norm_is_applied_and_verified(tmp_path, name):
     plan = workshop(tmp_path, name).build().plan
     check_all_applied(plan, name)
@@ -55,7 +58,9 @@ def test_each_is_planned_for_an_h100(tmp_path, name):
     assert list((shop.output / "kernels").glob("*.cubin"))
 
 
-@pytest.mark.parametrize("name", ["minilm.optimum", "minilm.fp16", "minilm.bf16"])
+@pytest.mark.parametrize(
+    "name", sampled(["minilm.optimum", "minilm.fp16", "minilm.bf16"], fast=["minilm.optimum"])
+)
 def test_padding_can_be_skipped_at_each_precision(tmp_path, name):
     plan = workshop(tmp_path, name).build(padding="skip").plan
     check_all_applied(plan, name)

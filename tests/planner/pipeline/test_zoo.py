@@ -6,6 +6,7 @@ import pytest
 
 from tests.planner.building import FIXTURES, Workshop
 from tests.planner.unverified import Unverified
+from tests.suites import sampled
 
 
 def transformer(blocks, norms, linear, **others):
@@ -45,7 +46,9 @@ CONVOLUTIONS = {
 EXPORTS = [f"{name}.{exporter}" for name in APPLIED for exporter in ("dynamo", "script")]
 
 
-@pytest.mark.parametrize("export", EXPORTS)
+@pytest.mark.parametrize(
+    "export", sampled(EXPORTS, fast=[f"{name}.dynamo" for name in APPLIED] + ["minilm.script"])
+)
 def test_every_block_is_applied_and_verified(tmp_path, export):
     name = export.partition(".")[0]
     plan = Workshop(tmp_path, FIXTURES / f"{export}.onnx").build().plan

@@ -12,6 +12,7 @@ from fuseline_service.text.batches import model_inputs
 from fuseline_service.text.tokenizer import Reading, TextTokenizer
 from fuseline_service.worker.runner import Runner
 from tests import text_models as tiny
+from tests.suites import sampled
 from tests.text_models import MEAN, Stock, companions, decoder, encoder, export, sentence
 
 TEXTS = [sentence(length) for length in (9, 1, 30, 4)]
@@ -57,7 +58,7 @@ def close(actual, wanted):
     np.testing.assert_allclose(actual, wanted, atol=2e-5)
 
 
-@pytest.mark.parametrize("mode", POOLINGS)
+@pytest.mark.parametrize("mode", sampled(POOLINGS, fast=["cls", "mean"]))
 def test_each_pooling_is_right_in_a_padded_batch_and_skips_the_padding(tmp_path, mode):
     built = Built(tmp_path, encoder(), {"1_Pooling/config.json": {"pooling_mode": mode}})
     close(built.rows(), expected(encoder(), POOLINGS[mode]))
@@ -66,7 +67,10 @@ def test_each_pooling_is_right_in_a_padded_batch_and_skips_the_padding(tmp_path,
     assert [port.name for port in built.signature.outputs] == ["last_hidden_state"]
 
 
-@pytest.mark.parametrize(("option", "mode"), [("last", "lasttoken"), ("mean", "mean")])
+@pytest.mark.parametrize(
+    ("option", "mode"),
+    [("last", "lasttoken"), pytest.param("mean", "mean", marks=pytest.mark.slow)],
+)
 def test_a_decoder_is_pooled_with_an_empty_cache_and_still_takes_a_past(tmp_path, option, mode):
     built = Built(tmp_path, decoder(), {}, pooling=option)
     close(built.rows(), expected(decoder(), POOLINGS[mode]))
@@ -97,7 +101,14 @@ def test_a_models_own_sentence_embedding_is_used(tmp_path):
     assert (built.text.pooling, built.text.dimensions) == ((), 7)
 
 
-@pytest.mark.parametrize(("form", "tolerance"), [("O2", 1e-4), ("fp16", 1e-2), ("q4", 1e-4)])
+@pytest.mark.parametrize(
+    ("form", "tolerance"),
+    [
+        ("O2", 1e-4),
+        pytest.param("fp16", 1e-2, marks=pytest.mark.slow),
+        pytest.param("q4", 1e-4, marks=pytest.mark.slow),
+    ],
+)
 def test_published_forms_are_pooled(tmp_path, form, tolerance):
     built = Built(tmp_path, encoder(form))
     wanted = expected(encoder(form), POOLINGS["mean"])
@@ -156,7 +167,10 @@ def test_labels_and_their_scoring(tmp_path):
     assert built.plan.padding.skipped
 
 
-@pytest.mark.parametrize(("problem", "scoring"), [("regression", "none"), (None, "sigmoid")])
+@pytest.mark.parametrize(
+    ("problem", "scoring"),
+    [pytest.param("regression", "none", marks=pytest.mark.slow), (None, "sigmoid")],
+)
 def test_one_score_gets_a_sigmoid_unless_it_is_a_regression(tmp_path, problem, scoring):
     built = Built(tmp_path, tiny.with_head(1), {"config.json": {"problem_type": problem}})
     assert TextFormat.read(built.folder).scoring == scoring
@@ -166,12 +180,23 @@ def test_one_score_gets_a_sigmoid_unless_it_is_a_regression(tmp_path, problem, s
     ("files", "words"),
     [
         ({}, "option `pooling`"),
-        (MEAN | {"tokenizer.json": None}, "without 'tokenizer.json'"),
-        (MEAN | {"modules.json": tiny.modules("Pooling", "LSTM")}, "models.LSTM"),
-        ({"1_Pooling/config.json": {"pooling_mode": "median"}}, "'median'"),
-        (
+        pytest.param(
+            MEAN | {"tokenizer.json": None}, "without 'tokenizer.json'", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            MEAN | {"modules.json": tiny.modules("Pooling", "LSTM")},
+            "models.LSTM",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            {"1_Pooling/config.json": {"pooling_mode": "median"}},
+            "'median'",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
             MEAN | {"modules.json": tiny.modules("Pooling", "Dense"), "2_Dense/config.json": {}},
             "2_Dense/model.safetensors",
+            marks=pytest.mark.slow,
         ),
     ],
 )

@@ -53,6 +53,7 @@ def test_roundings_that_a_right_kernel_turns_in_a_quantiser_are_no_mismatch(tmp_
     assert plan.runtime.ort_fusions
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["minilm.script", "smollm.script"])
 def test_a_quantised_model_keeps_its_kernels_and_onnx_runtimes_fusions(tmp_path, name):
     quantize_dynamic(FIXTURES / f"{name}.onnx", tmp_path / "quantised.onnx")

@@ -122,6 +122,7 @@ def build_with_a_crashing_kernel(folder):
     Workshop(folder, layers()).build(backend=Crashing(), journal=folder / "journal")
 
 
+@pytest.mark.slow
 def test_a_build_that_crashed_starts_again_without_that_kernel(tmp_path):
     def exit_code():
         spawn = multiprocessing.get_context("spawn")

@@ -100,6 +100,7 @@ def test_plan_prints_a_table_and_each_reason_once_and_can_fail_on_a_fallback(fus
     assert result.stderr.startswith("error: 3 of ")
 
 
+@pytest.mark.slow
 def test_a_model_that_is_left_to_onnx_runtime_fails_on_its_work_share_and_is_told_why(fuseline):
     net = Net()
     y = net.Relu(net.Conv(net.input("x", 1, 8, 6, 6), net.weight(8, 8, 3, 3)))
@@ -114,6 +115,7 @@ def test_a_model_that_is_left_to_onnx_runtime_fails_on_its_work_share_and_is_tol
     assert "100% is in inherited partitions" in summary
 
 
+@pytest.mark.slow
 def test_with_json_the_graph_goes_to_standard_error_and_shows_names_as_text(fuseline):
     net = Net()
     onnx.save(net.model(net.Neg(net.input(HOSTILE, 3))), "negate.onnx")
@@ -154,6 +156,7 @@ def test_a_reader_that_has_left_ends_the_command_quietly(service):
     assert (result.returncode, result.stderr) == (141, b"")
 
 
+@pytest.mark.slow
 def test_plan_removes_the_step_model_of_an_earlier_plan_from_its_output(fuseline, tmp_path):
     (out := tmp_path / "out").mkdir()
     for name in ("plan.json", "step.json", "step.onnx", "step.onnx.data"):
@@ -193,6 +196,7 @@ def test_a_bad_setting_is_named_as_it_was_given():
     fails_with(spawned("serve", FUSELINE_PORT="eighty"), "FUSELINE_PORT", "eighty")
 
 
+@pytest.mark.slow
 def test_asking_for_cuda_without_it_is_an_error_at_start():
     fails_with(spawned("serve", "--device", "cuda"), "'cuda' can't be used")
 
@@ -205,6 +209,7 @@ def test_auto_says_what_it_chose_and_why_and_the_data_directory_is_locked(tmp_pa
         fails_with(spawned("serve"), "another service is using it")
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_a_sentence():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -274,6 +274,7 @@ def test_what_a_server_says_shows_as_text(fuseline):
     assert (table + as_json).replace("\n", "").isprintable()
 
 
+@pytest.mark.slow
 def test_an_upload_or_a_delete_that_breaks_callers_warns_and_succeeds(admin, guarded):
     guarded.serve("unfit", adder(1))
     Path("unfit.onnx").write_bytes(parse("g (int64[n] x) => (int64[n] z) { z = Neg(x) }"))

@@ -130,6 +130,7 @@ def test_plan_and_bench_take_a_folder(fuseline, tmp_path):  # noqa: F811
     fails_with(fuseline("plan", "org/repo"), "starts with hf://")
 
 
+@pytest.mark.slow
 def test_labels_are_kept_whatever_the_locale(tmp_path):
     labels = ["négatif", "好"]
     config = {"config.json": {"id2label": dict(enumerate(labels))}}
@@ -139,6 +140,7 @@ def test_labels_are_kept_whatever_the_locale(tmp_path):
     assert json.loads(plan)["text"]["labels"] == labels
 
 
+@pytest.mark.slow
 def test_a_plan_leaves_the_users_own_tokenizer_in_its_folder_alone(fuseline, tmp_path):  # noqa: F811
     export(tmp_path / "tiny", tiny.encoder())
     (tmp_path / "plain.onnx").write_bytes(adder(1))
@@ -150,6 +152,7 @@ def test_a_plan_leaves_the_users_own_tokenizer_in_its_folder_alone(fuseline, tmp
     assert not list(own.parent.glob("text.*"))
 
 
+@pytest.mark.slow
 def test_a_hub_model_serves_from_the_start_and_again_with_no_network(tmp_path):
     repository = export(tmp_path / "repository", tiny.encoder(), name="onnx/model_unwanted.onnx")
     path = repository / "onnx/model.onnx"
@@ -214,6 +217,7 @@ def test_another_cached_file_does_not_stand_in_for_the_model(cached):
     assert named.model == cached / "onnx/model_q4.onnx"
 
 
+@pytest.mark.slow
 def test_a_changed_folder_makes_the_next_version(tmp_path):
     folder = export(tmp_path / "tiny", tiny.encoder())
     for version, mode in enumerate(("mean", "cls"), 1):
@@ -223,6 +227,7 @@ def test_a_changed_folder_makes_the_next_version(tmp_path):
             assert service.get("/models/tiny/plan")["text"]["pooling"] == [mode]
 
 
+@pytest.mark.slow
 def test_replicas_that_start_together_share_one_version(tmp_path):
     folder = export(tmp_path / "tiny", tiny.encoder())
     flags = ("--store", str(tmp_path / "shared"), "--model", f"{folder}?{QUICK}")

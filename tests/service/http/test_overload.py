@@ -27,6 +27,8 @@ from tests.service.harness import (
     running,
 )
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 ZEROS = parse("g (int64[1] n) => (float[m] y) { y = ConstantOfShape(n) }")
 TOTAL = parse("g (float[n] x) => (float[1] y) { y = ReduceSum(x) }")
@@ -49,7 +51,6 @@ def head(path, *lines):
     return "\r\n".join([f"POST {path} HTTP/1.1", "Host: test", *lines, "", ""]).encode()
 
 
-@pytest.mark.slow
 def test_past_the_budget_large_bodies_get_429_and_small_requests_go_on(tight):
     forms = [
         {"content": LARGE},
@@ -183,7 +184,6 @@ def test_requests_that_expire_leave_no_memory_behind(tight):
         assert process.memory_info().rss - before < 8 * len(request)
 
 
-@pytest.mark.slow
 def test_a_flood_of_large_bodies_stays_under_900_mib_and_some_are_served(tmp_path):
     with running(tmp_path) as service, ThreadPoolExecutor(150) as pool:
         service.serve("total", TOTAL)

@@ -83,6 +83,7 @@ def test_an_endless_loop_costs_that_request(limited):
     assert_unharmed(limited)
 
 
+@pytest.mark.slow
 def test_an_idle_worker_gives_back_what_a_large_run_took(limited):
     assert_unharmed(limited)
     (worker,) = limited.children() - {limited.bystander}
