@@ -1,6 +1,7 @@
 """ONNX's own node tests, through the planner, wherever stock ORT passes them."""
 
 import warnings
+from contextlib import contextmanager
 
 import numpy as np
 import onnx
@@ -14,6 +15,9 @@ from fuseline_planner.verification.compare import relative_error
 from tests.planner.unverified import Unverified
 
 pytestmark = pytest.mark.slow
+
+# Making the cases takes seconds, so collection knows only the number of shards, not their names.
+SHARDS = 8
 
 
 def check(case, session, feeds):
@@ -53,10 +57,25 @@ def variants(case):
         yield model, {first: np.asarray(feeds[first])}
 
 
-@pytest.fixture(scope="module")
-def cases():
+@pytest.fixture(scope="session")
+def all_cases():
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        return collect_testcases()
+        return sorted(collect_testcases(), key=lambda case: case.name)
+
+
+@pytest.fixture(params=range(SHARDS))
+def cases(request, all_cases):
+    """An operator's cases are dealt among the shards, so each holds its share of every count."""
+    return all_cases[request.param :: SHARDS]
+
+
+@contextmanager
+def naming(case):
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"in ONNX's case {case.name}")
+        raise
 
 
 def test_the_planner_passes_what_stock_ort_passes(cases, tmp_path):
@@ -73,16 +92,17 @@ def test_the_planner_passes_what_stock_ort_passes(cases, tmp_path):
             except (SessionFailure, AssertionError, TypeError, ValueError):
                 continue
             try:
-                plan = Unverified(tmp_path / "stock.onnx")
-                check(case, plan.planned, feeds)
+                with naming(case):
+                    plan = Unverified(tmp_path / "stock.onnx")
+                    check(case, plan.planned, feeds)
             except (SessionFailure, ModelError, AssertionError) as error:
                 failures.append(f"{case.name}: {error!r:.300}")
             else:
                 passed, fused = passed + 1, fused + bool(plan.applied)
     print(f"{passed} cases passed, {fused} of them on our kernels")
     assert not failures, "\n".join(failures)
-    assert passed > 1000
-    assert fused > 100
+    assert passed > 1000 / SHARDS
+    assert fused > 100 / SHARDS
 
 
 def with_a_batch_axis(model):
@@ -104,12 +124,15 @@ def test_no_operator_is_wrongly_shown_to_keep_rows_apart(cases):
         ((name, x),) = feeds.items()
         x = np.concatenate([x, np.flip(x)]) if len(x) == 1 else x
         try:
-            plan = Unverified(with_a_batch_axis(model))
-            whole = plan.source.run({name: x})
+            with naming(case):
+                plan = Unverified(with_a_batch_axis(model))
+                whole = plan.source.run({name: x})
         except (SessionFailure, ModelError):
             continue
         if plan.independence.batching.enabled and len(x):
             independent += 1
-            for output, last in plan.source.run({name: x[-1:]}).items():
-                assert relative_error(last, whole[output][-1:]) < 1e-3, case.name
-    assert independent > 200
+            with naming(case):
+                for output, last in plan.source.run({name: x[-1:]}).items():
+                    assert relative_error(last, whole[output][-1:]) < 1e-3
+    print(f"{independent} cases keep their rows apart")
+    assert independent > 200 / SHARDS
