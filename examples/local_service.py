@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,7 +50,7 @@ def local_service(
         while not (found := re.search(r"listening on (\S+:\d+)\D", log.read_text())):
             pause()
         with httpx.Client(base_url=found[1], timeout=1800, trust_env=False) as client:
-            while not client.get("/readyz").is_success:
+            while not _is_ready(client):
                 pause()
             yield LocalService(client, process, log)
     finally:
@@ -59,3 +59,9 @@ def local_service(
             process.wait(60)
         finally:
             process.kill()
+
+
+def _is_ready(client: httpx.Client) -> bool:
+    with suppress(httpx.TransportError):
+        return client.get("/readyz").is_success
+    return False

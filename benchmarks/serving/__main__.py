@@ -7,15 +7,17 @@ from pathlib import Path
 
 from benchmarks.serving.generation.race import generation
 from benchmarks.serving.generation.steadiness import steadiness
-from benchmarks.serving.measurements import Bench, large, mixed, padded, tiny
+from benchmarks.serving.measurements import Bench, large, mixed, padded
+from benchmarks.serving.round_trips import http_servers, tiny
 from benchmarks.serving.text.embeddings import embeddings
 
 MEASUREMENTS = {
     measure.__name__: measure
-    for measure in (tiny, mixed, padded, large, embeddings, generation, steadiness)
+    for measure in (tiny, http_servers, mixed, padded, large, embeddings, generation, steadiness)
 }
 _NEEDS = {
     "tiny": ("triton",),
+    "http_servers": (),
     "mixed": ("triton", "minilm"),
     "padded": ("triton", "minilm"),
     "large": ("triton",),

@@ -16,7 +16,7 @@ import numpy as np
 
 Feeds = Mapping[str, np.ndarray]
 
-_DATATYPES = {"float32": "FP32", "int64": "INT64"}
+DATATYPES = {"float32": "FP32", "int64": "INT64"}
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 _HEADER_LENGTH = re.compile(rb"inference-header-content-length: *(\d+)", re.IGNORECASE)
 _PATIENCE_SECONDS = 120
@@ -97,7 +97,7 @@ class Target:
     @staticmethod
     def encode(model: str, feeds: Feeds) -> bytes:
         inputs = [
-            {"name": name, "shape": x.shape, "datatype": _DATATYPES[x.dtype.name]}
+            {"name": name, "shape": x.shape, "datatype": DATATYPES[x.dtype.name]}
             | {"parameters": {"binary_data_size": x.nbytes}}
             for name, x in feeds.items()
         ]

@@ -1,4 +1,4 @@
-"""The measurements beside Triton. Each starts its own servers, and yields lines of Markdown."""
+"""Measurements beside Triton Inference Server. Each starts its servers, and yields Markdown."""
 
 import subprocess
 import threading
@@ -57,31 +57,21 @@ class Bench:
         subprocess.run(command, check=True)
         return path
 
-    @contextmanager
-    def both(self, graph: str) -> Iterator[tuple[Path, dict[str, Server]]]:
-        """A model that is given as text, on both servers, under the name "m"."""
+    def saved(self, graph: str) -> Path:
+        """The file of a model that is given as text."""
         header = '<ir_version: 10, opset_import: ["": 20]>'
         onnx.save(onnx.parser.parse_model(header + graph), path := self.scratch / "model.onnx")
+        return path
+
+    @contextmanager
+    def both(self, graph: str) -> Iterator[tuple[Path, dict[str, Server]]]:
+        """That model on both servers, under the name "m"."""
+        path = self.saved(graph)
         with (
             fuseline(path, self.threads, {"m": {}}) as ours,
             triton(self.triton, path, self.threads, {"m": SetUp()}) as theirs,
         ):
             yield path, {OURS: ours, PEER: theirs}
-
-
-def tiny(bench: Bench) -> Iterator[str]:
-    """A tiny model, one client, binary tensors"""
-    requests = [{"x": x} for x in np.random.default_rng(0).random((256, 1, 16), np.float32)]
-    with bench.both("g (float[n, 16] x) => (float[n, 16] y) { y = Add(x, x) }") as (path, servers):
-        check = _judge(path, requests)
-        targets = {label: Target(s.port, "m", requests, check) for label, s in servers.items()}
-        tallies = bench.in_turn(targets, clients=1)
-    rows = [
-        (label, f"{t.ms(50):.3f}", f"{t.ms(99):.3f}", len(t.latencies))
-        for label, t in tallies.items()
-    ]
-    yield from table(("server", "median, ms", "99th percentile, ms", "requests"), rows)
-    yield f"Fuseline's median is {tallies[OURS].ms(50) / tallies[PEER].ms(50):.2f} times Triton's."
 
 
 def mixed(bench: Bench) -> Iterator[str]:
@@ -93,7 +83,7 @@ def mixed(bench: Bench) -> Iterator[str]:
         f"{len(lengths)} texts, of log-normal lengths: {lengths.min():.0f} to {lengths.max():.0f}"
         f" tokens, median {np.median(lengths):.0f}, mean {lengths.mean():.0f}.\n"
     )
-    check = _judge(bench.minilm, requests)
+    check = judge(bench.minilm, requests)
     skip = {"padding": "skip"}
     options = {"padding-keep": {}, "padding-skip": skip}
     set_ups = {
@@ -141,7 +131,7 @@ def padded(bench: Bench) -> Iterator[str]:
     lengths = [256, *(spread / spread.sum() * (0.3 * 32 - 1) * 256).round().astype(int)]
     requests = [feeds := _texts(lengths, seed=0)]
     yield f"32 texts, padded to 256 tokens: {feeds['attention_mask'].mean():.1%} are real.\n"
-    check, run = _judge(bench.minilm, requests), stock(str(bench.minilm), bench.threads, "")
+    check, run = judge(bench.minilm, requests), stock(str(bench.minilm), bench.threads, "")
     options, alone = {"keep": {}, "skip": {"padding": "skip"}}, "stock ORT, with no server"
     with (
         fuseline(bench.minilm, bench.threads, options) as ours,
@@ -180,7 +170,7 @@ def large(bench: Bench) -> Iterator[str]:
     ):
         servers[f"{OURS}, batching: off"], targets = whole, {}
         for size, x in sizes.items():
-            check = _judge(path, requests := [{"x": x}])
+            check = judge(path, requests := [{"x": x}])
             for label, server in servers.items():
                 targets[label + size] = Target(server.port, "m", requests, check)
         # The largest goes first, so that nothing that it leaves behind is in the resting size.
@@ -225,7 +215,7 @@ def _texts(lengths: Sequence[int], seed: int) -> dict[str, np.ndarray]:
     return {"input_ids": ids, "attention_mask": mask}
 
 
-def _judge(path: Path, requests: Sequence[Feeds]) -> Callable[[int, np.ndarray], None]:
+def judge(path: Path, requests: Sequence[Feeds]) -> Callable[[int, np.ndarray], None]:
     """Compares answers with stock ONNX Runtime's, at real tokens if there is a mask."""
     expected = list(map(stock(str(path), 0, ""), requests))
 

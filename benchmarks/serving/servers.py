@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import httpx
 import onnx
@@ -24,6 +24,7 @@ _START_SECONDS = 180
 class Server(NamedTuple):
     port: int
     pid: int
+    grpc_port: int = 0
 
 
 class SetUp(NamedTuple):
@@ -36,11 +37,15 @@ class SetUp(NamedTuple):
 
 @contextmanager
 def fuseline(
-    path: Path, threads: int, options: Mapping[str, Mapping[str, str]]
+    path: Path, threads: int, options: Mapping[str, Mapping[str, str]], **start: Any
 ) -> Iterator[Server]:
-    """Serves the model under each name in `options`, with those options."""
-    flags = ("--device", "cpu", "--threads", str(threads))
-    with tempfile.TemporaryDirectory() as folder, local_service(Path(folder), *flags) as service:
+    """Serves the model under each name in `options`. `start` goes to `local_service`."""
+    grpc_port = _free_port()
+    flags = ("--device", "cpu", "--threads", str(threads), "--grpc-port", str(grpc_port))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        local_service(Path(folder), *flags, **start) as service,
+    ):
         for name, chosen in options.items():
             with ExitStack() as files:
                 parts = [("model", files.enter_context(path.open("rb")))]
@@ -50,7 +55,7 @@ def fuseline(
                 response = service.client.post("/models", files=parts, data=fields)
             if not response.is_success:
                 raise SystemExit(f"Fuseline refused {name}: {response.text}")
-        yield Server(service.client.base_url.port, service.process.pid)
+        yield Server(service.client.base_url.port, service.process.pid, grpc_port)
 
 
 def set_workers(server: Server, model: str, workers: int) -> None:
@@ -70,7 +75,7 @@ def triton(venv: Path, path: Path, threads: int, set_ups: Mapping[str, SetUp]) -
         "PATH": f"{venv.absolute() / 'bin'}:{os.environ['PATH']}",
         "LD_LIBRARY_PATH": f"{packages / 'nvidia_pytriton.libs'}:{python_libraries}",
     }
-    port = _free_port()
+    port, grpc_port = _free_port(), _free_port()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         backend = shutil.copytree(home / "backends/python", folder / "backends/python")
@@ -85,12 +90,14 @@ def triton(venv: Path, path: Path, threads: int, set_ups: Mapping[str, SetUp]) -
             "backend-directory": folder / "backends",
             "http-address": "127.0.0.1",
             "http-port": port,
+            "grpc-address": "127.0.0.1",
+            "grpc-port": grpc_port,
             "exit-timeout-secs": 5,
-            **{f"allow-{door}": "false" for door in ("grpc", "metrics", "sagemaker", "vertex-ai")},
+            **{f"allow-{door}": "false" for door in ("metrics", "sagemaker", "vertex-ai")},
         }
         command = [home / "bin/tritonserver", *(f"--{k}={v}" for k, v in flags.items())]
         with _running(command, environment, port, "/v2/health/ready") as server:
-            yield server
+            yield server._replace(grpc_port=grpc_port)
 
 
 @contextmanager
