@@ -70,7 +70,7 @@ def test_an_input_of_another_type_fails_as_a_guard():
 def test_an_output_of_another_type_is_never_written():
     _, attributes = operator.encode(shaping(N))
     narrow = replace(shaping(N), outputs=(Tensor(np.dtype(np.int8), (N,)),))
-    with pytest.raises(Exception, match=r"fuseline kernel: .*another type"):
+    with pytest.raises(Exception, match=r"fuseline kernel: .*an output whose type differs"):
         load(narrow, attributes=attributes)(zeros(1, 1))
 
 
