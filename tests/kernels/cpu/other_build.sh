@@ -14,6 +14,7 @@ python=$(command -v "${PYTHON:-$PWD/.venv/bin/python}")
 work=$PWD/build/$kind
 sources=kernels
 tests=(tests/kernels/test_operator.py tests/kernels/cpu)
+workers=()
 # Without the second flag, GCC at -O1 fuses no multiply-add, and tests that compare bits fail.
 quick="-O1 -fexpensive-optimizations"
 mkdir -p "$work"
@@ -32,6 +33,8 @@ asan)
     preload="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
     runner=(env ASAN_OPTIONS=detect_leaks=0 "LD_PRELOAD=$preload" "$python" -S)
     packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+    # Workers that -n starts would lack -S, and import the installed library, with no sanitizer.
+    workers=(--dist worksteal --max-worker-restart 0 --tx "2*popen//python='$python' -S")
     ;;
 neon)
     conda_environment tools gxx_linux-aarch64 qemu-execve-aarch64 'sysroot_linux-aarch64>=2.28'
@@ -77,4 +80,4 @@ cp -R kernels/fuseline_kernels "$work"
 cp kernels/build.toml "$work/native/libfuseline.so" "$work/fuseline_kernels"
 [ $# -eq 1 ] || tests=("${@:2}")
 PYTHONPATH=$work:$packages "${runner[@]}" -m pytest -q --capture=sys -p no:cacheprovider \
-    --confcutdir tests/kernels "${tests[@]}"
+    --confcutdir tests/kernels "${workers[@]}" "${tests[@]}"
