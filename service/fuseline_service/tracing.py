@@ -1,18 +1,34 @@
 """OpenTelemetry spans. They are off, and the SDK is not imported, without its variables."""
 
+import logging
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
-from opentelemetry import propagate, trace
+from opentelemetry import trace
 
-from fuseline_service.errors import ServiceError
+# This import raises if OTEL_PROPAGATORS names one that is not installed, such as b3. FastAPI makes
+# it too, so this module must be imported before FastAPI is.
+try:
+    from opentelemetry import propagate
+
+    _propagator_fault = ""
+except ValueError as _error:
+    _propagator_fault = str(_error)
+    os.environ.pop("OTEL_PROPAGATORS", None)
+    from opentelemetry import propagate
 
 if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import SpanExporter
+
+log = logging.getLogger(__name__)
+
+_FLUSH_SECONDS = 2  # with the drain, under the 30 s after which Kubernetes kills a pod
 
 tracer: trace.Tracer | None = None  # the path of a request checks this before it does any more
 
@@ -21,30 +37,25 @@ tracer: trace.Tracer | None = None  # the path of a request checks this before i
 def exporting() -> Iterator[None]:
     """Trace while the block lasts, if the environment asks for it. The end flushes the spans."""
     global tracer
-    names = [name.strip() for name in os.getenv("OTEL_TRACES_EXPORTER", "").lower().split(",")]
-    if names == [""]:
-        names = ["otlp" if _otlp_setting("ENDPOINT") else "none"]
-    if "none" in names or os.getenv("OTEL_SDK_DISABLED", "").strip().lower() == "true":
-        yield
-        return
-    from opentelemetry.sdk.resources import Resource
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor
-
-    resource = Resource.create()
-    if str(resource.attributes["service.name"]).startswith("unknown_service"):
-        resource = resource.merge(Resource({"service.name": "fuseline"}))
-    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-    for name in names:
-        provider.add_span_processor(BatchSpanProcessor(_exporter(name)))
+    try:
+        provider = _provider()
+    except ValueError as error:  # a cluster may set the variables for all of its programs
+        log.warning("tracing is off: %s", error)
+        provider = None
     for variable in ("OTEL_EXPORTER_OTLP_HEADERS", "OTEL_EXPORTER_OTLP_TRACES_HEADERS"):
         os.environ.pop(variable, None)  # they hold keys, and children run other people's models
+    if not provider:
+        yield
+        return
     tracer = provider.get_tracer("fuseline", version("fuseline"))
     try:
         yield
     finally:
         tracer = None
-        provider.shutdown()
+        # The SDK would wait 30 s for a collector that does not answer.
+        flush = threading.Thread(target=provider.shutdown, daemon=True)
+        flush.start()
+        flush.join(_FLUSH_SECONDS)
 
 
 @contextmanager
@@ -102,6 +113,27 @@ def build(model: str, on_stage: Callable[[str], None]) -> Iterator[Callable[[str
                 stages.pop().end()
 
 
+def _provider() -> "TracerProvider | None":
+    names = [name.strip() for name in os.getenv("OTEL_TRACES_EXPORTER", "").lower().split(",")]
+    if names == [""]:
+        names = ["otlp" if _otlp_setting("ENDPOINT") else "none"]
+    if "none" in names or os.getenv("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        return None
+    if _propagator_fault:
+        log.warning("OTEL_PROPAGATORS is ignored, and `traceparent` is read: %s", _propagator_fault)
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    resource = Resource.create()
+    if str(resource.attributes["service.name"]).startswith("unknown_service"):
+        resource = resource.merge(Resource({"service.name": "fuseline"}))
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    for name in names:
+        provider.add_span_processor(BatchSpanProcessor(_exporter(name)))
+    return provider
+
+
 def _otlp_setting(name: str) -> str:
     own, general = f"OTEL_EXPORTER_OTLP_TRACES_{name}", f"OTEL_EXPORTER_OTLP_{name}"
     return (os.getenv(own) or os.getenv(general) or "").strip()
@@ -113,8 +145,7 @@ def _exporter(name: str) -> "SpanExporter":
 
         return ConsoleSpanExporter()
     if name != "otlp":
-        message = f"OTEL_TRACES_EXPORTER can't be {name!r}; use otlp, console or none"
-        raise ServiceError("invalid_setting", message)
+        raise ValueError(f"OTEL_TRACES_EXPORTER can't be {name!r}; use otlp, console or none")
     protocol = _otlp_setting("PROTOCOL") or "http/protobuf"
     if protocol == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
@@ -125,4 +156,4 @@ def _exporter(name: str) -> "SpanExporter":
 
         return over_http.OTLPSpanExporter()
     message = f"OTEL_EXPORTER_OTLP_PROTOCOL can't be {protocol!r}; use http/protobuf or grpc"
-    raise ServiceError("invalid_setting", message)
+    raise ValueError(message)

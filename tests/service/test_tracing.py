@@ -1,6 +1,7 @@
 """Spans, as an OTLP receiver on loopback gets them."""
 
 import secrets
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
+from fuseline_service import tracing
 from tests.service.harness import COUNTER, FOR_EVER, adder, eventually, expect, running
 from tests.service.triton_grpc import GRPC, connect, failing, tensor
 
@@ -159,6 +161,33 @@ def test_spans_go_over_grpc_too_and_are_flushed_at_the_stop(tmp_path):
     server.stop(None)
     assert [span.name for span in receiver.spans] == ["GET /stats"]
     assert receiver.resources[0]["service.name"] == "mine"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+def test_a_silent_collector_and_a_missing_propagator_hold_up_nothing(tmp_path, protocol):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        variables = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}",
+            "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
+            "OTEL_EXPORTER_OTLP_TIMEOUT": "60",
+            "OTEL_PROPAGATORS": "tracecontext,baggage,b3",
+            "no_proxy": "*",
+        }
+        with running(tmp_path, environment=variables) as service:
+            service.get("/stats")
+            service.process.terminate()
+            assert service.process.wait(15) == 0
+            assert "OTEL_PROPAGATORS is ignored" in service.log.read_text()
+
+
+@pytest.mark.parametrize("variable", ["OTEL_TRACES_EXPORTER", "OTEL_EXPORTER_OTLP_PROTOCOL"])
+def test_a_value_that_we_lack_turns_tracing_off_with_a_warning(variable, monkeypatch, caplog):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1")
+    monkeypatch.setenv(variable, "zipkin")
+    with tracing.exporting():
+        assert tracing.tracer is None
+    assert f"tracing is off: {variable} can't be 'zipkin'" in caplog.text
 
 
 def test_without_its_variables_the_sdk_is_not_even_imported(service):
