@@ -1,5 +1,6 @@
 """Reads a model repository, in which a model is NAME/config.pbtxt and NAME/VERSION/model.onnx."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from fuseline_planner.contract.options import Options
 from fuseline_service.building.messages import DeviceInfo
 from fuseline_service.errors import ServiceError
 from fuseline_service.models.config import choices
-from fuseline_service.models.config.parsing import Fields, parse_text, refuse_unsupported
+from fuseline_service.models.config.parsing import Fields, parse_text, refuse_unsupported, text_of
 from fuseline_service.store.records import ModelSettings, TritonConfig
 
 _CONFIG_FILE = "config.pbtxt"
@@ -48,7 +49,9 @@ def read_folder(folder: Path, devices: Sequence[DeviceInfo], given: Fields | Non
     def read(path: str) -> bytes | None:
         return (folder / path).read_bytes() if (folder / path).is_file() else None
 
-    fields = given or parse_text((read(_CONFIG_FILE) or b"").decode("utf-8-sig", "replace"))
+    if not folder.is_dir():
+        raise ServiceError("unusable_file", f"the folder {folder} is gone")
+    fields = given or _read_config(folder / _CONFIG_FILE)
     refuse_unsupported(fields, folder.name)
     if not (present := versions_in(folder)):
         raise ServiceError("unusable_file", "it has no version; put its file in 1/model.onnx")
@@ -60,6 +63,11 @@ def read_folder(folder: Path, devices: Sequence[DeviceInfo], given: Fields | Non
     config = choices.kept_config(fields, devices, read)
     choices.log_departures(folder.name, fields, devices)
     return ModelFolder(files, options, ModelSettings(**settings), config)
+
+
+def _read_config(path: Path) -> Fields:
+    """A broken link raises, or the model would serve without its config."""
+    return parse_text(text_of(path.read_bytes())) if os.path.lexists(path) else {}
 
 
 def _holds_a_model(folder: Path) -> bool:
@@ -77,4 +85,7 @@ def _model_file(folder: Path, fields: Fields, number: int) -> Path:
         if (folder / str(number) / name).exists():
             message = f"{number}/{name} needs the {back_end} back end"
             raise ServiceError("unsupported_feature", f"{message}, and only ONNX models are served")
-    raise ServiceError("unusable_file", f"its folder has no file {path}")
+    if (folder / path).is_symlink():
+        raise ServiceError("unusable_file", f"{path} is a link that leads to no file")
+    remedy = "give the ONNX file that name, or set default_model_filename in config.pbtxt"
+    raise ServiceError("unusable_file", f"its folder has no file {path}; {remedy}")

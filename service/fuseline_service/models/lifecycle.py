@@ -176,7 +176,8 @@ class Lifecycle:
         """Stop serving a model, if there is one of that name. Its versions and settings stay."""
         await self.catch_up()
         if self._registry.record(name):
-            await self._registry.commit(name, lambda m: setattr(m, "unloaded", bool(m.versions)))
+            change = self._registry.commit(name, lambda m: setattr(m, "unloaded", bool(m.versions)))
+            await self._registry.run_to_end(change)
 
     async def delete(self, name: str, number: int | None) -> None:
         self.check_writable(name)

@@ -160,9 +160,17 @@ class ModelRegistry:
                 self._follow(self._records[name], {})
                 await self._mirror(name)
 
-    def in_background(self, work: Coroutine[Any, Any, Any]) -> None:
+    def in_background(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def run_to_end(self, change: Coroutine[Any, Any, None]) -> None:
+        """gRPC cancels a call whose client has left, which must not stop a change halfway."""
+        task = self.in_background(change)
+        # With nobody left to hear of a failure, asyncio would log it as a bug.
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        await asyncio.shield(task)
 
     async def close(self) -> None:
         """The server has given requests their time by now, so nobody waits for what still runs."""

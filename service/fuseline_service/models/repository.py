@@ -70,12 +70,9 @@ class Repository:
         """A folder that was added since the start counts, unless a stored model has its name."""
         if name in self._registry.mounted or self._registry.record(name):
             return name in self._registry.mounted
-        return name in await self.names()
-
-    async def names(self) -> list[str]:
         with suppress(OSError):
-            return await asyncio.to_thread(model_names, self._root)
-        return []
+            return name in await asyncio.to_thread(model_names, self._root)
+        return False
 
     async def load(self, name: str, config: Fields | None) -> None:
         """Read the model's folder, and serve that. If it fails, what served before goes on."""
@@ -99,8 +96,10 @@ class Repository:
         new: dict[int, Deployment] = {}
         async with AsyncExitStack() as undo:
             holds = undo.enter_context(ExitStack())
+            # As with `--model`, this query brings along the tokenizer that lies beside the file.
+            query = f"?pooling={folder.options.pooling}" if folder.options.pooling else ""
             for number, path in folder.files.items():
-                recipe = recipe_of(await self._keep(path, holds), folder.options)
+                recipe = recipe_of(await self._keep(f"{path}{query}", holds), folder.options)
                 record.versions[number] = Version(
                     recipe=recipe, state="ready", config=folder.config
                 )
@@ -129,8 +128,8 @@ class Repository:
             return self._registry.deployment(model, number) if same else None
         return None
 
-    async def _keep(self, path: Path, holds: ExitStack) -> UploadManifest:
-        files = await self._locate(str(path))
+    async def _keep(self, source: str, holds: ExitStack) -> UploadManifest:
+        files = await self._locate(source)
         upload = UploadManifest.model_validate_json(files.manifest)
         holds.enter_context(self._store.holds.upload(upload.digest()))
         # This comes first, so that no sweep removes a file after it was found to be here.

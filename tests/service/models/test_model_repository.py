@@ -8,11 +8,23 @@ from contextlib import ExitStack
 import numpy as np
 import onnx
 import pytest
-from tritonclient.grpc import InferRequestedOutput
+from tritonclient.grpc import InferRequestedOutput, service_pb2
 
+from tests import text_models
 from tests.service import triton_client
-from tests.service.harness import adder, ended, eventually, expect, parse, paused, refused, running
-from tests.service.triton_grpc import GRPC, connect, failing, tensor
+from tests.service.harness import (
+    COUNTER,
+    FOR_EVER,
+    adder,
+    ended,
+    eventually,
+    expect,
+    parse,
+    paused,
+    refused,
+    running,
+)
+from tests.service.triton_grpc import GRPC, connect, failing, stub_for, tensor
 
 UNTUNED = 'parameters { key: "tuning" value { string_value: "off" } }\n'
 WEIGHTS = np.arange(12, dtype=np.float32).reshape(4, 3) * [1, -1, 0.5]
@@ -153,6 +165,8 @@ def test_the_config_comes_back_over_both_transports(service, client):
     other = client.get_model_config("classifier").config
     assert (other.max_batch_size, other.output[0].label_filename) == (4, "labels.txt")
     assert other.dynamic_batching.default_queue_policy.max_queue_size == 5
+    # Some clients keep their own data, such as class names, in the parameters.
+    assert other.parameters["intra_op_thread_count"].string_value == "2"
 
 
 def test_tuning_fields_get_one_line_and_each_worker_runs_the_warm_up(service):
@@ -161,6 +175,13 @@ def test_tuning_fields_get_one_line_and_each_worker_runs_the_warm_up(service):
     for field in ("preferred_batch_size", "max_queue_delay", "optimization", "intra_op_thread"):
         assert field in line
     assert log.count("is warm, after 3 runs of its config's samples") == 2
+
+
+def test_loading_the_reported_config_changes_nothing(service, client):
+    workers, config = service.children(), client.get_model_config("classifier", as_json=True)
+    client.load_model("classifier", config=json.dumps(config["config"]))
+    assert service.children() == workers
+    assert client.get_model_config("classifier", as_json=True) == config
 
 
 def test_the_queue_keeps_to_its_length_its_wait_and_the_batch_size(service, client):
@@ -246,6 +267,27 @@ def test_load_reads_the_folder_again_and_a_bad_folder_changes_nothing(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_load_goes_on_after_its_client_has_left(tmp_path):
+    root = tmp_path / "models"
+    write(root / "m", {"1/model.onnx": COUNTER, "config.pbtxt": UNTUNED})
+    with (
+        running(tmp_path, "--model-repository", root, *GRPC) as service,
+        connect(service) as client,
+        stub_for(service) as stub,
+    ):
+        (old,) = service.children()
+        with service.unanswered("m", FOR_EVER):  # so the load waits for the old version to drain
+            write(root / "m", {"2/model.onnx": adder(2)})
+            request = service_pb2.RepositoryModelLoadRequest(model_name="m")
+            call = stub.RepositoryModelLoad.future(request)
+            eventually(lambda: ("m", "2") in index(client))
+            assert call.cancel()
+            stub.ServerLive(service_pb2.ServerLiveRequest())  # the cancelling has arrived by now
+        eventually(lambda: ended(old))
+        assert added(client, "m") == (2, "2")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_restart_builds_nothing_and_stored_models_are_kept(tmp_path, shared):
     root = tmp_path / "models"
@@ -272,3 +314,20 @@ def test_a_repository_that_is_missing_stops_the_start(tmp_path):
     flags = ("--model-repository", tmp_path / "absent")
     with pytest.raises(RuntimeError, match="--model-repository"), running(tmp_path, *flags):
         pass
+
+
+@pytest.mark.slow
+def test_pooling_takes_the_tokenizer_beside_the_file(tmp_path):
+    folder = tmp_path / "models/embedder"
+    pooling = 'parameters { key: "pooling" value { string_value: "mean" } }'
+    write(folder, {"config.pbtxt": UNTUNED + pooling})
+    text_models.export(folder / "1", text_models.encoder())
+    texts = [text_models.sentence(5, seed) for seed in range(5)]
+    with running(tmp_path, "--model-repository", folder.parent) as service:
+        expect(text_models.upload_folder(service, "uploaded", folder / "1", pooling="mean"), 201)
+        ours, uploaded = (
+            expect(service.http.post("/v1/embeddings", json={"model": name, "input": texts}), 200)
+            for name in ("embedder", "uploaded")
+        )
+    for one, other in zip(ours["data"], uploaded["data"], strict=True):
+        np.testing.assert_allclose(one["embedding"], other["embedding"], atol=1e-5)

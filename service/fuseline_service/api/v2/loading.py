@@ -2,7 +2,7 @@
 
 import asyncio
 import base64
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -14,12 +14,17 @@ from fuseline_service.api.v2.requests import unsupported_parameter
 from fuseline_service.api.v2.views import configuration
 from fuseline_service.errors import ServiceError
 from fuseline_service.models.config import choices
-from fuseline_service.models.config.parsing import Fields, parse_object, refuse_unsupported
+from fuseline_service.models.config.parsing import (
+    Fields,
+    is_plan_option,
+    parse_object,
+    refuse_unsupported,
+)
 from fuseline_service.models.lifecycle import Lifecycle, Rollout
 from fuseline_service.models.registry import ModelRegistry
 from fuseline_service.models.repository import Repository
 from fuseline_service.settings import Settings
-from fuseline_service.store.records import Model, check_name
+from fuseline_service.store.records import Model, TritonConfig, check_name
 
 # These two become part of the model's record, which every replica reads often.
 _MAX_CONFIG_BYTES = 1 << 20
@@ -38,18 +43,21 @@ class Loader:
 
         A file in `parameters` is bytes, or base64 text.
         """
+        await self._registry.run_to_end(self._load(name, parameters, share))
+
+    async def _load(self, name: str, parameters: dict[str, Any], share: Share) -> None:
         files = {key[5:]: value for key, value in parameters.items() if key.startswith("file:")}
         if unknown := parameters.keys() - {"config", *(f"file:{path}" for path in files)}:
             raise unsupported_parameter(min(unknown))
-        given = _read_config(parameters.get("config", "{}"), self._machine.settings)
+        fields = _read_config(parameters.get("config", "{}"), self._machine.settings)
         parameters.clear()
-        refuse_unsupported(parse_object(given), name)
+        refuse_unsupported(fields, name)
         if files:
-            return await self._upload(check_name(name), parse_object(given), files, share)
+            return await self._upload(check_name(name), fields, files, share)
         share.release()
         if self._repository and await self._repository.provides(name):
-            return await self._repository.load(name, parse_object(given) or None)
-        return await self._serve_stored(name, given)
+            return await self._repository.load(name, fields or None)
+        return await self._serve_stored(name, fields)
 
     async def _upload(self, name: str, fields: Fields, files: dict[str, Any], share: Share) -> None:
         self._lifecycle.check_writable(name)
@@ -57,7 +65,7 @@ class Loader:
         machine = self._machine
         await asyncio.to_thread(_decode, files)
         options = Options.parse(choices.plan_options(fields))
-        config = choices.kept_config(fields, machine.devices, files.get)
+        config = self._stored_config(fields, files.get)
         if config and sum(map(len, config.files.values())) > _MAX_NAMED_FILE_BYTES:
             message = f"labels and warm-up data are larger than {_MAX_NAMED_FILE_BYTES:,} bytes"
             raise ServiceError("request_too_large", f"{message}; use --model-repository")
@@ -84,24 +92,20 @@ class Loader:
                 made.append(version.number)
         await self._finish(name, made, fields, rollout)
 
-    async def _serve_stored(self, name: str, given: dict[str, Any]) -> None:
+    async def _serve_stored(self, name: str, fields: Fields) -> None:
         await self._lifecycle.catch_up()
         model = self._registry.record(name) or self._registry.model(name)
-        if not given:
+        if not fields:
             return await self._lifecycle.configure(name, model.number(None), {})
         numbers = [model.number(None)]
-        if "version_policy" in (fields := parse_object(given)):
+        if "version_policy" in fields:
             ready = [number for number, each in model.versions.items() if each.state == "ready"]
             numbers = choices.chosen_versions(fields, ready)
         version = model.versions[numbers[-1]]
         if built := self._registry.deployment(model, numbers[-1]).built:
-            # What a version with no config reports of itself holds anyway, and asks for nothing.
-            plain = configuration(name, built, None)
-            fields = parse_object(
-                {key: given[key] for key in given if given[key] != plain.get(key)}
-            )
+            fields = _changes(fields, parse_object(configuration(name, built, None)))
         kept_files = version.config.files if version.config else {}
-        config = choices.kept_config(fields, self._machine.devices, kept_files.get)
+        config = self._stored_config(fields, kept_files.get)
         current = version.recipe.parsed_options()
         batching = {"batching": "auto"} if fields.get("max_batch_size") else {}
         options = Options.parse(current.given() | batching | choices.plan_options(fields))
@@ -111,6 +115,15 @@ class Loader:
             replanned = await self._lifecycle.replan(name, numbers[-1], options, rollout)
             numbers = [*numbers[:-1], replanned.number]
         return await self._finish(name, numbers, fields, rollout)
+
+    def _stored_config(
+        self, fields: Fields, read: Callable[[str], bytes | None]
+    ) -> TritonConfig | None:
+        """Plan options are left to the version's recipe, since a replan may change them."""
+        kept = dict(fields)
+        if others := {k: v for k, v in kept.pop("parameters", {}).items() if not is_plan_option(k)}:
+            kept["parameters"] = others
+        return choices.kept_config(kept, self._machine.devices, read)
 
     async def _finish(
         self, name: str, numbers: list[int], fields: Fields, rollout: Rollout
@@ -123,7 +136,7 @@ class Loader:
             await self._lifecycle.exclude_others(name, numbers)
 
 
-def _read_config(text: object, limits: Settings) -> dict[str, Any]:
+def _read_config(text: object, limits: Settings) -> Fields:
     config = None
     if isinstance(text, str):
         encoded = memoryview(text.encode(errors="replace"))
@@ -133,7 +146,15 @@ def _read_config(text: object, limits: Settings) -> dict[str, Any]:
             raise ServiceError("request_too_large", message)
     if not isinstance(config, dict):
         raise _invalid("the parameter 'config' must be a string that holds a JSON object")
-    return config
+    return parse_object(config)
+
+
+def _changes(fields: Fields, plain: Fields) -> Fields:
+    """`plain` is what the version reports when it has no config, so that asks for nothing."""
+    changed = {key: value for key, value in fields.items() if value != plain.get(key)}
+    if fields.get("max_batch_size") and changed.keys() & {"input", "output"}:
+        changed["max_batch_size"] = fields["max_batch_size"]  # their dims leave out the batch axis
+    return changed
 
 
 def _decode(files: dict[str, Any]) -> None:

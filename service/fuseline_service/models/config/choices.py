@@ -19,8 +19,7 @@ from fuseline_service.store.records import MAX_WORKERS, TritonConfig
 
 log = logging.getLogger(__name__)
 
-# These are obeyed once, when a version is made, and so need not be kept with it.
-_FOR_THE_BUILD = ("name", "backend", "platform", "parameters", "default_model_filename")
+_IMPLIED = ("name", "backend", "platform")  # each can have only one value, so it is not kept
 
 
 def is_version(folder: str) -> bool:
@@ -86,7 +85,7 @@ def kept_config(
         if (content := read(_inside(path))) is None:
             raise invalid_config(f"the config names the file {path[:200]!r}, which is missing")
         files[path] = content
-    kept = {name: value for name, value in fields.items() if name not in _FOR_THE_BUILD}
+    kept = {name: value for name, value in fields.items() if name not in _IMPLIED}
     cards = _instances(fields, devices)
     return TritonConfig(fields=kept, files=files, cards=cards) if kept else None
 

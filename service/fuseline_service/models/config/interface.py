@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fuseline_planner.contract.signature import Port, Signature
 from fuseline_service.errors import ServiceError, suggest
-from fuseline_service.models.config.parsing import Fields, invalid_config
+from fuseline_service.models.config.parsing import Fields, invalid_config, text_of
 from fuseline_service.store.records import TritonConfig
 from fuseline_service.tensors.raw_codec import Array
 
@@ -53,7 +53,7 @@ class Interface:
         for port in with_rows if self.max_rows else ():
             _check_batch_axis(port, self.max_rows)
         self.labels = {
-            output["name"]: _lines(config.files[output["label_filename"]])
+            output["name"]: text_of(config.files[output["label_filename"]]).split("\n")
             for output in fields.get("output", ())
             if "label_filename" in output
         }
@@ -163,11 +163,6 @@ def _agree(sizes: Sequence[int], others: Sequence[int | str]) -> bool:
 def _elements(dims: Sequence[int]) -> tuple[int, int]:
     """The product of the fixed sizes, and the number of the others."""
     return abs(math.prod(dims)), dims.count(-1)
-
-
-def _lines(content: bytes) -> list[str]:
-    lines = content.decode("utf-8-sig", errors="replace").split("\n")
-    return [line.removesuffix("\r") for line in lines]
 
 
 def _shown(port: Port) -> str:

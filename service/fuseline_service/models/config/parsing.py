@@ -1,5 +1,7 @@
 """Parses a configuration, and sorts its fields into those obeyed, ignored and refused."""
 
+import io
+import json
 from collections.abc import Iterator
 from difflib import get_close_matches
 from typing import Any, TypeAlias
@@ -48,11 +50,18 @@ _TUNING = (
 )
 
 
+def text_of(content: bytes) -> str:
+    """The file may have a byte order mark, be UTF-16, or have another system's line ends."""
+    return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), "replace").read()
+
+
 def parse_text(text: str) -> Fields:
     try:
         return to_dict(text_format.Parse(text, _CONFIG()))
     except text_format.ParseError as error:
-        raise invalid_config(f"config.pbtxt can't be parsed, at {str(error)[:300]}") from None
+        if len(fault := str(error)) > 300:  # it quotes the whole line before it gives the reason
+            fault = f"{fault[:100]} ... {fault[-200:]}"
+        raise invalid_config(f"config.pbtxt can't be parsed, at {fault}") from None
 
 
 def parse_object(given: dict[str, Any]) -> Fields:

@@ -62,6 +62,17 @@ def test_a_model_with_a_data_file_is_loaded_and_described(service, client, tmp_p
     client.load_model("product", config=json.dumps(config))
     assert states(client, "product") == {"1": "READY"}
 
+    # gRPC's client writes sizes as strings, and leaves out what is false or empty.
+    as_over_grpc = {"name": "x", "data_type": "TYPE_FP32", "dims": ["4"]}
+    config |= {"input": [as_over_grpc], "output": [as_over_grpc | {"name": "y", "dims": ["2"]}]}
+    client.load_model("product", config=json.dumps(config))
+    config |= {"input": [{"name": "x", "dims": [4]}], "output": [{"name": "y", "dims": [2]}]}
+    owner = {"owner": {"string_value": "search"}}
+    config["parameters"] = owner | json.loads(UNTUNED)["parameters"]
+    client.load_model("product", config=json.dumps(config))
+    assert client.get_model_config("product")["parameters"] == owner
+    assert states(client, "product") == {"1": "READY"}
+
     x = np.ones((3, 4), np.float32)
     for _ in range(2):
         assert (client.infer("product", [tensor("x", x)]).as_numpy("y") == x @ weights).all()
