@@ -35,7 +35,7 @@ class BatchRules:
     inputs: frozenset[str] = frozenset()  # those of a batch; none where batching is off
     sequences: frozenset[str] = frozenset()  # those of them whose axis 1 counts tokens
     padding: Padding | None = None
-    max_rows: int = 0  # in a batch of several requests; 0 is no limit
+    max_rows: int = 0  # in one batch; 0 is no limit
 
     @property
     def padding_cost(self) -> float:

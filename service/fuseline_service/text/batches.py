@@ -24,7 +24,8 @@ def split_by_length(lengths: Sequence[int], rules: BatchRules) -> list[list[int]
     for place in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
         tokens += lengths[place]
         waste += (longest - lengths[place]) * rules.padding_cost
-        if not batches or waste > most_waste or tokens + waste > rules.budget:
+        full = not batches or len(batches[-1]) == rules.max_rows
+        if full or waste > most_waste or tokens + waste > rules.budget:
             batches.append([])
             longest, tokens, waste = lengths[place], lengths[place], 0.0
         batches[-1].append(place)

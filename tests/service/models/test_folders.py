@@ -15,7 +15,7 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize("end", ["\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_config_may_come_from_another_system(folder, encoding, end):
     (folder / "config.pbtxt").write_text("# größer\nmax_batch_size: 8\n", encoding, newline=end)
     assert read_folder(folder, CPU, None).config.fields == {"max_batch_size": 8}

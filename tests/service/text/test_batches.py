@@ -33,3 +33,8 @@ def test_nothing_is_padded_where_the_plan_does_not_allow_it(lengths):
 def test_skipped_padding_lets_unlike_lengths_share_a_batch():
     assert split_by_length([10, 200, 90], rules(skipped=True)) == [[1, 2, 0]]
     assert split_by_length([10, 200, 90], rules()) == [[1], [2], [0]]
+
+
+def test_a_batch_keeps_to_the_configs_max_batch_size():
+    rules = BatchRules(budget=512, inputs=frozenset({"input_ids"}), max_rows=2)
+    assert split_by_length([4] * 5, rules) == [[0, 1], [2, 3], [4]]

@@ -1,7 +1,6 @@
 """Parses a configuration, and sorts its fields into those obeyed, ignored and refused."""
 
 import io
-import json
 from collections.abc import Iterator
 from difflib import get_close_matches
 from typing import Any, TypeAlias
@@ -51,8 +50,8 @@ _TUNING = (
 
 
 def text_of(content: bytes) -> str:
-    """The file may have a byte order mark, be UTF-16, or have another system's line ends."""
-    return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), "replace").read()
+    """The file may have a byte order mark, or another system's line ends."""
+    return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", "replace").read()
 
 
 def parse_text(text: str) -> Fields:
