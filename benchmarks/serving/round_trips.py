@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.serving.grpc_load import GrpcTarget
+from benchmarks.serving.grpc_load import GrpcTarget, StreamTarget
 from benchmarks.serving.load import Tally, Target
 from benchmarks.serving.measurements import OURS, PEER, Bench, judge, table
-from benchmarks.serving.servers import fuseline
+from benchmarks.serving.servers import bare_grpc, fuseline
 
 _GRAPH = "g (float[n, 16] x) => (float[n, 16] y) { y = Add(x, x) }"
 _REQUESTS = [{"x": x} for x in np.random.default_rng(0).random((256, 1, 16), np.float32)]
@@ -29,14 +29,15 @@ def tiny(bench: Bench) -> Iterator[str]:
         traced = fuseline(path, bench.threads, {"m": {}}, environment=tracing)
         servers[f"{OURS}, tracing every request"] = stack.enter_context(traced)
         check = judge(path, _REQUESTS)
-        for transport in ("HTTP", "gRPC"):
-            targets = {
-                label: Target(server.port, "m", _REQUESTS, check)
-                if transport == "HTTP"
-                else GrpcTarget(server.grpc_port, "m", _REQUESTS, check)
-                for label, server in servers.items()
-            }
-            yield from _compared(f"over {transport}", bench.in_turn(targets, clients=1), PEER)
+        http = {label: Target(s.port, "m", _REQUESTS, check) for label, s in servers.items()}
+        calls, streams = (
+            {label: kind(s.grpc_port, "m", _REQUESTS, check) for label, s in servers.items()}
+            for kind in (GrpcTarget, StreamTarget)
+        )
+        floor = stack.enter_context(bare_grpc()).grpc_port
+        calls["grpcio alone, with no model"] = GrpcTarget(floor, "m", _REQUESTS, lambda *_: None)
+        for heading, targets in (("HTTP", http), ("gRPC", calls), ("a gRPC stream", streams)):
+            yield from _compared(f"over {heading}", bench.in_turn(targets, clients=1), PEER)
 
 
 def http_servers(bench: Bench) -> Iterator[str]:

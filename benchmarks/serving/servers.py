@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -98,6 +99,17 @@ def triton(venv: Path, path: Path, threads: int, set_ups: Mapping[str, SetUp]) -
         command = [home / "bin/tritonserver", *(f"--{k}={v}" for k, v in flags.items())]
         with _running(command, environment, port, "/v2/health/ready") as server:
             yield server._replace(grpc_port=grpc_port)
+
+
+@contextmanager
+def bare_grpc() -> Iterator[Server]:
+    command = [sys.executable, "-m", "benchmarks.serving.bare_grpc", str(port := _free_port())]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            yield Server(0, process.pid, port)
+        finally:
+            process.kill()
 
 
 @contextmanager
