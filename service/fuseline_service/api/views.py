@@ -24,7 +24,7 @@ def describe(registry: ModelRegistry, name: str, asked: int | None = None) -> sc
         versions=sorted(model.versions),
         default_version=model.default_version,
         workers=model.settings.workers,
-        max_batch_tokens=registry.machine.budget(model.settings),
+        max_batch_tokens=deployment.machine.budget(model.settings),
         max_queue=model.settings.max_queue,
         timeout_ms=model.settings.timeout_ms,
     )

@@ -42,6 +42,12 @@ class Builder:
         self._turn = asyncio.Lock()
         self._queue: list[str] = []
 
+    def for_device(self, device: DeviceInfo) -> "Builder":
+        """Its builds take turns with this builder's."""
+        other = Builder(self._data, device, self._settings)
+        other._turn, other._queue = self._turn, self._queue
+        return other
+
     def check_room(self, recipe: BuildRecipe) -> None:
         """For new versions alone: one that was accepted earlier always gets its turn."""
         builds = set(self._queue)

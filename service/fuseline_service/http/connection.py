@@ -94,7 +94,7 @@ class Connection(HttpToolsProtocol):
 class _Pairing:
     """A transport that holds a small write until the next one, or the event loop's next turn.
 
-    Sent apart, a head and a body wake the client twice: a tenth of a short round trip.
+    Sent apart, a head and a body would wake the client twice.
     """
 
     def __init__(self, transport: asyncio.Transport, on_close: Callable[[], None]) -> None:

@@ -17,6 +17,7 @@ from fuseline_planner.contract.plan import Fallback
 from fuseline_planner.contract.signature import Signature
 from fuseline_service import tracing
 from fuseline_service.building.builder import Builder
+from fuseline_service.building.device import choose_devices
 from fuseline_service.building.messages import DeviceInfo
 from fuseline_service.errors import ServiceError
 from fuseline_service.metrics import Metrics
@@ -77,6 +78,14 @@ class Machine:
     def device(self) -> DeviceInfo:
         return self.devices[0]
 
+    async def on_the_cpu(self) -> "Machine":
+        """The same machine without its cards. Both keep to the same limits."""
+        devices = await choose_devices("cpu", self.settings.threads)
+        builder = self.builder.for_device(devices[0])
+        other = Machine(self.data, devices, self.settings, builder, self.metrics)
+        vars(other).update(capacity=self.capacity, memory=self.memory, templates=self.templates)
+        return other
+
     def budget(self, settings: ModelSettings) -> int:
         """Of tokens in one run."""
         return settings.max_batch_tokens or default_budget(self.device.kind, self.settings.threads)
@@ -86,7 +95,7 @@ class Deployment:
     def __init__(
         self, machine: Machine, name: str, recipe: BuildRecipe, config: TritonConfig | None = None
     ) -> None:
-        self._machine = machine
+        self.machine = machine
         self._name = name
         self._recipe = recipe
         self._settings = ModelSettings()
@@ -139,7 +148,7 @@ class Deployment:
         return (self.interface or self.built).signature
 
     def device_of(self, copy: int) -> DeviceInfo:
-        devices, cards = self._machine.devices, self._config.cards if self._config else []
+        devices, cards = self.machine.devices, self._config.cards if self._config else []
         named = (device for device in devices if device.index in cards[copy : copy + 1])
         return next(named, devices[copy % len(devices)])
 
@@ -159,8 +168,8 @@ class Deployment:
         self._settings = settings
         self.pool.set_copies(settings.workers)
         if built := self.built:
-            plan, kind = built.plan, self._machine.device.kind
-            budget = self._machine.budget(settings)
+            plan, kind = built.plan, self.machine.device.kind
+            budget = self.machine.budget(settings)
             padding = plan.padding
             if padding and self._retired:  # the source model works on masked tokens too
                 padding = padding.model_copy(update={"skipped": False})
@@ -173,12 +182,12 @@ class Deployment:
 
     async def recall(self) -> None:
         """Learn the plan from the cache if it is there, building and starting nothing."""
-        if built := await asyncio.to_thread(self._machine.builder.cache.get, self._recipe):
+        if built := await asyncio.to_thread(self.machine.builder.cache.get, self._recipe):
             self._adopt(built, plan_cached=True)
 
     def _adopt(self, built: BuiltModel, plan_cached: bool) -> None:
         self.plan_cached = plan_cached
-        self._machine.metrics.plan_cache_asked(hit=plan_cached)
+        self.machine.metrics.plan_cache_asked(hit=plan_cached)
         self._follow(built)
 
     def _follow(self, built: BuiltModel) -> None:
@@ -195,16 +204,16 @@ class Deployment:
 
     def _count_run(self, rows: int, seconds: float) -> None:
         self.executions.add(rows, seconds)
-        self._machine.metrics.ran(self._name, self.number, rows)
+        self.machine.metrics.ran(self._name, self.number, rows)
 
     def _count_step(self, stepped: Stepped) -> None:
         if stepped.sequences:
-            self._machine.metrics.ran(self._name, self.number, stepped.sequences)
+            self.machine.metrics.ran(self._name, self.number, stepped.sequences)
         for event in stepped.graph_events:
-            self._machine.metrics.cuda_graph(self._name, event)
+            self.machine.metrics.cuda_graph(self._name, event)
 
     async def _check_out(self, folder: Path) -> bool:
-        cache = self._machine.builder.cache
+        cache = self.machine.builder.cache
         return self.built is not None and await asyncio.to_thread(
             cache.check_out, self._recipe, self.built, folder
         )
@@ -213,7 +222,7 @@ class Deployment:
     async def _start_worker(self, copy: int) -> AsyncIterator[Worker]:
         if self.unsupported:
             raise self.unsupported
-        machine, device = self._machine, self.device_of(copy)
+        machine, device = self.machine, self.device_of(copy)
         async with machine.data.scratch() as scratch:
             # A check-out that finds damage drops the entry, so `obtain` then builds afresh.
             for attempt in range(3):
@@ -272,7 +281,7 @@ class Deployment:
 
     def _admitted(self, load: Load, copy: int) -> AbstractAsyncContextManager[Worker]:
         start = partial(self._planned_or_source, load)
-        if (card := self._machine.cards.get(load.device)) is None:
+        if (card := self.machine.cards.get(load.device)) is None:
             return start()
         return card.admit(self.pool, copy, weight_bytes(Path(load.built)), start)
 

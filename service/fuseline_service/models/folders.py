@@ -43,15 +43,18 @@ def versions_in(folder: Path) -> list[int]:
     return sorted(int(path.name) for path in found if path.is_dir())
 
 
-def read_folder(folder: Path, devices: Sequence[DeviceInfo], given: Fields | None) -> ModelFolder:
-    """`given` takes the place of config.pbtxt."""
+def read_config(folder: Path) -> Fields:
+    """A broken link raises, or the model would serve without its config."""
+    path = folder / _CONFIG_FILE
+    return parse_text(text_of(path.read_bytes())) if os.path.lexists(path) else {}
 
+
+def read_folder(folder: Path, devices: Sequence[DeviceInfo], fields: Fields) -> ModelFolder:
     def read(path: str) -> bytes | None:
         return (folder / path).read_bytes() if (folder / path).is_file() else None
 
     if not folder.is_dir():
         raise ServiceError("unusable_file", f"the folder {folder} is gone")
-    fields = given or _read_config(folder / _CONFIG_FILE)
     refuse_unsupported(fields, folder.name)
     if not (present := versions_in(folder)):
         raise ServiceError("unusable_file", "it has no version; put its file in 1/model.onnx")
@@ -63,11 +66,6 @@ def read_folder(folder: Path, devices: Sequence[DeviceInfo], given: Fields | Non
     config = choices.kept_config(fields, devices, read)
     choices.log_departures(folder.name, fields, devices)
     return ModelFolder(files, options, ModelSettings(**settings), config)
-
-
-def _read_config(path: Path) -> Fields:
-    """A broken link raises, or the model would serve without its config."""
-    return parse_text(text_of(path.read_bytes())) if os.path.lexists(path) else {}
 
 
 def _holds_a_model(folder: Path) -> bool:

@@ -237,7 +237,9 @@ class ModelRegistry:
         kept = {
             number: previous.pop(number)
             for number, version in record.versions.items()
-            if number in previous and before.versions[number].recipe.key() == version.recipe.key()
+            if number in previous
+            and before.versions[number].recipe.key() == version.recipe.key()
+            and not (name in self.mounted and number in fresh)  # it has moved to another device
         }
         deployments = {
             number: kept.get(number)

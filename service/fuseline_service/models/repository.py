@@ -13,10 +13,17 @@ from pathlib import Path
 
 from fuseline_planner.contract.errors import ClientError
 from fuseline_service.errors import ServiceError
+from fuseline_service.models.config.choices import wants_the_cpu
 from fuseline_service.models.config.interface import Interface
 from fuseline_service.models.config.parsing import Fields
-from fuseline_service.models.deployment import Deployment
-from fuseline_service.models.folders import ModelFolder, model_names, read_folder, versions_in
+from fuseline_service.models.deployment import Deployment, Machine
+from fuseline_service.models.folders import (
+    ModelFolder,
+    model_names,
+    read_config,
+    read_folder,
+    versions_in,
+)
 from fuseline_service.models.lifecycle import recipe_of
 from fuseline_service.models.pending import announce
 from fuseline_service.models.registry import ModelRegistry
@@ -42,6 +49,7 @@ class Repository:
     ) -> None:
         self._root, self._registry, self._locate = root, registry, locate
         self._machine = registry.machine
+        self._cpu: Machine | None = None  # made when a model on a GPU host first asks for it
         self._store = registry.machine.data.store
         self._holds: dict[str, ExitStack] = {}  # on the files of each model that serves
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -79,8 +87,10 @@ class Repository:
         async with self._turns[name]:
             try:
                 path = self._root / name
-                folder = await asyncio.to_thread(read_folder, path, self._machine.devices, config)
-                await self._serve(name, folder)
+                fields = config or await asyncio.to_thread(read_config, path)
+                machine = await self._machine_for(fields)
+                folder = await asyncio.to_thread(read_folder, path, machine.devices, fields)
+                await self._serve(name, folder, machine)
             except (ServiceError, ClientError, OSError) as fault:
                 error = _explained(fault)
                 await self._report(name, error)
@@ -88,7 +98,13 @@ class Repository:
             finally:
                 self._registry.in_background(self._machine.builder.sweep())
 
-    async def _serve(self, name: str, folder: ModelFolder) -> None:
+    async def _machine_for(self, fields: Fields) -> Machine:
+        if self._machine.device.kind == "cpu" or not wants_the_cpu(fields):
+            return self._machine
+        self._cpu = self._cpu or await self._machine.on_the_cpu()
+        return self._cpu
+
+    async def _serve(self, name: str, folder: ModelFolder, machine: Machine) -> None:
         default = max(folder.files)
         record = _MountedModel(
             name=name, last_version=default, default_version=default, settings=folder.settings
@@ -103,8 +119,9 @@ class Repository:
                 record.versions[number] = Version(
                     recipe=recipe, state="ready", config=folder.config
                 )
-                if not (deployment := self._unchanged(name, number, recipe)):
-                    deployment = Deployment(self._machine, name, recipe, folder.config)
+                deployment = self._unchanged(name, number, recipe)
+                if not deployment or deployment.machine.device != machine.device:
+                    deployment = Deployment(machine, name, recipe, folder.config)
                     deployment.configure(folder.settings)
                     ended = ServiceError("not_ready", "the model did not load")
                     undo.push_async_callback(deployment.pool.close, ended)

@@ -71,6 +71,10 @@ def model_settings(fields: Fields, devices: Sequence[DeviceInfo]) -> dict[str, i
     return settings
 
 
+def wants_the_cpu(fields: Fields) -> bool:
+    return {group.get("kind") for group in fields.get("instance_group", ())} == {"KIND_CPU"}
+
+
 def queue_policy(fields: Fields) -> Fields:
     policy: Fields = fields.get("dynamic_batching", {}).get("default_queue_policy", {})
     return policy
@@ -98,7 +102,7 @@ def log_departures(name: str, fields: Fields, devices: Sequence[DeviceInfo]) -> 
     ours = {device.index for device in devices if device.kind == "cuda"}
     groups = fields.get("instance_group", ())
     if any(g.get("kind") == other_kind or not ours.issuperset(g.get("gpus", ())) for g in groups):
-        message = "model %r: instance_group names a device that the service lacks, so it runs on %s"
+        message = "model %r: it can't use a device that instance_group names, and runs on %s"
         log.warning(message, name, ",".join(device.name for device in devices))
 
 
