@@ -1,8 +1,10 @@
 """ModelInfer and ModelStreamInfer."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+
+from grpc.aio import InternalError
 
 from fuseline_service.api.budget import ByteBudget, Share
 from fuseline_service.api.infer import infer
@@ -69,20 +71,39 @@ class Inference:
 
         self._readers.add(reader := asyncio.create_task(read_all()))
         reader.add_done_callback(lambda _: running.put_nowait(None))
+        watcher = asyncio.create_task(self._cancel_if_unread(asyncio.current_task(), unanswered))
         try:
             while entry := await running.get():
                 await self._send(context, await entry[0], entry[1])
                 del unanswered[entry[0]], entry
                 places.release()
+        except InternalError:  # a write failed because the client left, and gRPC has yet to say so
+            raise asyncio.CancelledError from None
         finally:
             self._readers.discard(reader)
-            for task in (reader, *unanswered):
+            for task in (tasks := (reader, watcher, *unanswered)):
                 task.cancel()
-            await asyncio.gather(reader, *unanswered, return_exceptions=True)
-            for share in unanswered.values():
-                share.release()
+            try:
+                await asyncio.gather(*tasks, return_exceptions=True)
+            finally:  # gRPC may cancel the call during that wait
+                for share in unanswered.values():
+                    share.release()
         if self._stopping:
             raise ServiceError("not_ready", "the service is stopping; open a new stream")
+
+    async def _cancel_if_unread(
+        self, call: asyncio.Task[object] | None, unanswered: Mapping[asyncio.Task[bytes], Share]
+    ) -> None:
+        """A small response is written with no deadline, but large ones may be waiting behind it."""
+        assert call
+        previous = None
+        while True:
+            await asyncio.sleep(self._settings.max_transfer_seconds)
+            first = next(iter(unanswered), None)
+            writing = first if first and first.done() and not unanswered[first].account else None
+            if writing and writing is previous and any(s.account for s in unanswered.values()):
+                call.cancel()
+            previous = writing
 
     async def _send(self, context: Context, encoded: bytes, share: Share) -> None:
         if not share.account:

@@ -145,13 +145,17 @@ def test_a_run_that_nobody_waits_for_is_stopped_and_counted(guarded, stub, how):
     assert guarded.answer("counter", {"steps": 3}, timeout_ms=20_000) == 3
 
 
-def test_a_stream_that_is_never_read_is_cut_off_and_gives_its_share_back(guarded):
+@pytest.mark.parametrize("small_first", [0, 40])
+def test_a_stream_that_is_never_read_is_cut_off_and_gives_its_share_back(guarded, small_first):
+    """Small responses hold no share, but a large one may wait behind them."""
     narrow = [("grpc.http2.bdp_probe", 0), ("grpc.enable_http_proxy", 0)]
+    sizes = [7000] * small_first + [MIB // 4]
+    requests = [raw_request("sum", "x", np.arange(size)).SerializeToString() for size in sizes]
     with grpc.insecure_channel(address(guarded), narrow) as channel:
-        before, large = counted(guarded, "sum", 200), raw_request("sum", "x", np.arange(MIB // 4))
+        before = counted(guarded, "sum", 200)
         stream = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")
-        call = stream(iter([large.SerializeToString()]), metadata=INFER)
-        eventually(lambda: counted(guarded, "sum", 200) > before)
+        call = stream(iter(requests), metadata=INFER)
+        eventually(lambda: counted(guarded, "sum", 200) == before + len(requests))
         eventually(lambda: guarded.infer("sum", {"x": np.arange(50_000)}).is_success, seconds=30)
         call.cancel()
 
