@@ -34,6 +34,7 @@ class Builder:
         self.cache = BuiltCache(
             store.objects, store.holds, device.target_key, settings.max_cache_bytes
         )
+        self._cache_of_uploads = self.cache  # for the device that uploaded models run on
         self.sharing = Sharing(data, device.target_key)
         self._data = data
         self._device = device
@@ -43,9 +44,11 @@ class Builder:
         self._queue: list[str] = []
 
     def for_device(self, device: DeviceInfo) -> "Builder":
-        """Its builds take turns with this builder's."""
+        """A builder for another device. The two run one build at a time between them."""
         other = Builder(self._data, device, self._settings)
         other._turn, other._queue = self._turn, self._queue
+        # A sweep spares the default versions' built models only for the device of its cache.
+        other._cache_of_uploads = self._cache_of_uploads
         return other
 
     def check_room(self, recipe: BuildRecipe) -> None:
@@ -80,7 +83,7 @@ class Builder:
     async def sweep(self) -> None:
         """Free the disk of what was deleted, and of what passes the cache's limit."""
         try:
-            await asyncio.to_thread(self._data.store.sweep, self.cache)
+            await asyncio.to_thread(self._data.store.sweep, self._cache_of_uploads)
         except OSError as error:
             log.warning("unused files are kept, because of %s", error)
 

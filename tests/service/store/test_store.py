@@ -9,7 +9,10 @@ import pytest
 
 from fuseline_planner.contract.plan import Plan
 from fuseline_planner.contract.signature import Signature
+from fuseline_service.building.builder import Builder
+from fuseline_service.building.messages import DeviceInfo
 from fuseline_service.errors import ServiceError
+from fuseline_service.settings import Settings
 from fuseline_service.store.caches import BuiltCache, PlanStore
 from fuseline_service.store.data_dir import DataDir
 from fuseline_service.store.folder import Folder
@@ -247,6 +250,15 @@ def test_no_limit_evicts_what_serves_or_is_being_built(store, tmp_path, planned)
     shutil.rmtree(tmp_path / "worker")
     store.sweep(cache)
     assert [each for each in (default, asked, arriving) if cache.get(each)] == [default]
+
+
+def test_a_sweep_after_a_cpu_build_spares_the_default_versions_of_the_gpu(tmp_path, planned):
+    data, gpu = DataDir(tmp_path / "data"), DeviceInfo("cuda:0", "cuda", 0, "", "a GPU", "")
+    builder = Builder(data, gpu, Settings(max_cache_bytes=1))
+    default = recipe(keep(data.store, tmp_path, "default", "m"))
+    build(builder.cache, default, planned, tmp_path)
+    asyncio.run(builder.for_device(DeviceInfo("cpu", "cpu", 0, "", "a CPU", "")).sweep())
+    assert builder.cache.get(default)
 
 
 def test_a_built_model_goes_with_its_version_though_the_files_stay(store, tmp_path, planned):
