@@ -35,7 +35,7 @@ def begin_request(offered_id: str) -> list[str]:
 
 
 class _Text(logging.Formatter):
-    """A name from a model can neither start a line of its own nor steer a terminal."""
+    """Escapes control characters, so that a name in a model can't forge a line of the log."""
 
     def format(self, record: logging.LogRecord) -> str:
         record.msg, record.args = printable(record.getMessage()), None

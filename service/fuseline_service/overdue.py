@@ -7,7 +7,7 @@ TICK_SECONDS = 0.02
 
 
 class _Overdue:
-    """Calls each action that is added within one tick, unless it is discarded first."""
+    """Calls each added action at the next tick, unless it is discarded first."""
 
     def __init__(self) -> None:
         self._actions: set[Callable[[], object]] = set()

@@ -88,19 +88,16 @@ async def _serve(settings: Settings, models: Sequence[StartupModel], locate: Loc
     folder = settings.model_repository
     repository = Repository(folder, registry, locate) if folder else None
     lifecycle = Lifecycle(registry)
-    loader, budget = (
-        Loader(registry, lifecycle, repository),
-        ByteBudget(settings.max_inflight_bytes),
-    )
+    loader = Loader(registry, lifecycle, repository)
+    budget = ByteBudget(settings.max_inflight_bytes)
     listener = _listen(settings.host, settings.port)
     address, port = listener.getsockname()[:2]
     keys = choose_keys(settings, address)
     log.info("keeping models in %s", settings.store or settings.data_dir)
 
     grpc = None
-    if (
-        settings.grpc_port == port
-    ):  # the image sets a gRPC port, which a user may have given to HTTP
+    # The image sets a gRPC port, which a user may have given to HTTP.
+    if settings.grpc_port == port:
         log.warning("gRPC is off, because HTTP has its port; give another --grpc-port")
     elif settings.grpc_port is not None:
         from fuseline_service.grpc.methods import methods

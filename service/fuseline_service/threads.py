@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 async def to_thread_shielded(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """As `asyncio.to_thread`, whose work a cancellation would drop, or leave to run unwatched."""
+    """Like `asyncio.to_thread`, but a cancelled caller first waits for the work to finish."""
     thread = asyncio.ensure_future(asyncio.to_thread(work, *args, **kwargs))
     try:
         return await asyncio.shield(thread)

@@ -1,4 +1,4 @@
-"""OpenTelemetry spans. They are off, and the SDK is not imported, without its variables."""
+"""OpenTelemetry spans. Without the OTEL_ variables they are off, and the SDK is not imported."""
 
 import logging
 import os

@@ -63,18 +63,18 @@ autoscaling:
   # The mean of fuseline_queue_depth over the pods; 0 for none. It needs a metrics adapter.
   queueDepth: 0
 
-# Made where there can be several replicas.
+# The PodDisruptionBudget, which is created only if there can be several replicas.
 disruptionBudget:
   enabled: true
   maxUnavailable: 1
 
-# With a store. A surge needs a spare card: without one, swap the two numbers.
+# Used only with a store. A surge needs a spare GPU: without one, swap the two numbers.
 rollingUpdate:
   maxSurge: 1
   maxUnavailable: 0
 
 timing:
-  # For the process to answer at all. Loading the models comes after, and is never cut short.
+  # How long the process may take to answer /healthz. Loading the models has no such limit.
   startSeconds: 600
   # After this, a rollout whose pods still load is reported as failed.
   rolloutSeconds: 3600

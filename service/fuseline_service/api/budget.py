@@ -39,7 +39,7 @@ class ByteBudget:
         self._largest_small = limit // 64
         self._answers: dict[Share, int] = {}
         self._waiting: dict[Share, tuple[int, asyncio.Future[None]]] = {}
-        # It may go on growing, or bodies of unknown length could all wait for each other.
+        # This share may always grow. Otherwise bodies of unknown length could deadlock.
         self._last_admitted: Share | None = None
 
     @property
@@ -68,7 +68,7 @@ class ByteBudget:
             raise self._overloaded("other requests and their answers")
 
     def resize(self, share: "Share", size: int) -> None:
-        """For memory that is taken already, so that waiting would save none."""
+        """Never waits: the memory is already allocated, so waiting would save none."""
         if size <= share.size:
             share.move(share.account, size)
             self._wake()
@@ -151,7 +151,7 @@ class Share:
             self._budget.release(self)
 
     def move(self, account: _Account | None, size: int) -> None:
-        """For the budget alone to call."""
+        """Only `ByteBudget` calls this."""
         if self.account:
             self.account.held -= self.size
         if account:

@@ -71,7 +71,7 @@ def _check(text: bytes, subject: str, limits: Settings) -> None:
 
 
 def _without_strings(text: bytes, count: int) -> bytearray:
-    """The first `count` or more become 0. In steps, since `sub` takes 200 bytes for each."""
+    """Replace the first `count` strings or more by 0, in steps: `sub` takes 200 bytes a match."""
     bare, end = bytearray(), 0
     for some in islice(_SOME_STRINGS.finditer(text), count // _STRINGS_AT_ONCE + 1):
         if some.end() == end:

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class Key:
-    """It keeps a digest alone, so that neither the time of a comparison nor a repr tells of it."""
+    """Keeps only the key's digest, so that neither a timing attack nor a repr can reveal it."""
 
     def __init__(self, text: str) -> None:
         self._digest = hashlib.sha256(text.encode()).digest()

@@ -27,11 +27,11 @@ class Error(BaseModel):
 
 
 class VersionQuery(_StrictModel):
-    version: int | None = Field(None, description="Left out, it is the default version.")
+    version: int | None = Field(None, description="If omitted, the default version.")
 
 
 class DeleteQuery(_StrictModel):
-    version: int | None = Field(None, description="Left out, every version is deleted.")
+    version: int | None = Field(None, description="If omitted, all versions are deleted.")
 
 
 class RolloutQuery(_StrictModel):
@@ -40,8 +40,10 @@ class RolloutQuery(_StrictModel):
 
 
 class UploadQuery(RolloutQuery):
-    name: str | None = Field(None, description="For a body that is the model's file alone.")
-    options: str | None = Field(None, description="Likewise; as JSON.")
+    name: str | None = Field(None, description="The model's name, if the body is a bare ONNX file.")
+    options: str | None = Field(
+        None, description="Plan options as JSON, if the body is a bare ONNX file."
+    )
 
 
 class ReplanQuery(RolloutQuery, VersionQuery):
@@ -68,7 +70,8 @@ class ModelView(BaseModel):
     inputs: tuple[Port, ...] | None = None
     outputs: tuple[Port, ...] | None = None
     tasks: Annotated[
-        tuple[Task, ...] | None, Field(description="Of a model that has companion files.")
+        tuple[Task, ...] | None,
+        Field(description="Its text tasks, if it was uploaded with a tokenizer."),
     ] = None
     counts: Counts | None = None
     speedup: tuple[Speedup, ...] | None = None

@@ -20,7 +20,7 @@ _MAX_TEXT_BYTES = 1 << 16
 
 @dataclass
 class UploadPart:
-    """Its path is of our making; the client's file name is only ever a key."""
+    """The service chooses `path`. The client's file name is never used as a path on disk."""
 
     role: str
     filename: str | None
@@ -67,7 +67,7 @@ def check_upload_size(size: int, settings: Settings) -> None:
 
 
 class UploadParts:
-    """Refuses a part too many as it begins, so that the rest is never written."""
+    """Refuses a part that is over a limit when it begins, before any of it is written."""
 
     def __init__(self, folder: Path, settings: Settings) -> None:
         self.all: list[UploadPart] = []

@@ -41,7 +41,7 @@ def describe(registry: ModelRegistry, name: str, asked: int | None = None) -> sc
 
 
 def summarise(registry: ModelRegistry) -> schemas.Stats:
-    """Over each model's default version."""
+    """Sums the counts of each model's default version."""
     counts = Counter(dict.fromkeys(Counts.model_fields, 0))
     fallbacks: Counter[tuple[str, str]] = Counter()
     for model, number, deployment in registry.deployments():

@@ -52,7 +52,7 @@ class Builder:
         return other
 
     def check_room(self, recipe: BuildRecipe) -> None:
-        """For new versions alone: one that was accepted earlier always gets its turn."""
+        """Refuse a new version if too many builds are queued. Accepted ones are always built."""
         builds = set(self._queue)
         if recipe.key() not in builds and len(builds) >= self._settings.max_builds:
             raise ServiceError(

@@ -1,4 +1,4 @@
-"""Finding the data files that a model names, and no file that is none of its business."""
+"""Finds the external data files that a model names, and refuses any outside its folder."""
 
 import os
 import shutil

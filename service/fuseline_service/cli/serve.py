@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-EXAMPLE = """Each flag is also a variable, such as FUSELINE_DATA_DIR.
+EXAMPLE = """Each flag is also an environment variable, such as FUSELINE_DATA_DIR.
 
 Example: fuseline serve --model 'minilm=hf://Xenova/all-MiniLM-L6-v2?pooling=mean'"""
 
@@ -15,7 +15,7 @@ def serve(
         list[str] | None,
         typer.Option(
             metavar="[NAME=]SOURCE",
-            help="A file, a folder or hf://ORG/REPO, to serve from the start. Repeatable.",
+            help="A model to serve at start-up: a file, a folder or hf://ORG/REPO. Repeatable.",
         ),
     ] = None,
     model_repository: Annotated[
@@ -39,21 +39,24 @@ def serve(
         str | None, typer.Option(help="auto, cpu, cuda, cuda:N or cuda:N,cuda:M. [default: auto]")
     ] = None,
     threads: Annotated[
-        int | None, typer.Option(metavar="N", help="For each worker. [default: one a core]")
+        int | None, typer.Option(metavar="N", help="Threads per worker. [default: one per core]")
     ] = None,
     max_device_bytes: Annotated[
         int | None,
-        typer.Option(metavar="N", help="Of a card's memory, for each worker. [default: no limit]"),
+        typer.Option(metavar="N", help="GPU memory limit per worker. [default: no limit]"),
     ] = None,
     admin_key: Annotated[
         str | None,
-        typer.Option(metavar="KEY", help="Guards changes. [default: off loopback, one is made]"),
+        typer.Option(
+            metavar="KEY",
+            help="The key needed to change models. [default: generated, unless on loopback]",
+        ),
     ] = None,
     infer_key: Annotated[
-        str | None, typer.Option(metavar="KEY", help="Guards inference and reads.")
+        str | None, typer.Option(metavar="KEY", help="The key needed for inference and reads.")
     ] = None,
     no_auth: Annotated[
-        bool | None, typer.Option("--no-auth", help="Make no admin key, on any address.")
+        bool | None, typer.Option("--no-auth", help="Require no key, even on a public address.")
     ] = None,
     log_format: Annotated[str | None, typer.Option(help="text or json. [default: text]")] = None,
 ) -> None:

@@ -1,4 +1,4 @@
-"""The values of `serve --model`. A child finds their files, for the service parses no ONNX."""
+"""Parses `serve --model`. A child process finds the files, since the service parses no ONNX."""
 
 import logging
 import os

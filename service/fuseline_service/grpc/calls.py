@@ -1,4 +1,4 @@
-"""What every call passes through: its key, its share of the budget, its status, span and log."""
+"""Wraps each gRPC call: checks its key, sets its status, traces it and logs it."""
 
 import asyncio
 import logging

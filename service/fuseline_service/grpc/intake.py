@@ -70,7 +70,7 @@ class Intake:
 
 
 def _raw_bytes(data: bytes) -> int:
-    """Of raw tensors. Any other byte may take many times its size once it is parsed."""
+    """Count the bytes of raw tensors. Other bytes may grow many times over when parsed."""
     at = raw = 0
     for _ in range(_MAX_FIELDS):
         if at >= len(data):

@@ -21,7 +21,7 @@ Method: TypeAlias = Callable[[Proto, Share], Awaitable[Fields]]
 def methods(
     registry: ModelRegistry, lifecycle: Lifecycle, loader: Loader
 ) -> dict[str, tuple[Access, Method]]:
-    """By their names in the .proto files."""
+    """Each method with the access that it needs, by its name in the .proto files."""
 
     async def server_live(request: Proto, share: Share) -> Fields:
         return {"live": True}

@@ -110,7 +110,8 @@ class GrpcServer:
         async def call(requests: object, context: Context) -> bytes | None:
             return await handler(context)
 
-        # To gRPC every method takes a stream, or it would read the message before we saw the key.
+        # All methods are registered as client-streaming. Otherwise gRPC would read the message
+        # before the key is checked.
         if name == "ModelStreamInfer":
             return grpc.stream_stream_rpc_method_handler(call)
         return grpc.stream_unary_rpc_method_handler(call)

@@ -158,7 +158,7 @@ async def read_json(request: Request, schema: type[M]) -> M:
 
 
 async def read_object(request: Request, schema: type[BaseModel]) -> dict[str, Any]:
-    """The schema is only for the message."""
+    """`schema` is used only to list its fields in the error message."""
     given = parse_within_limits(await read_unchecked(request), "the body", settings_of(request))
     if not isinstance(given, dict):
         fields = ", ".join(schema.model_fields)

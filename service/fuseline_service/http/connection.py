@@ -1,4 +1,4 @@
-"""Uvicorn's connection, with limits on a request's head and on slow readers, and orderly closes."""
+"""Uvicorn's connection, with limits on header size and on slow readers, and a lingering close."""
 
 import asyncio
 import socket

@@ -1,4 +1,4 @@
-"""The short way to the inference routes, past FastAPI's routing, dependencies and middleware.
+"""The fast path to the inference routes. It skips FastAPI's routing, dependencies and middleware.
 
 Those cost more than a small model's whole run.
 """

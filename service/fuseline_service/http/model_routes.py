@@ -27,10 +27,14 @@ _FORM = {
     "properties": {
         "model": _FILE | {"description": "The ONNX file, such as /viewer/example.onnx."},
         "data": _FILES | {"description": "Its data files, under the names that it uses."},
-        "file": _FILES | {"description": "Its tokenizer.json and the like, under their paths."},
+        "file": _FILES | {"description": "Files such as tokenizer.json, named by their paths."},
         "sample": _FILES | {"description": "Inputs to verify with, as .npz or JSON."},
         "name": {"type": "string", "examples": [EXAMPLE]},
-        "options": {"type": "string", "description": "JSON", "examples": ['{"tuning": "off"}']},
+        "options": {
+            "type": "string",
+            "description": "Plan options, as JSON.",
+            "examples": ['{"tuning": "off"}'],
+        },
     },
 }
 _UPLOAD_BODY = {
@@ -46,8 +50,8 @@ _PUBLISHES: dict[str, Any] = {
     "status_code": 201,
     "response_model_exclude_defaults": True,
     "responses": {
-        200: {"model": schemas.ModelView, "description": "It is the current version already"},
-        202: {"model": schemas.ModelView, "description": "The build goes on, with wait=false"},
+        200: {"model": schemas.ModelView, "description": "The current version is identical"},
+        202: {"model": schemas.ModelView, "description": "With wait=false: still building"},
     },
 }
 

@@ -1,4 +1,4 @@
-"""A span for each request. It is in the way of requests only while tracing is on."""
+"""A span for each request. This middleware is installed only when tracing is on."""
 
 from opentelemetry.trace import StatusCode
 from starlette.datastructures import Headers

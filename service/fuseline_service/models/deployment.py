@@ -79,7 +79,7 @@ class Machine:
         return self.devices[0]
 
     async def on_the_cpu(self) -> "Machine":
-        """The same machine without its cards. Both keep to the same limits."""
+        """This machine with the CPU as its device. The two share their limits on workers."""
         devices = await choose_devices("cpu", self.settings.threads)
         builder = self.builder.for_device(devices[0])
         other = Machine(self.data, devices, self.settings, builder, self.metrics)
@@ -87,7 +87,7 @@ class Machine:
         return other
 
     def budget(self, settings: ModelSettings) -> int:
-        """Of tokens in one run."""
+        """The most tokens that one batch may hold."""
         return settings.max_batch_tokens or default_budget(self.device.kind, self.settings.threads)
 
 
@@ -137,13 +137,13 @@ class Deployment:
 
     @cached_property
     def interface(self) -> Interface | None:
-        """Of a built model that has a config. Raises `ServiceError` if the two do not fit."""
+        """The inputs and outputs as the config has them. Raises if it does not fit the model."""
         assert self.built
         return Interface(self._config, self.built.signature) if self._config else None
 
     @property
     def signature(self) -> Signature:
-        """Of a built model, as its clients see it."""
+        """The inputs and outputs that clients see. The model must be built."""
         assert self.built
         return (self.interface or self.built).signature
 
@@ -153,7 +153,7 @@ class Deployment:
         return next(named, devices[copy % len(devices)])
 
     async def tokenizer(self) -> TextTokenizer:
-        """Of a model that has text tasks."""
+        """Loads the model if need be. The model must have text tasks."""
         while (tokenizer := self._tokenizer()) is None:
             await self.load()
         return tokenizer
@@ -229,7 +229,8 @@ class Deployment:
                 if await self._check_out(folder := scratch / f"built-{attempt}"):
                     break
                 if attempt == 2:
-                    raise ServiceError("damaged_store", "the store does not keep what it is given")
+                    message = "the built model is damaged each time it is read back; check the disk"
+                    raise ServiceError("damaged_store", message)
                 start = time.monotonic()
                 with tracing.build(self._name, self._reach) as on_stage:
                     self._adopt(*await machine.builder.obtain(self._recipe, on_stage))
@@ -292,7 +293,7 @@ class Deployment:
         if crash and self.built.plan.counts.applied:
             async with AsyncExitStack() as trial:
                 reason = None
-                with suppress(ServiceError):  # a source that does not even load is no better
+                with suppress(ServiceError):  # then our kernels are not to blame
                     worker = await trial.enter_async_context(start_worker(source))
                     reason = await replay_on_source(crash, worker)
                 if reason:

@@ -44,7 +44,7 @@ def versions_in(folder: Path) -> list[int]:
 
 
 def read_config(folder: Path) -> Fields:
-    """A broken link raises, or the model would serve without its config."""
+    """Raises for a broken link, so that the model never serves without its config."""
     path = folder / _CONFIG_FILE
     return parse_text(text_of(path.read_bytes())) if os.path.lexists(path) else {}
 

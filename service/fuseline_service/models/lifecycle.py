@@ -199,7 +199,7 @@ class Lifecycle:
             await self._registry.refresh()
 
     async def _keep_reserve(self) -> None:
-        """Room may come back without our doing. A shared store sees to this at each check."""
+        """Restore the disk reserve once there is room. A shared store does this at each check."""
         while True:
             await asyncio.sleep(_RESERVE_CHECK_SECONDS)
             await asyncio.to_thread(self._store.objects.keep_reserve)

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class ModelRegistry:
-    """A model is served as its record says, but that a replica keeps its default version until
+    """Serves each model as its record says, except that a replica keeps its default version until
     the one that another replica has chosen is warm here.
     """
 
@@ -168,7 +168,7 @@ class ModelRegistry:
     async def run_to_end(self, change: Coroutine[Any, Any, None]) -> None:
         """gRPC cancels a call whose client has left, which must not stop a change halfway."""
         task = self.in_background(change)
-        # With nobody left to hear of a failure, asyncio would log it as a bug.
+        # Retrieve any exception, or asyncio would log it as unhandled once the client has left.
         task.add_done_callback(lambda _: task.cancelled() or task.exception())
         await asyncio.shield(task)
 
@@ -264,7 +264,7 @@ class ModelRegistry:
             deployment.set_config(record.versions[number].config)
             deployment.configure(record.settings)
             if record.unloaded and not before.unloaded:
-                # Ceasing to be resident also ends the stay of a version that was loaded on demand.
+                # Turning residency on and then off also unloads a version loaded on demand.
                 deployment.pool.set_resident(True)
             resident = record.is_resident(number) or served.is_resident(number)
             deployment.pool.set_resident(resident)

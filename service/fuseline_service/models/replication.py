@@ -1,4 +1,4 @@
-"""What a replica does unasked: follow the shared store, and take over from replicas that died."""
+"""A replica's background work: follow the shared store, and take over dead replicas' builds."""
 
 import asyncio
 import logging
@@ -67,7 +67,7 @@ class Replication:
 
     async def _watch_builds(self) -> None:
         heard, self._heard = self._heard, {}
-        if self._shared.outage:  # in which no replica can be heard
+        if self._shared.outage:  # heartbeats can't be written or read meanwhile
             return
         for model, number, deployment in list(self._registry.deployments()):
             if (version := model.versions[number]).state != "building" or deployment.unsupported:

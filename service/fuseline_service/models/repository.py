@@ -125,7 +125,7 @@ class Repository:
                     deployment.configure(folder.settings)
                     ended = ServiceError("not_ready", "the model did not load")
                     undo.push_async_callback(deployment.pool.close, ended)
-                    # Or it could be unloaded as idle while the next version is built.
+                    # Otherwise it could be unloaded as idle while the next version is built.
                     deployment.pool.set_resident(True)
                     new[number] = deployment
                 built = await deployment.load()

@@ -1,4 +1,4 @@
-"""The models that `serve --model` names. They are uploaded at each start, unless they serve."""
+"""The models that `serve --model` names. Each start uploads those that have changed."""
 
 import asyncio
 import logging
@@ -29,7 +29,7 @@ class LocalUpload(Message, frozen=True):
     paths: dict[str, str]  # by digest
 
     async def copy_to(self, folder: Path, digests: Collection[str]) -> dict[str, Path]:
-        """The store takes its files by hard links, and the user's own may change later."""
+        """Copy them, because the store hard-links its files and the user may edit the originals."""
         for digest in digests:
             await to_thread_shielded(shutil.copyfile, self.paths[digest], folder / digest)
         return {digest: folder / digest for digest in digests}

@@ -9,7 +9,7 @@ VersionState: TypeAlias = Literal["building", "ready", "failed", "unloaded"]
 
 
 def state_of(model: Model, number: int, deployment: Deployment) -> tuple[VersionState, str | None]:
-    """With the reason, if it has failed."""
+    """Returns the state, and the reason if the version has failed."""
     version = model.versions[number]
     if (model.unloaded or version.excluded) and version.state == "ready":
         return "unloaded", None

@@ -67,7 +67,7 @@ def cut_lists(parts: Sequence[Part[Any]], lists: Mapping[str, bytes]) -> list[di
     for name, text in lists.items():
         rows = json.loads(text)
         if not isinstance(rows, list) or len(rows) != ends[-1]:
-            raise Misfit(f"{name!r} is no list of {ends[-1]} maps in a batch of as many rows")
+            raise Misfit(f"{name!r} is not a list of one map for each of {ends[-1]} rows")
         for answer, (start, end) in zip(answers, pairwise([0, *ends]), strict=True):
             answer[name] = json.dumps(rows[start:end]).encode()
     return answers

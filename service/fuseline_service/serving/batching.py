@@ -1,4 +1,4 @@
-"""Which waiting rows run together. It reads shapes and masks, and knows no clock and no worker."""
+"""Chooses the waiting rows that run together, from their shapes and masks alone."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,8 @@ _VALUES_IN_A_TOKEN = 768
 _ROWS_IN_A_TOKEN = 64  # at most, however narrow a table is
 _SKIPPED_COST = 1 / 16  # padding that no kernel works on is still embedded, zeroed and copied
 # What one more run costs, in tokens, and so the padding that is worth adding to save it. On two
-# cores MiniLM takes 0.05 ms a token, and 0.3 ms a run with the hop. A GPU's figure is a guess.
+# cores MiniLM takes 0.05 ms a token, and 0.3 ms a run, counting the round trip to the worker.
+# The figure for a GPU is a guess.
 _RUN_COST = {"cpu": 6, "cuda": 256}
 
 
@@ -39,7 +40,7 @@ class BatchRules:
 
     @property
     def padding_cost(self) -> float:
-        """Of a token of padding, where a real one costs 1."""
+        """The cost of a padding token, where a real token costs 1."""
         return _SKIPPED_COST if self.padding and self.padding.skipped else 1
 
     @classmethod
@@ -94,7 +95,7 @@ class Request:
 
     @cached_property
     def length(self) -> int:
-        """Its tokens in a row, if more may be appended; otherwise 0."""
+        """Its sequence length if it may be padded, and otherwise 0."""
         return self.padding.extensible_length(self.inputs) if self.rows and self.padding else 0
 
     @cached_property
@@ -107,7 +108,7 @@ class Request:
 
     @cached_property
     def _tokens_before(self) -> Array | None:
-        """For each row and for the end, where rows differ in cost."""
+        """The running total of the rows' costs, from 0. None if all rows cost the same."""
         if not (self.padding and self.padding.skipped):
             return None
         mask = self.inputs[self.padding.mask]

@@ -30,13 +30,13 @@ class Crashes:
             self._times.clear()
 
     def take_suspect(self) -> Crash | None:
-        """The crash that was one too many, once."""
+        """Return the crash that reached the limit, and forget it."""
         suspect, self._suspect = self._suspect, None
         return suspect
 
 
 async def replay_on_source(crash: Crash, source: Worker) -> Fallback | None:
-    """Give a worker with the source model the run that crashed. If it lasts, the fault is ours."""
+    """Replay the run that crashed on the source model. If that survives, blame our kernels."""
     if crash.run:
         source.send(*crash.run, time.monotonic() + _TRIAL_SECONDS, fall_back=False)
         try:

@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 class NoRoom(ServiceError):
-    """Other versions hold the memory for now. It says nothing against the model."""
+    """Other versions hold the memory for now. The model itself is not at fault."""
 
 
 class CardFull(NoRoom):

@@ -139,7 +139,7 @@ class WorkerPool:
         return await self._dispatcher.run(entry)
 
     async def streams_for(self, prompt: Sequence[int], max_queue: int) -> Streams:
-        """Of the worker that is to generate. Start them before anything else is awaited."""
+        """Choose a worker to generate. Start the streams before awaiting anything else."""
         self._enter(max_queue)
         while not (workers := [slot.worker for slot in self._dispatcher.slots if slot.takes_more]):
             await asyncio.sleep(_DRAIN_WATCH_SECONDS)  # one that was just lost still counts as up
@@ -153,8 +153,8 @@ class WorkerPool:
         if chosen.streams is None:
             raise ServiceError(
                 "not_ready",
-                f"model {self.name!r} can't generate while its source serves in place of its"
-                " kernels; replan it",
+                f"model {self.name!r} can't generate, because its kernels were turned off after"
+                " repeated crashes; replan it",
             )
         return chosen.streams
 
@@ -256,7 +256,7 @@ class WorkerPool:
             await asyncio.sleep(backoff)
 
     def _stay_unloaded(self, error: NoRoom) -> None:
-        """The version is as good as it was, and its next request tries anew."""
+        """This does not mark the version as failed; its next request tries to load it again."""
         if self.preloading:
             log.warning("there is no memory to preload model %r; a request will load it", self.name)
         else:
@@ -274,7 +274,7 @@ class WorkerPool:
         back_soon = failure.code == "worker_lost" and self._backoff.get(copy, 0) < _SOON_SECONDS
         if not (self._up or back_soon):
             self._dispatcher.fail_queued(failure)
-            # A version that only found no room on demand is as good as it was.
+            # A version that was loaded on demand and only found no room has not failed.
             if self._resident or failure.code != "too_many_models":
                 self.failure = failure
         return failure.code

@@ -89,7 +89,7 @@ class Running:
         return time.monotonic() - self._owner.heard_at
 
     async def next_token(self) -> tuple[int, Token]:
-        """With the number of its order. Raises what ended any of the streams."""
+        """Returns the index of its `Generate` message too. Raises if any stream has failed."""
         if isinstance(event := await self.events.get(), ServiceError):
             raise event
         return event

@@ -39,14 +39,14 @@ _LOAD_ANSWER = Loaded | NoDeviceRoom | Failed
 _ANSWER = RunResult | InvalidRows | Failed
 _NEWS = _ANSWER | Stepped
 _TOO_LARGE = f"exit status {Exit.TOO_LARGE}"
-# Native code ends a process so. An operator, or a system that is short of memory, sends SIGKILL.
+# How a fault in native code ends a process. SIGKILL comes from an operator or the OOM killer.
 _CRASHES = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", f"exit status {Exit.DEVICE_LOST}")
 
 Inputs: TypeAlias = Mapping[str, Array]
 
 
 class WorkerLost(ServiceError):
-    """It is the error of the run that was in progress."""
+    """A worker died or hung. The run that was in progress fails with this error."""
 
     @classmethod
     def because(cls, how: str) -> Self:

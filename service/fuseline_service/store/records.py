@@ -65,7 +65,7 @@ class UploadManifest(StoredRecord):
     files: dict[str, Digest] = {}  # its companions, by their paths in the exporter's folder
 
     def encode(self) -> bytes:
-        """A field that is added later leaves the digest of an upload that does not use it alone."""
+        """Adding a field to this class does not change the digest of uploads that don't use it."""
         return stable_json(self, ("format", "model", "data", "samples")).encode()
 
     def digest(self) -> str:
@@ -76,7 +76,7 @@ class UploadManifest(StoredRecord):
 
 
 class BuildRecipe(_Extensible):
-    """All that a build depends on, but for the machine."""
+    """Everything that a build depends on, except the machine."""
 
     upload: Digest
     options: dict[str, Any]  # as they were given, perhaps to a later release that knows more
@@ -137,7 +137,7 @@ class ModelSettings(_Extensible):
 
 
 class Model(StoredRecord):
-    """It stays when its last version is deleted, so that no number is given twice."""
+    """A model's record. It outlives its last version, so that no version number is reused."""
 
     name: str
     revision: int = 0  # rises with each write, so that no two states of a record look alike
@@ -174,7 +174,8 @@ class Model(StoredRecord):
             return made
         if version.deposit and self.claims.pop(version.deposit, None) is None:
             raise ServiceError(
-                "store_unavailable", "the store gave this upload up as abandoned; send it again"
+                "store_unavailable",
+                "the upload took so long that the store discarded its files; send it again",
             )
         self.last_version = max(self.last_version + 1, number or 0)
         self.versions[self.last_version] = version

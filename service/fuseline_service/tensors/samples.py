@@ -38,7 +38,7 @@ def _read_json(path: Path) -> dict[str, ArrayLike]:
         raise ValueError("it is one array with no name; save it with numpy.savez")
     inputs = parse_json(content, "it")
     if not isinstance(inputs, dict):
-        raise ValueError("it is no JSON object")
+        raise ValueError("it is not a JSON object")
     return {name: untyped_tensor(name, given) for name, given in inputs.items()}
 
 

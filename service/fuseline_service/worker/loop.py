@@ -65,7 +65,7 @@ def _warm_up(runner: Runner, load: Load, sample: ReadSample) -> str:
     except DeviceLost:
         raise
     except Exception as error:
-        return f"is cold, since its first run failed ({error}); a sample would warm it"
+        return f"is cold, since its first run failed ({error}); upload a sample to warm it up"
     finally:
         limit.cancel()
     return f"is warm, after a first run of {(time.perf_counter() - start) * 1000:.1f} ms"

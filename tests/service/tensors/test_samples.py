@@ -57,7 +57,7 @@ FAULTS = {
     r"'x\.npy' in it is not": zipped("x.npy", ARRAY, zipfile.ZIP_BZIP2),
     "EOF": zipped("x.npy", ARRAY[:200]),
     "it is damaged": zipped("x.npy", ARRAY).replace(b"\x62\0\0\0\0", b"\x63\0\0\0\0"),
-    "no JSON object": b"[1]",
+    "not a JSON object": b"[1]",
 }
 
 

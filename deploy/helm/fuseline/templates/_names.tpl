@@ -1,4 +1,4 @@
-{{/* It always holds "fuseline", by which the alert FuselineDown knows the job. */}}
+{{/* The name always contains "fuseline", because the alert FuselineDown matches the job by it. */}}
 {{- define "fuseline.name" -}}
 {{ .Release.Name }}{{ if not (contains "fuseline" .Release.Name) }}-fuseline{{ end }}
 {{- end }}

@@ -150,7 +150,7 @@ def _read_config(text: object, limits: Settings) -> Fields:
 
 
 def _changes(fields: Fields, plain: Fields) -> Fields:
-    """`plain` is what the version reports when it has no config, so that asks for nothing."""
+    """The fields that differ from `plain`, which the version reports when it has no config."""
     changed = {key: value for key, value in fields.items() if value != plain.get(key)}
     if fields.get("max_batch_size") and changed.keys() & {"input", "output"}:
         changed["max_batch_size"] = fields["max_batch_size"]  # their dims leave out the batch axis
@@ -189,7 +189,7 @@ def _numbers(known: Model | None, folders: list[int]) -> list[int | None]:
     """The number that each folder's version is to have. None is the next one."""
     if known is None or len(folders) > 1 or folders[0] > known.last_version:
         return [*folders]
-    # Clients say 1 by habit, and a retry names the version that it has made.
+    # Clients send version 1 by habit, and a retry names the version that its first try made.
     return [None] if folders[0] in (1, known.default_version) else [*folders]
 
 

@@ -1,1 +1,1 @@
-"""The Open Inference Protocol over HTTP, with the extensions that Triton's client speaks."""
+"""The Open Inference Protocol over HTTP, with the extensions of Triton Inference Server."""

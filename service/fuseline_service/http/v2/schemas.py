@@ -1,4 +1,4 @@
-"""The protocol's answers. Each is checked against its form as it is sent, but for inference's."""
+"""The protocol's responses. All but inference responses are validated as they are sent."""
 
 from typing import Any, Literal
 

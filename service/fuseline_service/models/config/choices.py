@@ -96,13 +96,13 @@ def kept_config(
 
 def log_departures(name: str, fields: Fields, devices: Sequence[DeviceInfo]) -> None:
     if ignored := ignored_fields(fields):
-        message = "model %r: these only tune Triton Inference Server, and are ignored: %s"
+        message = "model %r: ignoring config fields that only tune Triton Inference Server: %s"
         log.info(message, name, ", ".join(ignored))
     other_kind = "KIND_CPU" if devices[0].kind == "cuda" else "KIND_GPU"
     ours = {device.index for device in devices if device.kind == "cuda"}
     groups = fields.get("instance_group", ())
     if any(g.get("kind") == other_kind or not ours.issuperset(g.get("gpus", ())) for g in groups):
-        message = "model %r: it can't use a device that instance_group names, and runs on %s"
+        message = "model %r: instance_group names a device that can't be used, so it runs on %s"
         log.warning(message, name, ",".join(device.name for device in devices))
 
 
