@@ -56,7 +56,9 @@ def methods(
     async def load(request: Proto, share: Share) -> Fields:
         _check_repository(request)
         parameters = {name: value_of(given) for name, given in request.parameters.items()}
-        await loader.load(request.model_name, parameters, share)
+        name = request.model_name
+        del request  # it holds a copy of the files, and the build may take minutes
+        await loader.load(name, parameters, share)
         return {}
 
     async def unload(request: Proto, share: Share) -> Fields:

@@ -17,7 +17,7 @@ from fuseline_service.grpc.inference import Inference
 from fuseline_service.grpc.intake import Intake
 from fuseline_service.grpc.methods import Method
 from fuseline_service.models.registry import ModelRegistry
-from fuseline_service.protocol.messages import POOL, message_class
+from fuseline_service.protocol.messages import POOL, Proto, message_class
 
 _INFERENCE, _HEALTH = "inference.GRPCInferenceService", "grpc.health.v1.Health"
 _REFUSED = {
@@ -86,13 +86,14 @@ class GrpcServer:
         takes = message_class(described.input_type.full_name)
         gives = message_class(described.output_type.full_name)
 
+        async def read(context: Context, share: Share) -> Proto:
+            data = await self._intake.read_only_message(context)
+            return await self._intake.parse(takes, data, share)
+
         async def handle(context: Context) -> bytes:
             share = Share(self._budget)
             try:
-                data = await self._intake.read_only_message(context)
-                request = await self._intake.parse(takes, data, share)
-                del data
-                fields = await method(request, share)
+                fields = await method(await read(context, share), share)
             finally:
                 share.release()
             encoded: bytes = json_format.ParseDict(fields, gives()).SerializeToString()

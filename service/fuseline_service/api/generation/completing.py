@@ -138,7 +138,7 @@ async def start_completion(request: CompletionRequest, caller: Caller) -> AsyncI
             check_prompt(ids, is_whole, streams.capability, context)
         assert tokenizer.format.chat
         end_ids = () if request.ignore_eos else tokenizer.format.chat.end_ids
-        budget, orders, texts = machine.budget(settings), [], []
+        budget, orders, texts = deployment.machine.budget(settings), [], []
         for prompt, (ids, _) in zip(request.prompts, prompts, strict=True):
             for choice in range(request.choices):
                 seed = request.sampling.seed and (*request.sampling.seed, choice)
