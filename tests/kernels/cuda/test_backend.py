@@ -185,7 +185,8 @@ def test_a_compile_error_or_a_dead_compiler_costs_only_that_kernel(offline):
     offline.prepare(work)
     (good,) = read_cubins(offline.export_code(work))
     compiler = Compiler()
-    with pytest.raises(Execution, match="norm did not compile for sm_90: TypeError: it takes"):
+    fault = "norm did not compile for sm_90: TypeError: the kernel takes"
+    with pytest.raises(Execution, match=fault):
         compiler.cubin(TritonCall("norm.norm", (1,), {"y": 1}).specialization(90))
     child = compiler._idle.get()
     child.process.kill()

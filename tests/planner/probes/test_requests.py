@@ -84,10 +84,10 @@ def test_an_image_with_unnamed_sizes_gets_its_channels_and_a_size_that_runs(tmp_
     [
         ({"ids": [1], "idz": [1]}, "has 'idz', but the model's inputs are ids"),
         ({}, "lacks the input 'ids'"),
-        ({"ids": [1.5]}, "no tensor of int32"),
-        ({"ids": [2**40]}, "no tensor of int32"),
-        ({"ids": [[1], [1, 2]]}, "no tensor of int32"),
-        ({"ids": ["a"]}, "no tensor of int32"),
+        ({"ids": [1.5]}, "not a tensor of int32"),
+        ({"ids": [2**40]}, "not a tensor of int32"),
+        ({"ids": [[1], [1, 2]]}, "not a tensor of int32"),
+        ({"ids": ["a"]}, "not a tensor of int32"),
     ],
 )
 def test_a_sample_that_does_not_suit_the_model_is_named(tmp_path, sample, said):

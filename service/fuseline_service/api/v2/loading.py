@@ -8,7 +8,7 @@ from typing import Any
 
 from fuseline_planner.contract.options import Options
 from fuseline_service.api.budget import Share
-from fuseline_service.api.json_limits import parse_within_limits
+from fuseline_service.api.json_limits import check_json, parse_within_limits
 from fuseline_service.api.uploads import receive_files
 from fuseline_service.api.v2.requests import unsupported_parameter
 from fuseline_service.api.v2.views import configuration
@@ -146,7 +146,12 @@ def _read_config(text: object, limits: Settings) -> Fields:
             raise ServiceError("request_too_large", message)
     if not isinstance(config, dict):
         raise _invalid("the parameter 'config' must be a string that holds a JSON object")
-    return parse_object(config)
+    fields = parse_object(config)
+    for name, entry in fields.get("parameters", {}).items():
+        if is_plan_option(name):  # its value is parsed as JSON later
+            value = entry.get("string_value", "").encode(errors="replace")
+            check_json(value, f"the config's parameter {name[:200]!r}", limits)
+    return fields
 
 
 def _changes(fields: Fields, plain: Fields) -> Fields:

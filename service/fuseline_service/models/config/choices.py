@@ -56,7 +56,7 @@ def plan_options(fields: Fields) -> dict[str, Any]:
         options["batching"] = "off"
     for name, entry in fields.get("parameters", {}).items():
         if is_plan_option(name):
-            options[name] = text = entry.get("string_value", "")[:4096]
+            options[name] = text = entry.get("string_value", "")
             with suppress(orjson.JSONDecodeError):  # a word stands for itself
                 options[name] = orjson.loads(text)
     return options
