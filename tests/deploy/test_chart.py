@@ -175,8 +175,9 @@ def test_the_service_understands_the_pods_variables(monkeypatch, case, device, c
 
 def test_the_pod_fits_the_image():
     image, security = dockerfile.config("gpu"), pod("alone")["spec"]["securityContext"]
+    ports = [image.port, image.grpc_port]
     assert f"{security['runAsUser']}:{security['runAsGroup']}" == image.user
-    assert [port["containerPort"] for port in container("alone")["ports"]] == [image.port]
+    assert [port["containerPort"] for port in container("alone")["ports"]] == ports
     assert [mount["mountPath"] for mount in container("alone")["volumeMounts"]] == [image.volume]
 
 
