@@ -42,6 +42,7 @@ class Builder:
         # One build at a time: two would spoil each other's timings, and double the memory.
         self._turn = asyncio.Lock()
         self._queue: list[str] = []
+        self._late_sweeps: set[asyncio.Task[None]] = set()
 
     def for_device(self, device: DeviceInfo) -> "Builder":
         """A builder for another device. The two run one build at a time between them."""
@@ -75,7 +76,7 @@ class Builder:
             if built := await asyncio.to_thread(self.cache.get, recipe):
                 return BuildOutcome(built, plan_cached=True)
             with self.queued(recipe):
-                await self.sharing.fetch_files(recipe.upload)
+                await self._fetch_files(recipe.upload)
                 obtained = await self._build(recipe, on_stage)
             await self.sweep()
             return obtained
@@ -86,6 +87,21 @@ class Builder:
             await asyncio.to_thread(self._data.store.sweep, self._cache_of_uploads)
         except OSError as error:
             log.warning("unused files are kept, because of %s", error)
+
+    async def _fetch_files(self, upload: str) -> None:
+        """Cancelling can't stop the transfer's thread, so what it goes on to write is swept."""
+
+        async def sweep_afterwards() -> None:
+            await asyncio.gather(fetch, return_exceptions=True)
+            await self.sweep()
+
+        fetch = asyncio.create_task(self.sharing.fetch_files(upload))
+        try:
+            await asyncio.shield(fetch)
+        except asyncio.CancelledError:
+            self._late_sweeps.add(task := asyncio.create_task(sweep_afterwards()))
+            task.add_done_callback(self._late_sweeps.discard)
+            raise
 
     async def _build(self, recipe: BuildRecipe, on_stage: OnStage) -> BuildOutcome:
         async with self._turn, self._data.scratch() as scratch:

@@ -1,5 +1,6 @@
 """Services that share a store."""
 
+import glob
 import itertools
 import shutil
 import threading
@@ -123,7 +124,8 @@ def test_a_version_serves_until_the_next_is_warm_and_changes_and_deletes_spread(
     eventually(lambda: view(b, "m").get("code") == "model_not_found")
     eventually(lambda: not (a.children() or b.children()))
     kept = ("shared/uploads/*", "[ab]/data/mirror/*/blobs/*", "[ab]/data/mirror/*/cache/built/*")
-    eventually(lambda: not any(any(folder.glob(pattern)) for pattern in kept))
+    # Path.glob would raise if a sweep removed a folder while it looked.
+    eventually(lambda: not any(glob.glob(pattern, root_dir=folder) for pattern in kept))  # noqa: PTH207
 
 
 @pytest.mark.usefixtures("delete_afterwards")
