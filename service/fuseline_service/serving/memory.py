@@ -199,6 +199,8 @@ class WorkerMemory(_SharedMemory):
         self, version: Evictable, copy: int, expected: Footprint
     ) -> AsyncIterator[Reservation]:
         """Room for one worker, for which idle versions are unloaded if need be."""
+        if copy >= version.copies:  # `workers` was lowered while its files were laid out
+            raise self._no_room(version, {})
         # Nothing is unloaded for workers that can't all fit. The first can serve without the rest.
         self._check_fits_alone(version, expected, version.copies if copy else 1)
         reservation = Reservation(version, expected)

@@ -191,6 +191,35 @@ def test_a_worker_that_is_slow_to_end_costs_no_other_version_its_place():
     asyncio.run(load_three())
 
 
+def test_a_worker_that_is_no_longer_wanted_when_its_files_are_ready_is_not_started():
+    memory, started = WorkerMemory(9), []
+
+    async def lower_the_workers_meanwhile():
+        waiting, files_ready = asyncio.Event(), asyncio.Event()
+
+        @asynccontextmanager
+        async def start_worker(copy):
+            if copy:
+                waiting.set()
+                await files_ready.wait()
+            async with memory.reserve(pool, copy, Footprint(private=1, mapped=0)):
+                started.append(copy)
+                yield SimpleNamespace(
+                    our_kernels=False, streams=None, idle=id, listen=lambda _: asyncio.Future()
+                )
+
+        pool = WorkerPool("a", start_worker, None, None, Capacity(1), 1)
+        pool.set_resident(True)
+        pool.set_copies(2)
+        await waiting.wait()
+        pool.set_copies(1)
+        files_ready.set()
+        await asyncio.sleep(0.05)
+        assert (started, pool.loaded, pool.failure) == ([0], True, None)
+
+    asyncio.run(lower_the_workers_meanwhile())
+
+
 @pytest.mark.parametrize(("given", "fits"), [({}, True), ({"max_total_worker_bytes": 9}, False)])
 def test_the_limit_of_one_worker_raises_that_of_all_unless_it_is_set(given, fits):
     machine = Machine(None, (), Settings(max_worker_bytes=1 << 50, **given), None, None)
