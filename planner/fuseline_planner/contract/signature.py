@@ -34,6 +34,11 @@ class Port(Record):
     shape: tuple[int | str, ...] | None
     optional: bool = False  # an input that a request may leave out, as when it has a default
 
+    @property
+    def shape_text(self) -> str:
+        """For messages, as in "[batch, 384]"."""
+        return f"[{', '.join(map(str, self.shape or ()))}]"
+
     def takes(self, shape: Sequence[int]) -> bool:
         """Axes that share a name may differ: exporters reuse names, and models may not mind."""
         for declared, size in zip(self.shape or (), shape, strict=False):

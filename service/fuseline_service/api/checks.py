@@ -66,5 +66,5 @@ def _misshapen(port: Port, shape: tuple[int, ...]) -> ServiceError:
     return ServiceError(
         "invalid_input",
         f"input {port.name!r} has the shape {list(shape)}, but the model takes"
-        f" [{', '.join(map(str, port.shape or ()))}]{remedy}",
+        f" {port.shape_text}{remedy}",
     )

@@ -58,7 +58,9 @@ def guarded(handler: Handler, keys: Keys, access: Access) -> Handler:
 
     async def call(context: Context) -> bytes | None:
         try:
-            if needs_key and (refusal := keys.refusal(_key(context), changes=changes)):
+            if needs_key and (
+                refusal := keys.refusal(header(context, "authorization"), changes=changes)
+            ):
                 raise refusal
             return await handler(context)
         except Exception as raised:
@@ -125,10 +127,6 @@ def hold_until_sent(share: Share, size: int, task: asyncio.Task[object], seconds
         share.release()
 
     task.add_done_callback(release)
-
-
-def _key(context: Context) -> str:
-    return header(context, "authorization")
 
 
 def _status_of(context: Context) -> StatusCode:

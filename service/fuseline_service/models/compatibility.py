@@ -63,4 +63,4 @@ def _sizes(shape: tuple[int | str, ...]) -> list[int]:
 
 
 def _shape(port: Port) -> str:
-    return "any shape" if port.shape is None else f"the shape [{', '.join(map(str, port.shape))}]"
+    return "any shape" if port.shape is None else f"the shape {port.shape_text}"

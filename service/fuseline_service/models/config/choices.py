@@ -6,9 +6,8 @@ from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any
 
-import orjson
-
 from fuseline_service.building.messages import DeviceInfo
+from fuseline_service.errors import ServiceError
 from fuseline_service.models.config.parsing import (
     Fields,
     ignored_fields,
@@ -16,6 +15,7 @@ from fuseline_service.models.config.parsing import (
     is_plan_option,
 )
 from fuseline_service.store.records import MAX_WORKERS, TritonConfig
+from fuseline_service.tensors.json_codec import parse_json
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +57,8 @@ def plan_options(fields: Fields) -> dict[str, Any]:
     for name, entry in fields.get("parameters", {}).items():
         if is_plan_option(name):
             options[name] = text = entry.get("string_value", "")
-            with suppress(orjson.JSONDecodeError):  # a word stands for itself
-                options[name] = orjson.loads(text)
+            with suppress(ServiceError):  # a word stands for itself
+                options[name] = parse_json(text.encode(errors="replace"), name)
     return options
 
 

@@ -74,7 +74,7 @@ class Interface:
         for name, array in reshaped.items():
             if not (port := self._model.input_named[name]).takes(array.shape):
                 message = f"input {name!r} reaches the model as {list(array.shape)}"
-                raise ServiceError("invalid_input", f"{message}, but it takes {_shown(port)}")
+                raise ServiceError("invalid_input", f"{message}, but it takes {port.shape_text}")
         return reshaped
 
     def from_model(self, outputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -113,7 +113,7 @@ class Interface:
         if port.shape is not None and not _agree(batch + inner, port.shape):
             cause = f", with the batch axis of max_batch_size {self.max_rows}" * bool(batch)
             message = f"{subject} has the shape {batch + inner}{cause}"
-            raise invalid_config(f"{message}, but the model's is {_shown(port)}")
+            raise invalid_config(f"{message}, but the model's is {port.shape_text}")
         if inner != dims:
             shapes = (dims, inner) if role == "input" else (inner, dims)
             self._reshapes[role, port.name] = _Reshape(*shapes)
@@ -149,7 +149,7 @@ def _check_batch_axis(port: Port, max_rows: int) -> None:
     if port.shape is not None and not (port.shape and _agree([max_rows], port.shape[:1])):
         raise invalid_config(
             f"max_batch_size is {max_rows}, but the model's input {port.name!r} has the shape"
-            f" {_shown(port)}, with no first axis of any size; set max_batch_size to 0"
+            f" {port.shape_text}, with no first axis of any size; set max_batch_size to 0"
         )
 
 
@@ -163,7 +163,3 @@ def _agree(sizes: Sequence[int], others: Sequence[int | str]) -> bool:
 def _elements(dims: Sequence[int]) -> tuple[int, int]:
     """The product of the fixed sizes, and the number of the others."""
     return abs(math.prod(dims)), dims.count(-1)
-
-
-def _shown(port: Port) -> str:
-    return f"[{', '.join(map(str, port.shape or ()))}]"
