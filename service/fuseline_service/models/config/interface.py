@@ -142,7 +142,7 @@ def _has_batch_axis(fields: Fields, model: Signature) -> bool | None:
             if port and port.shape is not None and "dims" in given:
                 inner = given["reshape"].get("shape", ()) if "reshape" in given else given["dims"]
                 return len(port.shape) == len(inner) + 1
-    return False if "max_batch_size" in fields else None
+    return None
 
 
 def _check_batch_axis(port: Port, max_rows: int) -> None:

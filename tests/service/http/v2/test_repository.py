@@ -91,6 +91,8 @@ def test_a_model_with_a_data_file_is_loaded_and_described(service, client, tmp_p
     client.load_model("product", config='{"max_batch_size": 0}')
     config = client.get_model_config("product", "2")
     assert (config["max_batch_size"], config["input"][0]["dims"]) == (0, [-1, 4])
+    best = client.infer("product", [tensor("x", x)], outputs=[InferRequestedOutput("y", True, 1)])
+    assert best.as_numpy("y").tolist() == [[b"16.000000:1"]] * 3  # still one for each row
 
 
 @pytest.mark.slow

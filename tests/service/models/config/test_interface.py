@@ -46,7 +46,7 @@ def test_tensors_are_reshaped_on_the_way_in_and_out():
     [
         ('input { name: "x" dims: [7, 2, 3] }', True, ("n", 7, 2, 3)),
         ('input { name: "x" dims: [1, -1, -1, 3] }', False, (1, "length", 2, 3)),
-        ("max_batch_size: 0", False, ("n", "length", 2, 3)),
+        ("max_batch_size: 0", None, ("n", "length", 2, 3)),
         ("instance_group {}", None, ("n", "length", 2, 3)),
     ],
 )
