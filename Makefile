@@ -16,6 +16,8 @@ COHERE := .venv-cohere
 TEXT_PEERS := .venv-text
 LLAMA_CPP := build/llama
 PYTEST := $(BIN)/python -m pytest
+# A test that hangs for ten minutes ends the run, which then names it and shows its stack.
+NO_HANGS := -o faulthandler_timeout=600 -o faulthandler_exit_on_timeout=true --max-worker-restart 0
 # Programs from conda-forge that the slow tests run.
 TOOLS := build/tools
 TOOL_PACKAGES := docker-compose=5.5.1 etcd=3.4.16 kubernetes-helm=4.2.0 kubernetes-server=1.34.3 \
@@ -40,10 +42,11 @@ demo: $(INSTALLED)
 
 # The tests of one file share their servers and models, so a file stays on one core.
 test: $(INSTALLED)
-	$(PYTEST) -m "not slow and not exhaustive" -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+	$(PYTEST) $(NO_HANGS) -m "not slow and not exhaustive" -n auto --maxprocesses 8 \
+		--dist loadfile $(ARGS)
 
 test-slow: $(INSTALLED) tools
-	$(PYTEST) -m "slow and not exhaustive" -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) $(NO_HANGS) -m "slow and not exhaustive" -n 2 --dist loadfile $(ARGS)
 	PYTHON=$(BIN)/python tests/kernels/cpu/other_build.sh asan
 
 test-all: test $(OPTIMUM)/.installed

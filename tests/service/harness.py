@@ -127,9 +127,15 @@ def ended(process):
         return True
 
 
+def suspend(process):
+    """Wait until a new child runs its own program. Stopped before that, it blocks its parent."""
+    eventually(lambda: process.cmdline() != process.parent().cmdline())
+    process.suspend()
+
+
 @contextmanager
 def paused(process):
-    process.suspend()
+    suspend(process)
     try:
         eventually(lambda: process.status() == psutil.STATUS_STOPPED)
         yield

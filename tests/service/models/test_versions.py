@@ -4,7 +4,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.service.harness import UNTUNED, adder, ended, eventually, expect, parse, paused, refused
+from tests.service.harness import (
+    UNTUNED,
+    adder,
+    ended,
+    eventually,
+    expect,
+    parse,
+    paused,
+    refused,
+    suspend,
+)
 
 ONE, TWO = adder(1), adder(2)
 
@@ -162,7 +172,7 @@ def test_more_workers_go_to_the_successor_of_a_default_that_is_deleted_meanwhile
     before = service.children()
     with ThreadPoolExecutor(1) as pool:
         change = pool.submit(patch, service, "handed", workers=2)
-        eventually(lambda: service.children() - before).pop().suspend()  # the delete kills it
+        suspend(eventually(lambda: service.children() - before).pop())  # the delete kills it
         expect(service.http.delete("/models/handed?version=2"), 204)
     view = expect(change.result(), 200)
     assert (view["version"], view["workers"]) == (1, 2)
