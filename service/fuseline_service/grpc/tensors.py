@@ -33,11 +33,12 @@ _TYPED = {
     "FP64": ("fp64_contents", np.float64),
     "BYTES": ("bytes_contents", np.object_),
 }
-# Clients send these over gRPC too, where they mean nothing.
+# These don't change the answer, so they are ignored.
 _HARMLESS = (
     "binary_data",
     "binary_data_output",
     "binary_data_size",
+    "priority",
     "triton_enable_empty_final_response",
 )
 _MAX_MESSAGE_BYTES = 2**31 - 2**20  # protobuf's limit, less room for names and shapes

@@ -140,6 +140,10 @@ def test_a_message_may_pass_grpcs_default_limit(client):
     assert (client.infer(SUM, [tensor("x", x)]).as_numpy("y") == x + 1).all()
 
 
+def test_a_request_with_a_priority_is_answered(client):
+    assert (client.infer(SUM, [tensor("x", X)], priority=2).as_numpy("y") == X + 1).all()
+
+
 def test_classification_gives_the_highest_scores(service, client):
     result = client.infer(SUM, [tensor("x", X)], outputs=[InferRequestedOutput("y", 2)])
     assert result.as_numpy("y").tolist() == [[b"2:0"], [b"6:0"], [b"4:0"]]

@@ -7,7 +7,7 @@ NO_SHARED_MEMORY = "shared memory is not supported; send tensors in the request,
 NO_TRACE_SETTINGS = "trace settings are not supported; set tracing with the OTEL_ variables"
 NO_LOG_SETTINGS = "logging settings are not supported; the service logs to standard error"
 # These are accepted only as 0, false or empty, which asks for nothing.
-UNSUPPORTED_IF_SET = ("priority", "sequence_id", "sequence_start", "sequence_end")
+UNSUPPORTED_IF_SET = ("sequence_id", "sequence_start", "sequence_end")
 
 
 def parse_version(text: str | None) -> int | None:

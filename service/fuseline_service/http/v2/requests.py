@@ -63,7 +63,7 @@ class _Output(_StrictStruct):
 class _Parameters(_CommonParameters):
     binary_data_output: bool | None = None
     timeout: _Size | None = None  # in microseconds
-    priority: int | None = None
+    priority: int | None = None  # ignored, as a config's priority levels are
     sequence_id: int | str | None = None
     sequence_start: bool | None = None
     sequence_end: bool | None = None

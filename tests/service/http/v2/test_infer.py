@@ -150,8 +150,6 @@ def test_what_is_not_supported_is_refused(client):
     good = [tensor("x", POINTS)]
     with failing(400, "sequences are not supported"):
         client.infer("classifier", good, sequence_id=1, sequence_start=True)
-    with failing(400, "'priority' is not supported"):
-        client.infer("classifier", good, priority=1)
     with failing(400, "'beam' is not supported"):
         client.infer("classifier", good, parameters={"beam": 4})
     with failing(400, "shared memory"):

@@ -35,6 +35,7 @@ def at_every_level(parameters):
         at_every_level(None),
         at_every_level({"content_type": "np", "headers": None}),
         {"parameters": {"priority": 0, "sequence_id": 0, "sequence_start": False, "timeout": None}},
+        {"parameters": {"priority": 2}},
     ],
 )
 def test_what_changes_nothing_is_accepted(post, fields):
