@@ -51,7 +51,8 @@ def methods(
 
     async def index(request: Proto, share: Share) -> Fields:
         _check_repository(request)
-        return {"models": views.index(registry, only_ready=request.ready)}
+        new_folders = await loader.new_folders()
+        return {"models": views.index(registry, new_folders, only_ready=request.ready)}
 
     async def load(request: Proto, share: Share) -> Fields:
         _check_repository(request)

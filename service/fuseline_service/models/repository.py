@@ -75,12 +75,16 @@ class Repository:
         await self._machine.builder.sweep()
 
     async def provides(self, name: str) -> bool:
-        """A folder that was added since the start counts, unless a stored model has its name."""
-        if name in self._registry.mounted or self._registry.record(name):
-            return name in self._registry.mounted
-        with suppress(OSError):
-            return name in await asyncio.to_thread(model_names, self._root)
-        return False
+        return name in self._registry.mounted or name in await self.new_folders()
+
+    async def new_folders(self) -> list[str]:
+        """Those that were added since the start, and whose name no model has yet."""
+        try:
+            names = await asyncio.to_thread(model_names, self._root)
+        except OSError:
+            return []
+        registry = self._registry
+        return [name for name in names if not (name in registry.mounted or registry.record(name))]
 
     async def load(self, name: str, config: Fields | None) -> None:
         """Read the model's folder, and serve that. If it fails, what served before goes on."""

@@ -261,8 +261,11 @@ def test_load_reads_the_folder_again_and_a_bad_folder_changes_nothing(tmp_path):
         assert [added(client, "m", v)[0] for v in ("1", "5", "")] == [1, 5, 6]
 
         write(root / "new", {"2/model.onnx": adder(2)})
+        assert index(client)["new", ""] == ("UNAVAILABLE", "its folder is new; load it")
         with triton_client.connect(service) as over_http:
+            assert over_http.get_model_repository_index()[-1]["name"] == "new"
             over_http.load_model("new")
+        assert [key for key in index(client) if key[0] == "new"] == [("new", "2")]
         assert added(client, "new") == (2, "2")
 
 

@@ -99,10 +99,14 @@ def check_ready(registry: ModelRegistry, name: str, asked: int | None) -> None:
         raise ServiceError("not_ready", f"model {name!r} is not ready: {reason}")
 
 
-def index(registry: ModelRegistry, *, only_ready: bool) -> list[dict[str, str]]:
+def index(
+    registry: ModelRegistry, new_folders: list[str], *, only_ready: bool
+) -> list[dict[str, str]]:
     entries = [_index_entry(registry, model, n) for model, n, _ in registry.deployments()]
     waiting = sorted(registry.awaited - {entry["name"] for entry in entries})
     entries += [{"name": name, "version": "", "state": "LOADING"} for name in waiting]
+    not_loaded = {"version": "", "state": "UNAVAILABLE", "reason": "its folder is new; load it"}
+    entries += [{"name": name, **not_loaded} for name in new_folders]
     return [entry for entry in entries if entry["state"] == "READY" or not only_ready]
 
 

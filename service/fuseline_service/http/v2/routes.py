@@ -151,7 +151,8 @@ def _add_repository_routes(
     )
     async def index(request: Request) -> list[dict[str, str]]:
         """Each version of each model, with its state."""
-        return views.index(registry, only_ready=(await _read(request, _Index)).ready)
+        asked = await _read(request, _Index)
+        return views.index(registry, await loader.new_folders(), only_ready=asked.ready)
 
     upload = {"file:1/model.onnx": base64.b64encode(EXAMPLE_FILE.read_bytes()).decode()}
 
