@@ -25,6 +25,7 @@ Access: TypeAlias = Literal["probe", "read", "change"]
 _STATUS = {
     401: StatusCode.UNAUTHENTICATED,
     404: StatusCode.NOT_FOUND,
+    408: StatusCode.DEADLINE_EXCEEDED,
     413: StatusCode.RESOURCE_EXHAUSTED,
     429: StatusCode.RESOURCE_EXHAUSTED,
     500: StatusCode.INTERNAL,

@@ -13,6 +13,7 @@ from grpc.aio import ServicerContext
 from fuseline_service.api.budget import BINARY_WEIGHT, JSON_WEIGHT, SMALL_BYTES, Share
 from fuseline_service.errors import ServiceError
 from fuseline_service.protocol.messages import Proto
+from fuseline_service.settings import Settings
 
 _READS_AT_ONCE = 32
 _TURN_SECONDS = 1  # after which a slow client's read goes on, but no longer holds up others
@@ -22,9 +23,11 @@ _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
 
 
 class Intake:
-    def __init__(self, max_waiting_bytes: int) -> None:
+    def __init__(self, limits: Settings) -> None:
         self._turns = asyncio.Semaphore(_READS_AT_ONCE)
-        self._max_waiting_bytes = max_waiting_bytes
+        self._max_waiting_bytes = limits.max_inflight_bytes
+        # gRPC does not tell how a read is going, so each gets the time of the largest message.
+        self._read_seconds = limits.max_transfer_seconds * max(limits.max_request_bytes / 2**20, 1)
         self._waiting_bytes = 0  # of messages that have been read, and wait for room in the budget
 
     async def read_only_message(self, context: ServicerContext[bytes, bytes]) -> bytes:
@@ -40,7 +43,14 @@ class Intake:
                 self._turns.release()
 
         try:
-            data = await context.read()
+            async with asyncio.timeout(self._read_seconds):
+                data = await context.read()
+        except TimeoutError:
+            raise ServiceError(
+                "request_timeout",
+                f"the request's message did not arrive in {self._read_seconds:g} s; send it faster,"
+                " or raise FUSELINE_MAX_TRANSFER_SECONDS",
+            ) from None
         finally:
             end_turn()
         if not isinstance(data, bytes):

@@ -41,7 +41,7 @@ class GrpcServer:
     ) -> None:
         self._settings = settings = registry.machine.settings
         self._keys, self._budget = keys, budget
-        self._intake = Intake(settings.max_inflight_bytes)
+        self._intake = Intake(settings)
         self._inference = Inference(registry, budget, self._intake)
         self._stopped: asyncio.Future[None] | None = None
         self._server = grpc.aio.server(

@@ -43,7 +43,7 @@ def test_a_stream_whose_write_fails_ends_as_cancelled_and_holds_nothing(cancelle
             raise InternalError
 
         context = SimpleNamespace(read=read, write=write, invocation_metadata=tuple)
-        await Answering(registry, budget, Intake(MIB)).stream(context)
+        await Answering(registry, budget, Intake(Settings())).stream(context)
 
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(call())

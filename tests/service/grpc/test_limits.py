@@ -13,6 +13,7 @@ from tests.service.harness import COUNTER, adder, eventually, expect, paused, re
 from tests.service.triton_grpc import (
     GRPC,
     address,
+    channel_to,
     connect,
     failing,
     raw_request,
@@ -158,6 +159,15 @@ def test_a_stream_that_is_never_read_is_cut_off_and_gives_its_share_back(guarded
         eventually(lambda: counted(guarded, "sum", 200) == before + len(requests))
         eventually(lambda: guarded.infer("sum", {"x": np.arange(50_000)}).is_success, seconds=30)
         call.cancel()
+
+
+def test_a_call_whose_message_never_comes_is_cut_off(guarded):
+    nothing = queue.Queue()
+    with channel_to(guarded) as channel:
+        call = channel.stream_unary("/inference.GRPCInferenceService/ModelInfer")
+        with failing("DEADLINE_EXCEEDED", "in 4 s", "FUSELINE_MAX_TRANSFER_SECONDS"):
+            call(iter(nothing.get, None), metadata=INFER, timeout=60)
+    nothing.put(None)
 
 
 def test_sigterm_answers_the_calls_in_progress_and_ends_idle_streams(tmp_path):
