@@ -75,7 +75,7 @@ class Repository:
         await self._machine.builder.sweep()
 
     async def provides(self, name: str) -> bool:
-        return name in self._registry.mounted or name in await self.new_folders()
+        return name in await self.new_folders() or name in self._registry.mounted
 
     async def new_folders(self) -> list[str]:
         """Those that were added since the start, and whose name no model has yet."""
