@@ -101,7 +101,7 @@ class Reservation:
                 mapped = getattr(memory, "shared", 0)  # only Linux tells
                 # A worker that has just died holds nothing, but its successor will.
                 return Footprint(memory.rss - mapped, mapped) if memory.rss else self.expected
-        except psutil.Error:
+        except (psutil.Error, OSError):  # it has ended, or we are out of file descriptors
             pass
         return self.expected
 

@@ -147,6 +147,7 @@ def test_the_limit_on_descriptors_is_raised_and_running_out_is_named(tight):
         expect(response_on(connection), 200)
         process.rlimit(resource.RLIMIT_NOFILE, (3, hard))
         try:
+            time.sleep(6)  # so that each of the service's periodic checks meets the limit too
             connection.sendall(head("/models?name=m", f"Content-Length: {len(model)}") + model)
             response = response_on(connection)
         finally:
