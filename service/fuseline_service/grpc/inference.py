@@ -19,7 +19,8 @@ _REQUEST = message_class("inference.ModelInferRequest")
 _RESPONSE = message_class("inference.ModelInferResponse")
 _STREAM_RESPONSE = message_class("inference.ModelStreamInferResponse")
 _AHEAD = 64  # requests of one stream that are read before the first of them is answered
-_CLOCK_SLACK_SECONDS = 0.05  # a client cancels at its deadline, which may come just before ours
+# A client cancels at its deadline. Ours is later by the time that the call took to reach us.
+_CLOCK_SLACK_SECONDS = 0.25
 
 
 class Inference:
