@@ -3,7 +3,7 @@
 import json
 import socket
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.client import HTTPResponse
 from pathlib import Path
 
@@ -140,7 +140,7 @@ def paused(process):
         eventually(lambda: process.status() == psutil.STATUS_STOPPED)
         yield
     finally:
-        if not ended(process):
+        with suppress(psutil.NoSuchProcess):
             process.resume()
 
 

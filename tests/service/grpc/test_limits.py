@@ -30,7 +30,7 @@ X = np.array([1])
 def guarded(tmp_path_factory):
     flags = (*GRPC, "--admin-key", "admin", "--infer-key", "infer", "--log-format", "json")
     limits = {"FUSELINE_MAX_REQUEST_BYTES": str(8 * MIB), "FUSELINE_MAX_INFLIGHT_BYTES": str(MIB)}
-    limits["FUSELINE_MAX_TRANSFER_SECONDS"] = "0.5"
+    limits["FUSELINE_MAX_TRANSFER_SECONDS"] = "2"
     with running(tmp_path_factory.mktemp("guarded"), *flags, environment=limits) as service:
         service.http.headers["Authorization"] = "Bearer admin"
         service.serve("sum", adder(1))
@@ -161,12 +161,13 @@ def test_a_stream_that_is_never_read_is_cut_off_and_gives_its_share_back(guarded
         call.cancel()
 
 
-def test_a_call_whose_message_never_comes_is_cut_off(guarded):
+def test_a_call_whose_message_never_comes_is_cut_off(tmp_path):
+    limits = {"FUSELINE_MAX_REQUEST_BYTES": str(4 * MIB), "FUSELINE_MAX_TRANSFER_SECONDS": "0.1"}
     nothing = queue.Queue()
-    with channel_to(guarded) as channel:
+    with running(tmp_path, *GRPC, environment=limits) as service, channel_to(service) as channel:
         call = channel.stream_unary("/inference.GRPCInferenceService/ModelInfer")
-        with failing("DEADLINE_EXCEEDED", "in 4 s", "FUSELINE_MAX_TRANSFER_SECONDS"):
-            call(iter(nothing.get, None), metadata=INFER, timeout=60)
+        with failing("DEADLINE_EXCEEDED", "in 0.4 s", "FUSELINE_MAX_TRANSFER_SECONDS"):
+            call(iter(nothing.get, None), timeout=60)
     nothing.put(None)
 
 

@@ -41,7 +41,7 @@ instance_group [ { count: 2 kind: KIND_CPU } ]
 dynamic_batching {
   preferred_batch_size: [ 2, 4 ]
   max_queue_delay_microseconds: 100
-  default_queue_policy { max_queue_size: 5 default_timeout_microseconds: 1500000 }
+  default_queue_policy { max_queue_size: 5 default_timeout_microseconds: 4000000 }
 }
 optimization { graph { level: 1 } }
 parameters { key: "intra_op_thread_count" value: { string_value: "2" } }
@@ -191,9 +191,8 @@ def test_the_queue_keeps_to_its_length_its_wait_and_the_batch_size(service, clie
     def fill(pool, stack):
         for worker in service.children():
             stack.enter_context(paused(worker))
-        requests = []
-        while service.metric("fuseline_queue_depth") < 5:  # two more are on the workers
-            requests += [pool.submit(ask) for _ in range(7 - len(requests))]
+        requests = [pool.submit(ask) for _ in range(7)]
+        eventually(lambda: service.metric("fuseline_queue_depth") == 5)  # two are on the workers
         refused(ask(), 429, "queue_full", "5 requests")
         return requests
 
