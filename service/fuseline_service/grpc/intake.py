@@ -12,6 +12,7 @@ from grpc.aio import ServicerContext
 
 from fuseline_service.api.budget import BINARY_WEIGHT, JSON_WEIGHT, SMALL_BYTES, Share
 from fuseline_service.errors import ServiceError
+from fuseline_service.overdue import overdue
 from fuseline_service.protocol.messages import Proto
 from fuseline_service.settings import Settings
 
@@ -32,18 +33,22 @@ class Intake:
 
     async def read_only_message(self, context: ServicerContext[bytes, bytes]) -> bytes:
         await self._turns.acquire()
-        timer = asyncio.get_running_loop().call_later(_TURN_SECONDS, lambda: end_turn())
         has_turn = True
 
         def end_turn() -> None:
             nonlocal has_turn
             if has_turn:
                 has_turn = False
-                timer.cancel()
                 self._turns.release()
 
+        def start_timers() -> None:
+            loop = asyncio.get_running_loop()
+            loop.call_later(_TURN_SECONDS, end_turn)
+            limit.reschedule(loop.time() + self._read_seconds)
+
         try:
-            async with asyncio.timeout(self._read_seconds):
+            async with asyncio.timeout(None) as limit:
+                overdue.add(start_timers)
                 data = await context.read()
         except TimeoutError:
             raise ServiceError(
@@ -52,6 +57,7 @@ class Intake:
                 " or raise FUSELINE_MAX_TRANSFER_SECONDS",
             ) from None
         finally:
+            overdue.discard(start_timers)
             end_turn()
         if not isinstance(data, bytes):
             # gRPC has answered by itself if that is because the message was too large.

@@ -161,6 +161,17 @@ def test_a_stream_that_is_never_read_is_cut_off_and_gives_its_share_back(guarded
         call.cancel()
 
 
+def test_more_silent_calls_than_are_read_at_once_hold_up_no_other(guarded):
+    nothing = queue.Queue()
+    with channel_to(guarded) as channel:
+        call = channel.stream_unary("/inference.GRPCInferenceService/ModelInfer")
+        silent = [call.future(iter(nothing.get, None), metadata=INFER) for _ in range(40)]
+        assert call(iter([raw_request("sum", "x", X).SerializeToString()]), metadata=INFER)
+        assert not any(each.done() for each in silent)
+    for _ in silent:
+        nothing.put(None)
+
+
 def test_a_call_whose_message_never_comes_is_cut_off(tmp_path):
     limits = {"FUSELINE_MAX_REQUEST_BYTES": str(4 * MIB), "FUSELINE_MAX_TRANSFER_SECONDS": "0.1"}
     nothing = queue.Queue()
