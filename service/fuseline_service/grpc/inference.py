@@ -19,7 +19,8 @@ _REQUEST = message_class("inference.ModelInferRequest")
 _RESPONSE = message_class("inference.ModelInferResponse")
 _STREAM_RESPONSE = message_class("inference.ModelStreamInferResponse")
 _AHEAD = 64  # requests of one stream that are read before the first of them is answered
-# A client cancels at its deadline. Ours is later by the time that the call took to reach us.
+# A client cancels at its deadline, and ours is later by the time that the call took to reach us.
+# So a call that is cancelled this near its deadline, and past half its time, has timed out.
 _CLOCK_SLACK_SECONDS = 0.25
 
 
@@ -139,12 +140,14 @@ class Inference:
         with self._registry.machine.metrics.request() as metrics:
             message = await self._intake.parse(_REQUEST, await read(), share)
             response.model_name, response.id = message.model_name, message.id
-            request, asked = read_request(message, context.time_remaining(), self._settings)
+            allowed = context.time_remaining()
+            request, asked = read_request(message, allowed, self._settings)
             del message
             try:
                 result = await infer(self._registry, request, metrics, share)
             except asyncio.CancelledError:
                 left = context.time_remaining()
-                metrics.record(504 if left is not None and left < _CLOCK_SLACK_SECONDS else 400)
+                timed_out = allowed is not None and left <= min(_CLOCK_SLACK_SECONDS, allowed / 2)
+                metrics.record(504 if timed_out else 400)
                 raise
             write_response(response, result, asked)
