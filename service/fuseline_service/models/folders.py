@@ -33,9 +33,10 @@ class ModelFolder:
 
 
 def model_names(root: Path) -> list[str]:
-    """Folders that hold no model, such as lost+found, are passed over."""
+    """It passes over folders with no model, such as lost+found, and names that are not UTF-8."""
     folders = (path for path in root.iterdir() if not path.name.startswith(".") and path.is_dir())
-    return sorted(folder.name for folder in folders if _holds_a_model(folder))
+    names = (folder.name for folder in folders if _holds_a_model(folder))
+    return sorted(name for name in names if name.encode(errors="ignore").decode() == name)
 
 
 def versions_in(folder: Path) -> list[int]:

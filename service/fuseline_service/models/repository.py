@@ -77,14 +77,15 @@ class Repository:
     async def provides(self, name: str) -> bool:
         return name in await self.new_folders() or name in self._registry.mounted
 
-    async def new_folders(self) -> list[str]:
-        """Those that were added since the start, and whose name no model has yet."""
+    async def new_folders(self) -> dict[str, bool]:
+        """The folders that no model is named after yet, each with whether it is being loaded."""
         try:
             names = await asyncio.to_thread(model_names, self._root)
         except OSError:
-            return []
+            return {}
         registry = self._registry
-        return [name for name in names if not (name in registry.mounted or registry.record(name))]
+        new = (name for name in names if not (name in registry.mounted or registry.record(name)))
+        return {name: self._turns[name].locked() for name in new}
 
     async def load(self, name: str, config: Fields | None) -> None:
         """Read the model's folder, and serve that. If it fails, what served before goes on."""

@@ -24,6 +24,7 @@ from tests.service.harness import (
     refused,
     running,
 )
+from tests.service.stored import children_in
 from tests.service.triton_grpc import GRPC, connect, failing, stub_for, tensor
 
 UNTUNED = 'parameters { key: "tuning" value { string_value: "off" } }\n'
@@ -90,7 +91,7 @@ def root(tmp_path_factory):
     write(root / "sum", versions | {"config.pbtxt": UNTUNED + policy})
     for name, (files, _) in UNAVAILABLE.items():
         write(root / name, files)
-    write(root, {"README.md": "", "lost+found/a": "", ".git/1/a": ""})
+    write(root, {"README.md": "", "lost+found/a": "", ".git/1/a": "", "caf\udce9/1/a": ""})
     return root
 
 
@@ -263,7 +264,11 @@ def test_load_reads_the_folder_again_and_a_bad_folder_changes_nothing(tmp_path):
         assert index(client)["new", ""] == ("UNAVAILABLE", "its folder is new; load it")
         with triton_client.connect(service) as over_http:
             assert over_http.get_model_repository_index()[-1]["name"] == "new"
-            over_http.load_model("new")
+        with ThreadPoolExecutor(1) as pool:
+            load = pool.submit(service.http.post, "/v2/repository/models/new/load")
+            with paused(eventually(lambda: children_in(service, "build_process")).pop()):
+                assert index(client)["new", ""] == ("LOADING", "")
+        expect(load.result(), 200)
         assert [key for key in index(client) if key[0] == "new"] == [("new", "2")]
         assert added(client, "new") == (2, "2")
 

@@ -38,9 +38,8 @@ class Loader:
         self._registry, self._lifecycle, self._repository = registry, lifecycle, repository
         self._machine = registry.machine
 
-    async def new_folders(self) -> list[str]:
-        """The model repository's folders that wait for their first `load`."""
-        return await self._repository.new_folders() if self._repository else []
+    async def new_folders(self) -> dict[str, bool]:
+        return await self._repository.new_folders() if self._repository else {}
 
     async def load(self, name: str, parameters: dict[str, Any], share: Share) -> None:
         """Empties `parameters` and releases `share` before a build, which may take minutes.

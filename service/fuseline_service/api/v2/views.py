@@ -1,5 +1,6 @@
 """The server's and the models' metadata, state and statistics, in the protocol's forms."""
 
+from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -100,13 +101,15 @@ def check_ready(registry: ModelRegistry, name: str, asked: int | None) -> None:
 
 
 def index(
-    registry: ModelRegistry, new_folders: list[str], *, only_ready: bool
+    registry: ModelRegistry, new_folders: Mapping[str, bool], *, only_ready: bool
 ) -> list[dict[str, str]]:
+    """`new_folders` says of each folder that was added since the start whether it is loading."""
     entries = [_index_entry(registry, model, n) for model, n, _ in registry.deployments()]
     waiting = sorted(registry.awaited - {entry["name"] for entry in entries})
-    entries += [{"name": name, "version": "", "state": "LOADING"} for name in waiting]
-    not_loaded = {"version": "", "state": "UNAVAILABLE", "reason": "its folder is new; load it"}
-    entries += [{"name": name, **not_loaded} for name in new_folders]
+    not_loaded = {"state": "UNAVAILABLE", "reason": "its folder is new; load it"}
+    for name, loading in {**dict.fromkeys(waiting, True), **new_folders}.items():
+        state = {"state": "LOADING"} if loading else not_loaded
+        entries.append({"name": name, "version": "", **state})
     return [entry for entry in entries if entry["state"] == "READY" or not only_ready]
 
 
