@@ -128,7 +128,7 @@ def ended(process):
 
 
 def suspend(process):
-    """Wait until a new child runs its own program. Stopped before that, it blocks its parent."""
+    """Stop a process, but only after its exec: a child stopped before that blocks its parent."""
     eventually(lambda: process.cmdline() != process.parent().cmdline())
     process.suspend()
 

@@ -153,6 +153,7 @@ def test_the_limit_on_descriptors_is_raised_and_running_out_is_named(tight):
         finally:
             process.rlimit(resource.RLIMIT_NOFILE, (soft, hard))
     refused(response, 503, "too_many_open_files", "file descriptors")
+    assert "Traceback" not in tight.log.read_text()
 
 
 def large_request(form, **parameters):
